@@ -1,0 +1,65 @@
+"""Loading a model by name."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dyvec_tl.models.base import Model
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load_model(
+    name: str | Path,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    process_weights: bool = False,
+    device_map: str | dict[str, Any] | None = None,
+) -> Model:
+    """Load a causal model from the Hugging Face hub or a folder, as a ``TransformerBridge``.
+
+    Args:
+        name: A hub id or a folder.
+        dtype: The weights are read straight into this type. The default is bfloat16 on a CUDA
+            device that has it, and float32 elsewhere.
+        device: The default is CUDA if there is one, else the CPU.
+        process_weights: Fold the norms and centre the weights, as ``HookedTransformer`` does.
+        device_map: Spread the layers over several devices, as in ``transformers``: ``"auto"``.
+    """
+    from transformer_lens.model_bridge import TransformerBridge
+
+    if device is not None and device_map is not None:
+        raise ValueError("Give either a device or a device_map, not both.")
+    place = _device(device)
+    if dtype is None:
+        half = place.type == "cuda" and torch.cuda.is_bf16_supported()
+        dtype = torch.bfloat16 if half else torch.float32
+    if isinstance(dtype, str) and dtype not in _DTYPES:
+        raise ValueError(f"dtype={dtype!r} is unknown; choose one of {', '.join(_DTYPES)}.")
+    folder = Path(name).expanduser()
+    source = str(folder.resolve()) if (folder / "config.json").is_file() else str(name)
+    where = {"device": place} if device_map is None else {"device_map": device_map}
+    try:
+        model = TransformerBridge.boot_transformers(
+            source, dtype=_DTYPES[dtype] if isinstance(dtype, str) else dtype, **where
+        )
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().split("\n")[0]
+        raise ValueError(
+            f"Can't load the model {str(name)!r}; give a hub id or a model's folder. {reason}"
+        ) from error
+    if process_weights:
+        model.enable_compatibility_mode(disable_warnings=True)
+    return model.eval()
+
+
+def _device(device: torch.device | str | None) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).split("\n")[0]
+        raise ValueError(f"device={device!r} isn't available here: {reason}") from error

@@ -1,0 +1,39 @@
+"""Cutting a latent into equal, contiguous segments (Eq. 7)."""
+
+from numbers import Integral
+
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+
+def divisors(d: int) -> list[int]:
+    """Every number of segments that a latent of width ``d`` can be cut into."""
+    return [n for n in range(1, d + 1) if d % n == 0]
+
+
+def nearest_divisor(d: int, wanted: float) -> int:
+    """The divisor of ``d`` closest to ``wanted``; a tie goes to the finer cut."""
+    return min(divisors(d), key=lambda n: (abs(n - wanted), -n))
+
+
+def check_segments(d: int, n_segments: int) -> None:
+    """Refuse a number of segments that doesn't divide ``d``."""
+    if not isinstance(n_segments, Integral) or n_segments < 1 or d % n_segments:
+        raise ValueError(
+            f"segments={n_segments!r} doesn't divide the site's width, {d}. "
+            f"Choose one of its divisors: {', '.join(map(str, divisors(d)))}."
+        )
+
+
+def split(
+    latent: Float[Tensor, "*lead d"], n_segments: int
+) -> Float[Tensor, "*lead segment width"]:
+    """View the last axis as ``n_segments`` slices (Eq. 7)."""
+    check_segments(latent.shape[-1], n_segments)
+    return rearrange(latent, "... (segment width) -> ... segment width", segment=n_segments)
+
+
+def merge(segments: Float[Tensor, "*lead segment width"]) -> Float[Tensor, "*lead d"]:
+    """Undo ``split``."""
+    return rearrange(segments, "... segment width -> ... (segment width)")

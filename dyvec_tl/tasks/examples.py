@@ -1,0 +1,80 @@
+"""Examples, and the few of them that a vector is fitted on."""
+
+import random
+import warnings
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import NamedTuple, Self
+
+Pairs = Iterable[Sequence[str]]
+
+
+class Example(NamedTuple):
+    """An input and the output that the task wants for it."""
+
+    input: str
+    output: str
+
+
+class Shots(tuple[Example, ...]):
+    """Examples that remember their task's labels, which are ``None`` for open answers."""
+
+    labels: tuple[str, ...] | None
+
+    def __new__(cls, examples: Pairs = (), labels: Iterable[str] | None = None) -> Self:
+        shots = super().__new__(cls, as_examples(examples))
+        if labels is None:
+            labels = getattr(examples, "labels", None)
+        shots.labels = None if labels is None else _check_labels(labels, shots)
+        return shots
+
+    def __getitem__(self, index):  # type: ignore[no-untyped-def]
+        chosen = super().__getitem__(index)
+        return Shots(chosen, self.labels) if isinstance(index, slice) else chosen
+
+
+def as_examples(pairs: Pairs) -> list[Example]:
+    """Check that every row is a pair of texts with an answer."""
+    examples = []
+    for number, pair in enumerate(pairs, 1):
+        is_pair = isinstance(pair, Sequence) and not isinstance(pair, str) and len(pair) == 2
+        if not is_pair or not all(isinstance(text, str) for text in pair):
+            raise ValueError(
+                f"Example {number} is {pair!r:.80}; it must be an (input, output) pair of strings."
+            )
+        if not pair[1].strip():
+            raise ValueError(f"Example {number} ({pair[0]!r:.60}) has an empty output.")
+        examples.append(Example(*pair))
+    return examples
+
+
+def _check_labels(labels: Iterable[str], shots: Sequence[Example]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(labels))
+    is_text = all(isinstance(name, str) and name.strip() for name in names)
+    if isinstance(labels, str) or len(names) < 2 or not is_text:
+        raise ValueError(f"labels={labels!r:.80} must list at least two different words.")
+    if unknown := sorted({shot.output for shot in shots} - set(names)):
+        raise ValueError(f"The outputs {unknown} aren't among the labels {list(names)}; add them.")
+    return names
+
+
+def sample_shots(rows: Sequence[Example], labels: Sequence[str] | None, n: int, seed: int) -> Shots:
+    """Draw ``n`` rows in random order, spread evenly over the classes (Appendix B)."""
+    if n < 2:
+        raise ValueError(f"Got {n} shots, but at least 2 are needed: one query, one demonstration.")
+    if n > len(rows):
+        raise ValueError(f"Asked for {n} shots, but the task has only {len(rows)} training rows.")
+    rng = random.Random(seed)
+    if labels is None:
+        return Shots(rng.sample(rows, n))
+    if n < len(labels):
+        warnings.warn(
+            f"{n} shots can't cover {len(labels)} classes; the vector won't see the others.",
+            stacklevel=3,
+        )
+    classes: dict[str, list[Example]] = {label: [] for label in rng.sample(labels, len(labels))}
+    for row in rows:
+        classes[row.output].append(row)
+    draws = [rng.sample(members, min(n, len(members))) for members in classes.values()]
+    dealt = [row for turn in zip_longest(*draws) for row in turn if row is not None]
+    return Shots(rng.sample(dealt[:n], n), labels)
