@@ -48,6 +48,11 @@ def extract_latents(
     return read(lens, tokens, site, Shelf(store, lens)).latents
 
 
+def leave_one_out(latents: Float[Tensor, "prompt layer d"]) -> Float[Tensor, "shot layer d"]:
+    """For each shot, the mean of the rotations in which it isn't the query."""
+    return (latents.sum(0) - latents) / (len(latents) - 1)
+
+
 def read(
     lens: Lens,
     prompts: Sequence[Tokens],

@@ -1,10 +1,13 @@
-"""Writing files so that a reader never sees half of one."""
+"""Writing files: atomically, so that a reader never sees half of one."""
 
+import csv
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+__all__ = ["StrPath", "atomic_write", "write_csv"]
 
 StrPath = str | os.PathLike[str]
 
@@ -31,3 +34,14 @@ def atomic_write(path: StrPath) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_csv(path: StrPath, rows: Iterable[Iterable[object]]) -> None:
+    """Write a CSV that a spreadsheet opens as UTF-8, and in which no text runs as a formula."""
+
+    def inert(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    with atomic_write(path) as scratch, scratch.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, row) for row in rows)

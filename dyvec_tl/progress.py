@@ -1,6 +1,6 @@
 """Progress bars on standard error. They are off until a ``show_progress`` block turns them on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -35,13 +35,13 @@ def show_progress() -> Iterator[None]:
         _display.reset(token)
 
 
-def track(items: Sequence[T], description: str) -> Iterator[T]:
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Iterate over ``items``, with a bar if bars are on."""
     display = _display.get()
     if display is None:
         yield from items
         return
-    bar = display.add_task(description, total=len(items))
+    bar = display.add_task(description, total=len(items) if isinstance(items, Sized) else total)
     try:
         for item in items:
             yield item

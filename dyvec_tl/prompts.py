@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from os.path import commonprefix
 from typing import Any
 
 from dyvec_tl.tasks.examples import Example
@@ -123,11 +124,18 @@ class Encoder:
             nested |= one[: len(other)] == other[: len(one)]
         return [(*label, self._end_token()) for label in tokens] if nested else tokens
 
-    def read(self, tokens: Sequence[int]) -> tuple[str, bool]:
-        """The answer in generated tokens, and whether it has reached its end."""
+    def opening(self, demonstrations: Sequence[Example]) -> Tokens:
+        """A prompt up to the place where its query's input would begin."""
+        return tuple(commonprefix([self._encode(text, demonstrations) for text in "az"]))
+
+    def read(self, tokens: Sequence[int], field: str = "output") -> tuple[str, bool]:
+        """The output, or the input, in generated tokens, and whether it has reached its end."""
         length = next((i for i, token in enumerate(tokens) if token in self._ends), len(tokens))
         text = self.tokenizer.decode(list(tokens[:length]), clean_up_tokenization_spaces=False)
-        stop = "" if self.template.chat else self.template.ending.split("\n")[0].strip()
+        ending = "" if self.template.chat else self.template.ending
+        if field == "input":
+            ending = self.template.question("{input}").split("{input}")[1]
+        stop = ending.split("\n")[0].strip()
         answer = text.split("\n")[0].split(stop or "\n")[0]
         return answer.strip(), answer != text or length < len(tokens)
 
@@ -182,8 +190,7 @@ def rotations(shots: Sequence[Example]) -> list[Prompt]:
     return [([*shots[:n], *shots[n + 1 :]], shot) for n, shot in enumerate(shots)]
 
 
-def shuffles(shots: Sequence[Example], n: int, seed: int = 0) -> list[Prompt]:
-    """``n`` random orders of the shots, each with its last shot as the query."""
-    rng = random.Random(seed)
-    orders = [rng.sample(list(shots), len(shots)) for _ in range(n)]
-    return [(order[:-1], order[-1]) for order in orders]
+def shuffle_outputs(examples: Sequence[Example], rng: random.Random) -> list[Example]:
+    """The same inputs, with their outputs dealt out at random."""
+    outputs = rng.sample([output for _, output in examples], len(examples))
+    return [Example(text, output) for (text, _), output in zip(examples, outputs, strict=True)]

@@ -1,6 +1,7 @@
 """Cutting a latent into equal, contiguous segments (Eq. 7)."""
 
 from numbers import Integral
+from typing import Any
 
 from einops import rearrange
 from jaxtyping import Float
@@ -17,9 +18,9 @@ def nearest_divisor(d: int, wanted: float) -> int:
     return min(divisors(d), key=lambda n: (abs(n - wanted), -n))
 
 
-def check_segments(d: int, n_segments: int) -> None:
+def check_segments(d: int, n_segments: Any) -> None:
     """Refuse a number of segments that doesn't divide ``d``."""
-    if not isinstance(n_segments, Integral) or n_segments < 1 or d % n_segments:
+    if not isinstance(n_segments, Integral) or int(n_segments) < 1 or d % int(n_segments):
         raise ValueError(
             f"segments={n_segments!r} doesn't divide the site's width, {d}. "
             f"Choose one of its divisors: {', '.join(map(str, divisors(d)))}."

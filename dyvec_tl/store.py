@@ -84,7 +84,7 @@ class Shelf:
             ((checksum, value),) = load(path.read_bytes()).items()
         except (OSError, SafetensorError, ValueError, KeyError):
             return None
-        return value if checksum == path.stem + digest([value]) else None
+        return value if checksum == digest([value], path.name) else None
 
     def put(self, value: Tensor, *key: object) -> None:
         if self._folder is None:
@@ -93,7 +93,7 @@ class Shelf:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as scratch:
-                scratch.write_bytes(save({path.stem + digest([value]): value.cpu().contiguous()}))
+                scratch.write_bytes(save({digest([value], path.name): value.cpu().contiguous()}))
         except (OSError, ValueError) as error:
             warnings.warn(f"Carrying on without the activation store: {error}", stacklevel=2)
             self._folder = None
@@ -109,5 +109,4 @@ def _model_key(lens: Lens) -> str:
     settings = sorted((k, repr(v)) for k, v in lens.settings.items() if isinstance(v, simple))
     classes = [type(module).__name__ for module in lens.modules]
     code = version("transformer-lens"), version("transformers")
-    described = repr((settings, classes, code)).encode()
-    return digest([*lens.parameters, *buffers]) + xxhash.xxh3_128_hexdigest(described)
+    return digest([*lens.parameters, *buffers], repr((settings, classes, code)))

@@ -29,6 +29,7 @@ class Host(ABC):
     n_heads: int
     d_head: int
     d_model: int
+    context: int
     name: str
     processed: bool
 
@@ -42,6 +43,10 @@ class Host(ABC):
     @abstractmethod
     def matrices(self) -> dict[str, list[Tensor]]:
         """The weight matrices of each part, under names that are the same for every class."""
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.model.tokenizer
 
     @property
     def roots(self) -> list[nn.Module]:

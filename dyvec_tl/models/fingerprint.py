@@ -54,8 +54,8 @@ class Fingerprint:
             states = ("unprocessed", "processed")
             return (
                 f"its weights are {states[other.processed]} and the vector's were "
-                f"{states[self.processed]}, which shifts the latents "
-                f"(load it with process_weights={self.processed})"
+                f"{states[self.processed]}, and weight processing shifts the latents (fit the "
+                f"vector again, or use load_model with process_weights={self.processed})"
             )
         # Rounding to half precision moves the numbers by about 0.002, and centring weights that
         # are already rounded by about 0.05. Unrelated weights differ by about 1.
@@ -69,14 +69,16 @@ class Fingerprint:
 
     @property
     def _shape(self) -> str:
-        return f"{self.n_layers} layers of {self.n_heads} heads of {self.d_head}, {self.d_model} wide"
+        return (
+            f"{self.n_layers} layers of {self.n_heads} heads of {self.d_head}, {self.d_model} wide"
+        )
 
 
-def digest(tensors: Iterable[Tensor]) -> str:
-    """A hash of the tensors' shapes, types and every bit of their values."""
-    state = xxhash.xxh3_128()
+def digest(tensors: Iterable[Tensor], text: str = "") -> str:
+    """A hash of some text, and of the tensors' shapes, types and every bit of their values."""
+    state = xxhash.xxh3_128(text.encode())
     for tensor in tensors:
-        state.update(f"{tensor.shape}{tensor.dtype}".encode())
+        state.update(f"{list(tensor.shape)}{tensor.dtype}".encode())
         flat = tensor.detach().cpu().contiguous().view(-1)
         state.update(flat.as_strided([len(flat)], [1]).view(torch.uint8).numpy().data)
     return state.hexdigest()
@@ -85,7 +87,9 @@ def digest(tensors: Iterable[Tensor]) -> str:
 def _sketch(host: Host) -> dict[str, tuple[float, float]]:
     parts = host.matrices()
     # Biases and norms are stored differently by each class, so they are compared only within one.
-    vectors = [p for p in host.parameters if p.ndim == 1 or (p.ndim == 2 and len(p) <= host.n_heads)]
+    vectors = [
+        p for p in host.parameters if p.ndim == 1 or (p.ndim == 2 and len(p) <= host.n_heads)
+    ]
     parts[f"biases and norms ({type(host).__name__}, {len(vectors)})"] = vectors
     sketch = {}
     for part, weights in parts.items():

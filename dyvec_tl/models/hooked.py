@@ -59,4 +59,6 @@ class Hooked(Lens):
             stack.enter_context(shadowing(block.attn, "apply_causal_mask", mask))
         if kind == "standard":
             table = self.model.W_pos
-            stack.enter_context(shadowing(self.model.pos_embed, "forward", lambda *_: table[positions]))
+            stack.enter_context(
+                shadowing(self.model.pos_embed, "forward", lambda *_: table[positions])
+            )

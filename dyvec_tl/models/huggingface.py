@@ -1,8 +1,9 @@
 """A plain Hugging Face causal model, which a finished vector can be applied to."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,10 +22,20 @@ class HuggingFace(Host):
         self.d_model = config.hidden_size
         self.d_head = getattr(config, "head_dim", None) or self.d_model // self.n_heads
         self.name, self.processed = config.name_or_path, False
+        self.context = getattr(config, "max_position_embeddings", sys.maxsize)
         stacks = [m for m in self.modules if isinstance(m, nn.ModuleList)]
         self.blocks = next((stack for stack in stacks if len(stack) == self.n_layers), [model])
         if any("fwd_hooks" in vars(module) for module in self.modules):
             raise ValueError("This model is inside a TransformerBridge; pass the bridge instead.")
+
+    @property
+    def tokenizer(self) -> Any:
+        try:
+            return _load_tokenizer(self.name)
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"No tokenizer is found for {self.name!r}; pass tokenizer=."
+            ) from error
 
     @contextmanager
     def hooks(self, site: Site, hook: SiteHook) -> Iterator[None]:
@@ -46,7 +57,9 @@ class HuggingFace(Host):
                     # With a norm after each sublayer, as in Gemma-2, it is the norm's output that
                     # joins the residual stream. Elsewhere that name is the norm before the MLP.
                     sandwiched = hasattr(block, "post_feedforward_layernorm")
-                    last = _child(block, ("post_attention_layernorm",)) if sandwiched else projection
+                    last = (
+                        _child(block, ("post_attention_layernorm",)) if sandwiched else projection
+                    )
                     handle = last.register_forward_hook(partial(after, layer))
                 stack.callback(handle.remove)
             yield
@@ -62,6 +75,13 @@ class HuggingFace(Host):
                 weights = module.parameters() if module is not None else []
                 parts[f"{name} {layer}"] = [weight for weight in weights if weight.ndim == 2]
         return parts
+
+
+@cache
+def _load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
 
 
 def _child(module: nn.Module, names: tuple[str, ...]) -> nn.Module:

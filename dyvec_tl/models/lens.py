@@ -36,7 +36,7 @@ class Lens(Host):
         cfg = model.cfg
         self.n_layers, self.n_heads = cfg.n_layers, cfg.n_heads
         self.d_head, self.d_model = cfg.d_head, cfg.d_model
-        self.context: int = cfg.n_ctx
+        self.context = cfg.n_ctx
         self.d_vocab: int = cfg.d_vocab
         self.warned_slow = False
 
@@ -61,7 +61,7 @@ class Lens(Host):
         return min((s for s in spans if isinstance(s, int) and s > 0), default=sys.maxsize)
 
     def encoder(self, template: Template | None) -> Encoder:
-        return Encoder(self.model.tokenizer, template or Template(), self.context)
+        return Encoder(self.tokenizer, template or Template(), self.context)
 
     def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
         return self.model.blocks[layer].attn.W_O.detach()

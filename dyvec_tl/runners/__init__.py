@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from os.path import commonprefix
 
 import torch
 
@@ -27,7 +28,8 @@ class Runners:
     """
 
     def __init__(self, lens: Lens, prompts: Sequence[Tokens], room: int) -> None:
-        self.lens, self._prompts, self._room = lens, prompts, room
+        self.lens, self._room = lens, room
+        self.shared = tuple(commonprefix([prompt[:-1] for prompt in prompts]))
         self._stem: Stem | None = None
         self._checked = 0  # The longest prompt on which the two runners are known to agree.
         self._slow = False
@@ -52,7 +54,7 @@ class Runners:
         beyond = f"the prompts outrun its sliding window of {self.lens.window} tokens"
         if longest + self._room > self.lens.window:
             raise NotImplementedError(beyond)
-        self._stem = self._stem or Stem.of(self.lens, self._prompts)
+        self._stem = self._stem or Stem.of(self.lens, self.shared)
         runner = CachedRunner(self.lens, prompts, nodes, self._stem)
         if runner.span > self.lens.window:
             raise NotImplementedError(beyond)

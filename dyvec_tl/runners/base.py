@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.injection import Injection
@@ -15,6 +15,12 @@ from dyvec_tl.prompts import Tokens
 
 Finished = Callable[[int, Sequence[int]], bool]
 """Given a prompt's number and the tokens generated for it, whether to stop."""
+
+Choose = Callable[[Float[Tensor, "batch vocab"]], Int[Tensor, " batch"]]
+
+
+def greedy(logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, " batch"]:
+    return logits.argmax(-1)
 
 
 class Node(NamedTuple):
@@ -54,8 +60,10 @@ class Runner(ABC):
         """The next-token logits at every node, for each sample; one sample for no injection."""
 
     @abstractmethod
-    def decode(self, injection: Injection | None, finished: Finished) -> list[list[int]]:
-        """Each prompt's greedy continuation, under an injection of one sample."""
+    def decode(
+        self, injection: Injection | None, finished: Finished, choose: Choose = greedy
+    ) -> list[list[int]]:
+        """Each prompt's continuation, under an injection of one sample."""
 
     def _editing(
         self, injection: Injection | None, prompt: Tensor, depth: Tensor

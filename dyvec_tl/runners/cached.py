@@ -9,7 +9,6 @@ for each sample. An attention mask keeps prompts, samples and answers out of eac
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Self
 
 import torch
@@ -21,7 +20,7 @@ from dyvec_tl.injection import Injection
 from dyvec_tl.models import Lens
 from dyvec_tl.models.lens import Past
 from dyvec_tl.prompts import Tokens
-from dyvec_tl.runners.base import Finished, Node, Runner
+from dyvec_tl.runners.base import Choose, Finished, Node, Runner, answer_nodes, greedy
 from dyvec_tl.runners.memory import token_budget
 
 _SHARED, _PADDING = -1, -2
@@ -66,8 +65,7 @@ class Stem:
     cache: Cache
 
     @classmethod
-    def of(cls, lens: Lens, prompts: Sequence[Tokens]) -> Self:
-        tokens = tuple(commonprefix([prompt[:-1] for prompt in prompts]))
+    def of(cls, lens: Lens, tokens: Tokens) -> Self:
         positions = torch.arange(len(tokens), device=lens.device)[None]
         past: Past = []
         if tokens:
@@ -119,7 +117,9 @@ class CachedRunner(Runner):
             logits, _ = self._cache.extend(self.lens, new, among, keep.flatten())
         return logits.view(samples, len(self.nodes), -1)
 
-    def decode(self, injection: Injection | None, finished: Finished) -> list[list[int]]:
+    def decode(
+        self, injection: Injection | None, finished: Finished, choose: Choose = greedy
+    ) -> list[list[int]]:
         assert self._depth.shape[1] == 1, "decoding starts from one node a prompt"
         answers: list[list[int]] = [[] for _ in self.prompts]
         cache, new, depth = self._cache, self._new, self._depth
@@ -127,7 +127,7 @@ class CachedRunner(Runner):
             rows = torch.arange(len(depth), device=self.lens.device)
             with self._editing(injection, new[2], depth):
                 logits, cache = cache.extend(self.lens, new, self._among[: len(rows)], rows)
-            chosen, going = logits.argmax(-1, keepdim=True).to(rows.device), []
+            chosen, going = choose(logits)[:, None].to(rows.device), []
             for row, (prompt, token) in enumerate(torch.cat([new[2], chosen], 1).tolist()):
                 answers[prompt].append(token)
                 if not finished(prompt, answers[prompt]):
@@ -189,16 +189,8 @@ def _pack(nodes: Iterable[Node]) -> list[list[Node]]:
 
 def _ancestry(slots: list[Node]) -> list[list[bool]]:
     """Each slot sees itself, and the nodes that lead to it."""
-    return [
-        [
-            i == j
-            or (
-                slots.index(other) == j
-                and other.prompt == node.prompt
-                and len(other.path) < len(node.path)
-                and node.path[: len(other.path)] == other.path
-            )
-            for j, other in enumerate(slots)
-        ]
-        for i, node in enumerate(slots)
-    ]
+    sees = []
+    for slot, node in enumerate(slots):
+        seen = {slot, *map(slots.index, answer_nodes(*node))}
+        sees.append([other in seen for other in range(len(slots))])
+    return sees

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.injection import Injection
-from dyvec_tl.runners.base import Finished, Node, Runner, answer_nodes
+from dyvec_tl.runners.base import Choose, Finished, Node, Runner, answer_nodes, greedy
 from dyvec_tl.runners.memory import token_budget
 
 
@@ -23,12 +23,14 @@ class PlainRunner(Runner):
                 found |= zip(along, self._follow(node, injection).unbind(1), strict=True)
         return torch.stack([found[node] for node in self.nodes], dim=1)
 
-    def decode(self, injection: Injection | None, finished: Finished) -> list[list[int]]:
+    def decode(
+        self, injection: Injection | None, finished: Finished, choose: Choose = greedy
+    ) -> list[list[int]]:
         answers: list[list[int]] = [[] for _ in self.prompts]
         for prompt, answer in enumerate(answers):
             while not answer or not finished(prompt, answer):
                 logits = self._follow(Node(prompt, tuple(answer)), injection)
-                answer.append(int(logits[0, -1].argmax()))
+                answer.append(int(choose(logits[:, -1])))
         return answers
 
     def _follow(self, node: Node, injection: Injection | None) -> Tensor:

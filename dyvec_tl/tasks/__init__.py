@@ -1,0 +1,1 @@
+"""Tasks: examples and shots, the named tasks, and users' own files. Nothing here needs torch."""

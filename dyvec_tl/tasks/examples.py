@@ -28,6 +28,14 @@ class Shots(tuple[Example, ...]):
         shots.labels = None if labels is None else _check_labels(labels, shots)
         return shots
 
+    def require_labels(self) -> tuple[str, ...]:
+        """The labels, for a method that can only classify."""
+        if self.labels is None:
+            raise ValueError(
+                "The method is for classification only, and this task has open answers."
+            )
+        return self.labels
+
     def __getitem__(self, index):  # type: ignore[no-untyped-def]
         chosen = super().__getitem__(index)
         return Shots(chosen, self.labels) if isinstance(index, slice) else chosen

@@ -1,0 +1,48 @@
+"""The methods that a vector is compared with.
+
+Each function takes a model and shots, and returns a method that ``evaluate`` scores. One that
+doesn't apply raises ``ValueError`` with the reason.
+"""
+
+from dyvec_tl.baselines.calibrated_icl import calibrated_icl
+from dyvec_tl.baselines.function_vector import function_vector, indirect_effects
+from dyvec_tl.baselines.icl import icl
+from dyvec_tl.baselines.layers import oracle
+from dyvec_tl.baselines.lora import lora
+from dyvec_tl.baselines.majority import majority
+from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
+from dyvec_tl.baselines.probe import probe
+from dyvec_tl.baselines.random_mask import random_mask
+from dyvec_tl.baselines.task_vector import task_vector
+from dyvec_tl.baselines.zero_shot import zero_shot
+
+__all__ = [
+    "NAMES",
+    "calibrated_icl",
+    "function_vector",
+    "icl",
+    "indirect_effects",
+    "lora",
+    "majority",
+    "multimodal_task_vector",
+    "oracle",
+    "probe",
+    "random_mask",
+    "task_vector",
+    "zero_shot",
+]
+
+NAMES = (
+    "zero-shot",
+    "icl",
+    "calibrated-icl",
+    "tv",
+    "tv-eqr",
+    "fv",
+    "mtv",
+    "lora",
+    "probe",
+    "random-mask",
+    "majority",
+)
+"""What ``compare`` and ``dyvec eval --against`` call them."""

@@ -1,0 +1,160 @@
+"""LoRA (Hu et al., 2022) on the attention projections, after the paper's Appendix E.
+
+peft can't wrap a ``HookedTransformer``, and wrapping a Bridge rewrites it for good. So peft adapts
+stand-ins that output zero, and hooks add each adapter's output to the real projection's.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dyvec_tl.answering import Answer, Prompted
+from dyvec_tl.models import Lens, Model, lens_of
+from dyvec_tl.progress import track
+from dyvec_tl.prompts import Template, Tokens
+from dyvec_tl.tasks.examples import Pairs, Shots
+
+_BATCH, _DROPOUT, _WARM_UP = 4, 0.2, 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    template: Template
+    labels: tuple[str, ...] | None
+    adapters: nn.ModuleDict
+
+    def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
+        lens = lens_of(model)
+        with adapted(lens, self.adapters):
+            return Prompted(self.template, self.labels).answer(lens, inputs, max_new_tokens)
+
+
+def lora(
+    model: Model,
+    shots: Pairs,
+    *,
+    rank: int = 8,
+    epochs: int = 10,
+    rate: float = 1e-3,
+    template: Template | None = None,
+    seed: int = 0,
+) -> Lora:
+    """Train adapters on the shots' answers. The model's own weights and modules are untouched."""
+    lens, shots = lens_of(model), Shots(shots)
+    encoder = lens.encoder(template)
+    answers = [encoder.answer(*shot, ended=True) for shot in shots]
+    prompts = [
+        encoder.prompt(s.input, room=len(a) - 1) for s, a in zip(shots, answers, strict=True)
+    ]
+    cuda = sorted({p.device.index for p in lens.parameters if p.is_cuda})
+    # peft's initial weights and dropout draw on the global generators.
+    with torch.random.fork_rng(cuda), torch.enable_grad():
+        for generator in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[i] for i in cuda),
+        ):
+            generator.manual_seed(seed)
+        adapters = _make_adapters(lens, rank)
+        with adapted(lens, adapters):
+            _train(lens, adapters, list(zip(prompts, answers, strict=True)), epochs, rate)
+    return Lora(encoder.template, shots.labels, adapters.eval().requires_grad_(False))
+
+
+@contextmanager
+def adapted(lens: Lens, adapters: nn.ModuleDict) -> Iterator[None]:
+    """Add the adapters' outputs to their projections' inside the block."""
+
+    def add(name: str, source: Tensor, output: Tensor) -> Tensor:
+        return output + adapters[name](source.flatten(2).float()).view(output.shape).to(output)
+
+    with _projection_hooks(lens, add):
+        yield
+
+
+class _Zero(nn.Linear):
+    """A linear layer with a shape and a device, but no weights to store or multiply by."""
+
+    def __init__(self, source: Tensor, output: Tensor) -> None:
+        super().__init__(source[0, 0].numel(), output[0, 0].numel(), bias=False, device="meta")
+        zeros = torch.zeros((), device=source.device).expand(self.weight.shape)
+        self.weight = nn.Parameter(zeros, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.new_zeros(*x.shape[:-1], self.out_features)
+
+
+def _make_adapters(lens: Lens, rank: int) -> nn.ModuleDict:
+    try:
+        from peft import LoraConfig, inject_adapter_in_model
+    except ImportError:
+        raise ValueError("LoRA needs peft, which the 'lora' extra installs.") from None
+    adapters = nn.ModuleDict()
+
+    def measure(name: str, source: Tensor, output: Tensor) -> None:
+        adapters[name] = _Zero(source, output)
+
+    with _projection_hooks(lens, measure), torch.no_grad():
+        lens.run(torch.zeros(1, 1, dtype=torch.long, device=lens.device), torch.tensor([0]))
+    if len(adapters) != 4 * lens.n_layers:
+        raise ValueError("This model doesn't expose separate q, k, v and o projections to adapt.")
+    config = LoraConfig(
+        r=rank, lora_alpha=2 * rank, lora_dropout=_DROPOUT, target_modules=[*adapters]
+    )
+    return inject_adapter_in_model(config, adapters).train()
+
+
+@contextmanager
+def _projection_hooks(lens: Lens, hook: Any) -> Iterator[None]:
+    """Call ``hook(name, input, output)`` at every attention projection."""
+    inputs: dict[str, Tensor] = {}
+
+    def before(name: str, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        inputs[name] = args[0] if args else kwargs["query_input"]
+
+    def after(name: str, _: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+        return hook(name, inputs.pop(name), output)
+
+    with ExitStack() as stack:
+        for layer in range(lens.n_layers):
+            for part, (entry, exit_) in lens.projections(layer).items():
+                name = f"{part}{layer}"
+                first = entry.register_forward_pre_hook(partial(before, name), with_kwargs=True)
+                stack.callback(first.remove)
+                stack.callback(exit_.register_forward_hook(partial(after, name)).remove)
+        yield
+
+
+def _train(
+    lens: Lens, adapters: nn.Module, rows: list[tuple[Tokens, Tokens]], epochs: int, rate: float
+) -> None:
+    from transformers import get_cosine_schedule_with_warmup
+
+    weights = [p for p in adapters.parameters() if p.requires_grad]
+    steps = [batch for _ in range(epochs) for batch in torch.randperm(len(rows)).split(_BATCH)]
+    optimiser = torch.optim.AdamW(weights, lr=rate, betas=(0.9, 0.98), weight_decay=0.001)
+    schedule = get_cosine_schedule_with_warmup(optimiser, int(_WARM_UP * len(steps)), len(steps))
+    for batch in track(steps, "LoRA"):
+        optimiser.zero_grad()
+        _answer_loss(lens, [rows[row] for row in batch]).backward()
+        nn.utils.clip_grad_norm_(weights, 1.0)
+        optimiser.step()
+        schedule.step()
+
+
+def _answer_loss(lens: Lens, rows: list[tuple[Tokens, Tokens]]) -> Tensor:
+    """Cross-entropy on the answers. Padding comes after them, where they can't see it."""
+    sequences = [torch.tensor(prompt + answer[:-1]) for prompt, answer in rows]
+    tokens = nn.utils.rnn.pad_sequence(sequences, batch_first=True).to(lens.device)
+    keep = [
+        row * tokens.shape[1] + len(prompt) - 1 + depth
+        for row, (prompt, answer) in enumerate(rows)
+        for depth in range(len(answer))
+    ]
+    logits = lens.run(tokens, torch.tensor(keep)).float()
+    targets = torch.tensor([token for _, answer in rows for token in answer], device=logits.device)
+    return nn.functional.cross_entropy(logits, targets)

@@ -1,0 +1,3 @@
+from dyvec_tl.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,77 @@
+"""Score a vector on a task's test rows, beside baselines."""
+
+import warnings
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from dyvec_tl.cli import options as shared
+from dyvec_tl.progress import show_progress
+from dyvec_tl.terminal import print_json, print_table
+
+if TYPE_CHECKING:
+    from dyvec_tl.comparison import Comparison
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("vector", help="a vector's file or hub id")
+    add(
+        "--against",
+        metavar="NAMES",
+        default="",
+        help="all, or some of: zero-shot, icl, calibrated-icl, tv, tv-eqr, fv, mtv, lora, probe, random-mask, majority",
+    )
+    add("--limit", metavar="N", type=shared.positive, help="use only the first N test rows")
+    add("--oracle", action="store_true", help="also give TV and FV at the test rows' best layer")
+    add("--show", metavar="N", type=shared.positive, help="print the first N rows' predictions")
+    add("--predictions", metavar="FILE", help="save every prediction, as .csv or .jsonl")
+    add("--json", action="store_true", help="print the results as JSON")
+    shared.add_model(parser, for_vector=True)
+    shared.add_task(parser)
+    shared.add_store(parser)
+
+
+def execute(options: Namespace) -> None:
+    from dyvec_tl.comparison import baseline_names, check_predictions_path, compare
+    from dyvec_tl.vector import load_vector
+
+    names, vector = baseline_names(options.against), load_vector(options.vector)
+    if options.predictions:
+        check_predictions_path(options.predictions)
+    task = shared.task_from(options)
+    rows = task.test[: options.limit]
+    if not rows:
+        raise ValueError(f"{task.name} has too few rows to hold any out for testing.")
+    if task.labels and len({row.output for row in rows}) == 1:
+        warnings.warn(f"All {len(rows)} test rows in use have the same label.", stacklevel=1)
+    model, vector = shared.model_for(vector, options)
+    with show_progress():
+        comparison = compare(
+            model,
+            vector,
+            replace(task, test=rows),
+            names,
+            oracle=options.oracle,
+            store=options.store,
+        )
+    if options.json:
+        print_json(comparison.to_dict())
+    else:
+        _print(comparison, options.show)
+    if options.predictions:
+        comparison.save_predictions(options.predictions)
+
+
+def _print(comparison: "Comparison", show: int | None) -> None:
+    scores, costs = comparison.tables()
+    title = f"Per cent, on {comparison['dyvec'].n} rows"
+    print_table(scores.itertuples(), ["method", *scores], title)
+    print_table(costs.itertuples(), ["method", *costs], "Cost")
+    if (table := comparison["dyvec"].confusion) is not None:
+        print_table(table.itertuples(), ["true", *table], "What dyvec answered")
+    if show:
+        first = comparison.predictions().head(show)
+        print_table(first.itertuples(index=False), list(first), "Predictions")
+    if comparison.skipped:
+        print_table(comparison.skipped.items(), title="Skipped")

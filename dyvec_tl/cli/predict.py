@@ -1,0 +1,47 @@
+"""Answer inputs with a vector, one answer a line."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from dyvec_tl.cli import options as shared
+from dyvec_tl.progress import show_progress
+from dyvec_tl.tasks.formats import READERS
+from dyvec_tl.tasks.formats.text import check_size, read_text
+from dyvec_tl.terminal import print_json, printable
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("vector", help="a vector's file or hub id")
+    add("text", nargs="*", default=[], help="the inputs")
+    add("--file", type=Path, help="a text file with an input on each line")
+    add("--encoding", default="utf-8", help="the file's encoding (default: utf-8)")
+    add("--json", action="store_true", help="print each input with its prediction")
+    shared.add_model(parser, for_vector=True)
+
+
+def execute(options: Namespace) -> None:
+    if bool(options.text) == bool(options.file):
+        raise ValueError("Give the inputs either as arguments or in a --file.")
+    inputs = options.text or _lines(options.file, options.encoding)
+
+    from dyvec_tl.vector import load_vector
+
+    model, vector = shared.model_for(load_vector(options.vector), options)
+    with show_progress():
+        predictions = vector.predict(model, inputs)
+    if options.json:
+        pairs = zip(inputs, predictions, strict=True)
+        print_json([{"input": text, "prediction": answer} for text, answer in pairs])
+    else:
+        print(*map(printable, predictions), sep="\n")
+
+
+def _lines(path: Path, encoding: str) -> list[str]:
+    if path.suffix.lower() in READERS.keys() - {".txt"}:
+        raise ValueError(
+            f"{path} is a table, but --file takes plain text with an input on each line. For a "
+            "task's test rows, use `dyvec eval --predictions`."
+        )
+    check_size(path, path.stat().st_size)
+    return [line.strip() for line in read_text(path, encoding).split("\n") if line.strip()]

@@ -1,0 +1,193 @@
+"""``evaluate``, and the metrics of its result."""
+
+import time
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+
+from dyvec_tl.answering import MIN_NEW_TOKENS, Answer, Method, Prompted, answer_together
+from dyvec_tl.evaluation.intervals import Difference, Interval, accuracy_interval, paired_difference
+from dyvec_tl.models import Lens, Model, lens_of
+from dyvec_tl.tasks.examples import Example, Pairs, as_examples
+from dyvec_tl.vector import DyVec
+
+_COLLAPSED_SHARE = 0.95
+
+
+class CollapseWarning(UserWarning):
+    """A method gives nearly every row the same label."""
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """One method's answers on some rows.
+
+    Attributes:
+        first_token_correct: For each row, whether the likeliest token of the whole vocabulary is
+            the answer's first. ``None`` for a method that doesn't predict tokens.
+        prompt_tokens: The mean length of a row's prompt.
+        inference_seconds: The time to answer all the rows.
+    """
+
+    rows: list[Example]
+    predictions: list[str]
+    labels: tuple[str, ...] | None
+    first_token_correct: list[bool] | None = None
+    prompt_tokens: float = 0.0
+    inference_seconds: float = 0.0
+
+    @property
+    def n(self) -> int:
+        return len(self.rows)
+
+    @property
+    def correct(self) -> list[bool]:
+        pairs = zip(self.predictions, self.rows, strict=True)
+        return [prediction.strip() == row.output.strip() for prediction, row in pairs]
+
+    @property
+    def accuracy(self) -> float:
+        """The fraction of rows whose whole answer is right."""
+        return fmean(self.correct)
+
+    @property
+    def interval(self) -> Interval:
+        """A 95% interval for ``accuracy``, which reflects the choice of rows but not of shots."""
+        return accuracy_interval(sum(self.correct), self.n)
+
+    @property
+    def first_token_accuracy(self) -> float | None:
+        return None if self.first_token_correct is None else fmean(self.first_token_correct)
+
+    @property
+    def confusion(self) -> pd.DataFrame | None:
+        """Counts, with a row for each true label and a column for each predicted one."""
+        if self.labels is None:
+            return None
+        counts = Counter(zip((row.output for row in self.rows), self.predictions, strict=True))
+        names = list(dict.fromkeys([*self.labels, *(true for true, _ in counts)]))
+        table = [[counts[true, predicted] for predicted in names] for true in names]
+        return pd.DataFrame(table, pd.Index(names, name="true"), pd.Index(names, name="predicted"))
+
+    @property
+    def balanced_accuracy(self) -> float | None:
+        """The mean recall of the labels that occur in the rows."""
+        if (table := self.confusion) is None:
+            return None
+        return float((table.to_numpy().diagonal() / table.sum(axis=1)).mean())
+
+    @property
+    def macro_f1(self) -> float | None:
+        """The mean F1 of the labels that occur in the rows or the predictions."""
+        if (table := self.confusion) is None:
+            return None
+        return float((2 * table.to_numpy().diagonal() / (table.sum(axis=1) + table.sum())).mean())
+
+    @property
+    def collapsed(self) -> str | None:
+        """The label that 95% of the rows were given, if there is one and it isn't that common."""
+        ((label, count),) = Counter(self.predictions).most_common(1)
+        true_count = sum(row.output == label for row in self.rows)
+        is_collapsed = count >= _COLLAPSED_SHARE * self.n and (
+            true_count < _COLLAPSED_SHARE * self.n or true_count < count == self.n
+        )
+        return label if self.labels and is_collapsed else None
+
+    def minus(self, other: "Evaluation") -> Difference:
+        """This accuracy less the other's, paired by row."""
+        if self.rows != other.rows:
+            raise ValueError("A paired difference needs both evaluations on the same rows.")
+        return paired_difference(self.correct, other.correct)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The metrics, as plain data."""
+        names = ["accuracy", "interval", "n", "first_token_accuracy"]
+        names += ["balanced_accuracy", "macro_f1", "collapsed"] if self.labels else []
+        metrics = {
+            name: getattr(self, name) for name in [*names, "prompt_tokens", "inference_seconds"]
+        }
+        if (table := self.confusion) is not None:
+            metrics["confusion"] = table.to_dict("index")
+        return metrics
+
+    def __repr__(self) -> str:
+        low, high = self.interval
+        return f"Evaluation(accuracy={self.accuracy:.3f} [{low:.3f}, {high:.3f}], n={self.n})"
+
+
+def evaluate(model: Model, method: Method, rows: Pairs) -> Evaluation:
+    """Score a vector or a baseline on ``(input, output)`` rows.
+
+    Classification picks the label with the highest summed log-probability. An open answer is
+    decoded greedily to the end of its line, and has to match exactly.
+    """
+    (result,) = evaluate_each(model, {"": method}, rows).values()
+    warn_of_collapse("The method", result)
+    return result
+
+
+def evaluate_each(
+    model: Model, methods: Mapping[Any, Method], rows: Pairs
+) -> dict[Any, Evaluation]:
+    """``evaluate`` several methods. Those with the same prompts run the prefixes once.
+
+    That makes each further vector nearly free. Methods that ran together share their time equally.
+    """
+    lens, examples = lens_of(model), as_examples(rows)
+    if not examples:
+        raise ValueError("There are no rows to evaluate on.")
+    groups: dict[Any, dict[Any, Any]] = defaultdict(dict)
+    for name, given in methods.items():
+        method = given._method(lens) if isinstance(given, DyVec) else given
+        groups[method.prompt_key if isinstance(method, Prompted) else id(method)][name] = method
+    results = {}
+    for group in groups.values():
+        results |= dict(zip(group, _evaluate_group(lens, [*group.values()], examples), strict=True))
+    return {name: results[name] for name in methods}
+
+
+def warn_of_collapse(name: str, result: Evaluation) -> None:
+    if (label := result.collapsed) is not None:
+        warnings.warn(
+            f"{name} has collapsed onto one label: it answers {label!r} for "
+            f"{result.predictions.count(label)} of {result.n} rows. Its balanced accuracy is "
+            f"{result.balanced_accuracy:.1%}.",
+            CollapseWarning,
+            stacklevel=3,
+        )
+
+
+def _evaluate_group(lens: Lens, methods: Sequence[Any], rows: list[Example]) -> list[Evaluation]:
+    labels, encoder = methods[0].labels, lens.encoder(methods[0].template)
+    if labels and (unknown := sorted({row.output for row in rows} - set(labels))):
+        message = f"The rows' outputs {unknown[:6]} aren't among the labels {list(labels)}"
+        if not any(row.output in labels for row in rows):
+            raise ValueError(f"{message}. Is this the right task, with the same label map?")
+        warnings.warn(f"{message}, so those rows count as wrong.", stacklevel=4)
+    wanted = [encoder.answer(*row) for row in rows]
+    # The limit is only there to stop rambling, so every right answer fits within it.
+    limit = max(MIN_NEW_TOKENS, *(len(tokens) + 2 for tokens in wanted))
+    inputs, start = [row.input for row in rows], time.perf_counter()
+    if isinstance(methods[0], Prompted):
+        answered = answer_together(lens, methods, inputs, limit)
+    else:
+        answered = [method.answer(lens.model, inputs, limit) for method in methods]
+    seconds = (time.perf_counter() - start) / len(methods)
+
+    def result(answers: list[Answer]) -> Evaluation:
+        firsts = [a.first_token == tokens[0] for a, tokens in zip(answers, wanted, strict=True)]
+        return Evaluation(
+            rows,
+            [answer.text for answer in answers],
+            labels,
+            None if answers[0].first_token is None else firsts,
+            fmean(answer.prompt_tokens for answer in answers),
+            seconds,
+        )
+
+    return list(map(result, answered))

@@ -1,0 +1,102 @@
+"""The protocol between ``fit`` and a search. A search sees losses, and never a model."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+Masks = Float[Tensor, "sample layer segment"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Independent searches to run side by side: one *run* for each (alpha, beta) strategy.
+
+    Attributes:
+        loss: ``loss(masks, runs)`` is the loss of each mask in the run named beside it. It is
+            differentiable. All the masks of one call are scored on the same examples.
+        shape: The number of layers and of segments.
+        budget: The most positions that a final mask may use.
+        may_drop: Whether runs that fall behind may be abandoned.
+    """
+
+    loss: Callable[[Masks, Int[Tensor, " sample"]], Float[Tensor, " sample"]]
+    shape: tuple[int, int]
+    n_runs: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    budget: int | None = None
+    may_drop: bool = False
+
+    @property
+    def runs(self) -> Int[Tensor, " run"]:
+        return torch.arange(self.n_runs, device=self.device)
+
+    def full(self, value: float) -> Float[Tensor, "run layer segment"]:
+        """A value for each position of each run."""
+        return torch.full((self.n_runs, *self.shape), float(value), device=self.device)
+
+    def uniform(
+        self, generator: torch.Generator, *lead: int
+    ) -> Float[Tensor, "*lead layer segment"]:
+        """Noise in [0, 1). It is drawn on the CPU, so a seed means the same on every device."""
+        return torch.rand(*lead, *self.shape, generator=generator).to(self.device)
+
+
+class Step(NamedTuple):
+    """Where the runs that are still going stand: each one's mask, and that mask's loss.
+
+    Attributes:
+        candidate: Whether the search may end here. The last step must be one.
+    """
+
+    runs: Int[Tensor, " run"]
+    probs: Float[Tensor, "run layer segment"]
+    masks: Float[Tensor, "run layer segment"]
+    losses: Float[Tensor, " run"]
+    candidate: bool = True
+
+
+class Search(Protocol):
+    """A generator of steps. ``fit`` keeps the history, and picks the run and the step to end on."""
+
+    def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]: ...
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One strategy's training loss and mask size at each step, until it ended or was dropped."""
+
+    alpha: float
+    beta: float
+    losses: tuple[float, ...]
+    sizes: tuple[float, ...]
+
+
+def top_positions(probs: Masks, count: Tensor | int) -> Masks:
+    """A mask of the ``count`` highest positions of each sample. Ties go to the earliest."""
+    order = probs.flatten(1).argsort(descending=True, stable=True)
+    count = count[:, None] if isinstance(count, Tensor) else count
+    return (order.argsort() < count).view_as(probs).float()
+
+
+def round_probs(probs: Masks, budget: int | None = None) -> Masks:
+    """The ceil(sum p) likeliest positions (Algorithm 1, line 11), or ``budget`` if that is fewer."""
+    count = probs.sum((1, 2)).ceil()
+    return top_positions(probs, count if budget is None else count.clamp(max=budget))
+
+
+def survivors(
+    runs: Tensor, losses: Tensor, step: int, steps: int, cuts: dict[float, int]
+) -> Tensor:
+    """The runs to go on with. ``cuts`` says how many remain after each fraction of the steps."""
+    keep = min([len(runs), *(n for at, n in cuts.items() if step + 1 >= at * steps)])
+    return runs if keep == len(runs) else runs[losses.argsort(stable=True)[:keep].sort().values]
+
+
+def check_positive(search: object, *fields: str) -> None:
+    for name in fields:
+        if not (value := getattr(search, name)) > 0:
+            raise ValueError(f"{type(search).__name__}'s {name}={value!r} must be above 0.")

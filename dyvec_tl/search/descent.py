@@ -1,0 +1,50 @@
+"""The loop that the two gradient searches share."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from dyvec_tl.search.base import Problem, Step, survivors, top_positions
+
+_CUTS = {1 / 4: 2}
+
+
+def descend(
+    problem: Problem,
+    logits: Tensor,
+    gate: Callable[[Tensor], Tensor],
+    steps: int,
+    rate: float,
+    race: bool,
+) -> Iterator[Step]:
+    """Adam on ``logits``, with ``gate(logits)`` as the mask and the sigmoid's gradient.
+
+    The rate falls to zero and momentum is low. Otherwise the labels' balance swings from step to
+    step, and accuracy depends on where the swing happens to end.
+    """
+    runs, logits = problem.runs, logits.requires_grad_()
+    optimiser = torch.optim.Adam([logits], betas=(0.5, 0.9))
+    cuts = _CUTS if race and problem.may_drop else {}
+    for step in range(steps):
+        allowed = _allowance(problem, step, steps)
+        with torch.enable_grad():
+            probs = logits[runs].sigmoid()
+            masks = gate(logits[runs].detach())
+            if allowed is not None:
+                masks = masks * top_positions(probs.detach(), allowed)
+            losses = problem.loss(masks + (probs - probs.detach()), runs)
+            if step + 1 < steps:
+                (logits.grad,) = torch.autograd.grad(losses.sum(), logits)
+        yield Step(runs, probs.detach(), masks, losses.detach(), allowed == problem.budget)
+        optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
+        optimiser.step()
+        runs = survivors(runs, losses.detach(), step, steps, cuts)
+
+
+def _allowance(problem: Problem, step: int, steps: int) -> int | None:
+    """How many positions may be open: all at first, narrowing to the budget by half way."""
+    if problem.budget is None:
+        return None
+    ratio = max(1, problem.shape[0] * problem.shape[1] / problem.budget)
+    return round(problem.budget * ratio ** max(0, 1 - 2 * (step + 1) / steps))

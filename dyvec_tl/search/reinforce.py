@@ -1,0 +1,87 @@
+"""REINFORCE (Williams, 1992) with many masks a step, and variance reduction."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from dyvec_tl.search.base import Problem, Step, check_positive, round_probs, survivors
+
+_CUTS = {1 / 16: 3, 1 / 8: 1}
+
+
+@dataclass(frozen=True)
+class Reinforce:
+    """Adam on the logits of Algorithm 1's Bernoulli distribution, from p = 0.5.
+
+    Attributes:
+        samples: Masks a step for each strategy, in antithetic pairs.
+        race: Keep the better half of the strategies after a sixteenth of the steps, and the best
+            after an eighth. Otherwise every strategy gets every step.
+    """
+
+    steps: int = 32
+    samples: int = 32
+    rate: float = 0.5
+    race: bool = True
+
+    def __post_init__(self) -> None:
+        check_positive(self, "steps", "samples", "rate")
+        if self.samples % 2:
+            raise ValueError(f"samples={self.samples} must be even, since masks come in pairs.")
+
+    @torch.no_grad()
+    def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
+        runs, logits = problem.runs, problem.full(0)
+        optimiser = torch.optim.Adam([logits], lr=self.rate, betas=(0.8, 0.99))
+        cuts = _CUTS if self.race and problem.may_drop else {}
+        for step in range(self.steps):
+            if problem.budget is not None:
+                logits -= _excess(logits, problem.budget)
+            probs = logits[runs].sigmoid()
+            drawn = antithetic(probs, problem.uniform(generator, len(runs), self.samples // 2))
+            # The mask that the search would end on now is scored along with the samples.
+            masks = torch.cat([round_probs(probs, problem.budget)[:, None], drawn], dim=1)
+            losses = problem.loss(masks.flatten(0, 1), runs.repeat_interleave(self.samples + 1))
+            current, sampled = losses.view(len(runs), -1).split([1, self.samples], dim=1)
+            yield Step(runs, probs, masks[:, 0], current[:, 0])
+            spread = sampled.std(1)[:, None, None] + 1e-8
+            logits.grad = torch.zeros_like(logits)
+            logits.grad[runs] = estimate_gradient(probs, drawn, sampled) / spread
+            optimiser.step()
+            runs = survivors(runs, sampled.mean(1), step, self.steps, cuts)
+
+
+def antithetic(
+    probs: Float[Tensor, "run layer segment"], noise: Float[Tensor, "run pair layer segment"]
+) -> Float[Tensor, "run sample layer segment"]:
+    """Bernoulli masks from ``noise``, and then their partners from its mirror image."""
+    return (torch.cat([noise, 1 - noise], dim=1) < probs[:, None]).float()
+
+
+def estimate_gradient(
+    probs: Float[Tensor, "run layer segment"],
+    masks: Float[Tensor, "run sample layer segment"],
+    losses: Float[Tensor, "run sample"],
+) -> Float[Tensor, "run layer segment"]:
+    """An unbiased estimate of the expected loss's gradient in the logits, from antithetic masks.
+
+    Each mask's baseline is its partner's loss. The two are correlated, which the last factor
+    corrects for (DisARM; Dong, Mnih and Tucker, 2020).
+    """
+    (first, second), (first_loss, second_loss) = masks.chunk(2, 1), losses.chunk(2, 1)
+    contrast = (first_loss - second_loss)[..., None, None] * (first - second) / 2
+    return contrast.mean(1) * torch.maximum(probs, 1 - probs)
+
+
+def _excess(logits: Float[Tensor, "run layer segment"], budget: int) -> Float[Tensor, "run 1 1"]:
+    """How far to lower the logits for the probabilities to sum to at most ``budget``."""
+    low = torch.zeros_like(logits[:, :1, :1])
+    high = logits.amax((1, 2), keepdim=True).clamp(min=0) + 20
+    for _ in range(24):
+        middle = (low + high) / 2
+        over = (logits - middle).sigmoid().sum((1, 2), keepdim=True) > budget
+        low, high = middle.where(over, low), high.where(over, middle)
+    return high

@@ -1,0 +1,180 @@
+"""The paper's twelve tasks: where each comes from, and fetching it once."""
+
+import http.client
+import json
+import random
+import urllib.request
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import platformdirs
+
+from dyvec_tl.files import atomic_write
+from dyvec_tl.tasks.examples import Example
+from dyvec_tl.tasks.formats.frames import from_dataset
+from dyvec_tl.tasks.formats.records import read_json
+from dyvec_tl.tasks.tables import ReadOptions, read_examples
+from dyvec_tl.tasks.task import input_key, split_rows
+
+WORD_TASKS_URL = (
+    "https://raw.githubusercontent.com/ericwtodd/function_vectors/fb9eac7/dataset_files/abstractive"
+)
+_TEST_ROWS = 1000  # As in the paper's section 5.
+_TIMEOUT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class HubTask:
+    """A data set on the hub. ``words`` gives our label for each value or class name there."""
+
+    repo: str
+    columns: tuple[str, str]
+    words: dict[str, str] = field(default_factory=dict)
+    test_split: str | None = None
+    config: str | None = None
+
+
+CLASSIFICATION_TASKS = {
+    # The test split's headlines all occur in train, so train is split anew.
+    "nhsd": HubTask(
+        "raquiba/Sarcasm_News_Headline",
+        ("headline", "is_sarcastic"),
+        {"0": "serious", "1": "sarcastic"},
+    ),
+    "sarcasm": HubTask(
+        "nikesh66/Sarcasm-dataset",
+        ("Tweet", "Sarcasm (yes/no)"),
+        {"no": "serious", "yes": "sarcastic"},
+    ),
+    # The test split's labels are hidden.
+    "sst2": HubTask(
+        "stanfordnlp/sst2",
+        ("sentence", "label"),
+        {"negative": "negative", "positive": "positive"},
+        "validation",
+    ),
+    "ade": HubTask(
+        "ade-benchmark-corpus/ade_corpus_v2",
+        ("text", "label"),
+        {"Not-Related": "unrelated", "Related": "related"},
+        config="Ade_corpus_v2_classification",
+    ),
+    "ag_news": HubTask(
+        "fancyzhx/ag_news",
+        ("text", "label"),
+        {"World": "World", "Sports": "Sports", "Business": "Business", "Sci/Tech": "Science"},
+        "test",
+    ),
+    "trec6": HubTask(
+        "OxAISH-AL-LLM/trec6",
+        ("text", "label"),
+        {
+            "ABBR": "Abbreviation",
+            "ENTY": "Entity",
+            "DESC": "Description",
+            "HUM": "Person",
+            "LOC": "Location",
+            "NUM": "Number",
+        },
+        "test",
+    ),
+}
+WORD_TASKS = (
+    "antonym",
+    "capitalize",
+    "country-capital",
+    "english-french",
+    "present-past",
+    "singular-plural",
+)
+PAPER_TASKS = (*CLASSIFICATION_TASKS, *WORD_TASKS)
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("dyvec") / "tasks"
+
+
+def fetch(name: str) -> dict[str, Any]:
+    """A named task's ``train`` and ``test`` pairs and its ``dropped`` counts, downloaded once."""
+    path = cache_folder() / f"{name}.json"
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        pass
+    dropped: Counter[str] = Counter()
+    try:
+        train, test = _words(name, dropped) if name in WORD_TASKS else _classes(name, dropped)
+    except (OSError, http.client.HTTPException) as error:
+        raise ValueError(
+            f"Can't download the task {name!r} ({error}). Without a network, point --data-dir or "
+            f"DYVEC_DATA at a folder that holds {name}/train.jsonl and {name}/test.jsonl."
+        ) from error
+    task = {"train": train, "test": test, "dropped": dropped}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as scratch:
+        scratch.write_text(json.dumps(task))
+    return task
+
+
+def load_from_hub(repo: str, config: str | None) -> Any:
+    """``datasets.load_dataset``, with each of its many errors as an ``OSError`` of one line."""
+    import datasets
+
+    try:
+        return datasets.load_dataset(repo, config)
+    except Exception as error:
+        raise OSError(" ".join(str(error).split())[:300]) from error
+
+
+def _words(name: str, dropped: Counter[str]) -> tuple[list[Example], list[Example]]:
+    with TemporaryDirectory() as folder:
+        path = Path(folder, f"{name}.json")
+        url = f"{WORD_TASKS_URL}/{name}.json"
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+            path.write_bytes(response.read())
+        try:
+            rows, _ = read_examples(read_json(path, ReadOptions())[0], ReadOptions(), dropped)
+        except ValueError as error:
+            raise OSError(f"{url} didn't answer with the task's rows") from error
+    return split_rows(rows, seed=0)
+
+
+def _classes(name: str, dropped: Counter[str]) -> tuple[list[Example], list[Example]]:
+    source = CLASSIFICATION_TASKS[name]
+    splits = load_from_hub(source.repo, source.config)
+    options = ReadOptions(source.columns[:1], source.columns[1])
+    # ``words`` is in the order of the class numbers, for a column that has no class names.
+    words = {str(n): word for n, word in enumerate(source.words.values())} | source.words
+
+    def rows_of(split: str) -> list[Example]:
+        rows, _ = read_examples(from_dataset(source.repo, splits[split]), options, dropped)
+        if unknown := sorted({row.output for row in rows} - words.keys()):
+            raise OSError(f"{source.repo} has labels that we don't know, {unknown[:6]}")
+        return _merged([Example(text, words[label]) for text, label in rows], dropped)
+
+    if source.test_split is None:
+        train, test = split_rows(rows_of("train"), seed=0)
+        return train, test[:_TEST_ROWS]
+    train, test = rows_of("train"), rows_of(source.test_split)
+    held = {input_key(row.input) for row in test}
+    clean = [row for row in train if input_key(row.input) not in held]
+    dropped["also in the test split"] += len(train) - len(clean)
+    return clean, random.Random(0).sample(test, min(len(test), _TEST_ROWS))
+
+
+def _merged(rows: list[Example], dropped: Counter[str]) -> list[Example]:
+    """One row for each input, and none for an input whose labels disagree."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[input_key(row.input)].append(row)
+    merged = []
+    for group in groups.values():
+        if len({row.output for row in group}) > 1:
+            dropped["conflicting labels"] += len(group)
+        else:
+            merged.append(group[0])
+            dropped["repeated"] += len(group) - 1
+    return merged

@@ -1,0 +1,79 @@
+"""A task: training rows to draw shots from, and test rows that nothing is chosen on."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import xxhash
+
+from dyvec_tl.tasks.examples import Example, Shots, sample_shots
+
+TEST_FRACTION = 0.3
+_MAX_CLASSES = 100
+
+
+@dataclass(frozen=True, repr=False)
+class Task:
+    """A task's rows, and how they were read.
+
+    Attributes:
+        labels: The classes of a classification task, or ``None`` for open answers.
+        columns: The names of the input and the output column.
+        dropped: How many rows were left out, for each reason.
+    """
+
+    name: str
+    train: list[Example]
+    test: list[Example]
+    labels: tuple[str, ...] | None = None
+    columns: tuple[str, str] = ("input", "output")
+    dropped: Mapping[str, int] = field(default_factory=dict)
+
+    def sample(self, n: int = 8, seed: int = 0) -> Shots:
+        """Draw ``n`` training rows, spread evenly over the classes (Appendix B)."""
+        return sample_shots(self.train, self.labels, n, seed)
+
+    def __repr__(self) -> str:
+        kind = f"labels={self.labels}" if self.labels else "open answers"
+        return f"Task({self.name!r}, {len(self.train)} train, {len(self.test)} test, {kind})"
+
+
+def input_key(text: str) -> str:
+    """Inputs that differ only in case or spacing count as one."""
+    return " ".join(text.casefold().split())
+
+
+def looks_like_classification(rows: Sequence[Example]) -> bool:
+    """Whether the outputs are few, and most rows share theirs with another."""
+    counts = Counter(row.output for row in rows)
+    alone = sum(count == 1 for count in counts.values())
+    return 2 <= len(counts) <= min(_MAX_CLASSES, len(rows) / 2) and alone <= len(rows) / 5
+
+
+def split_rows(rows: Sequence[Example], seed: int) -> tuple[list[Example], list[Example]]:
+    """Shuffle the rows and hold some out, with no input on both sides and each class in both.
+
+    The order comes from a hash of each input, so sorting the file doesn't change the split.
+    """
+    keyed = sorted(
+        (xxhash.xxh3_64_intdigest(f"{seed} {input_key(row.input)}".encode()), row) for row in rows
+    )
+    stratify = looks_like_classification(rows)
+    strata = defaultdict(list)
+    for key, row in dict(keyed).items():
+        strata[row.output if stratify else ""].append(key)
+    held = {key for keys in strata.values() for key in keys[: round(len(keys) * TEST_FRACTION)]}
+    # The held keys are the lowest in their class, so they get a fresh order of their own.
+    test = [row for _, row in sorted((key % 2**32, row) for key, row in keyed if key in held)]
+    return [row for key, row in keyed if key not in held], test
+
+
+def warn_of_overlap(seen: Sequence[Example], test: Sequence[Example], where: str) -> None:
+    inputs = {input_key(row.input) for row in seen}
+    if leaked := [row for row in test if input_key(row.input) in inputs]:
+        warnings.warn(
+            f"{len(leaked)} of {len(test)} test inputs also occur in {where}, such as "
+            f"{leaked[0].input[:40]!r}. That overlap can inflate accuracy.",
+            stacklevel=3,
+        )

@@ -1,0 +1,92 @@
+"""What the commands share: one-line errors, and output in which users' text stays text."""
+
+import argparse
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+__all__ = ["Parser", "print_json", "print_table", "printable", "run"]
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_QUIET = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "DATASETS_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a wrong argument as one line."""
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def run(parser: Parser, arguments: Sequence[str] | None) -> int:
+    """Call the chosen command's ``handler``, and return the exit status."""
+    for variable, value in _QUIET.items():
+        if not (sys.stderr.isatty() and "PROGRESS" in variable):
+            os.environ.setdefault(variable, value)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+        try:
+            options = parser.parse_args(arguments)
+            if "handler" not in options:
+                parser.print_help()
+                return 0
+            return options.handler(options) or 0
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        except (ValueError, OSError) as error:
+            _say(f"error: {error}")
+            return 2
+        except KeyboardInterrupt:
+            _say("interrupted")
+            return 130
+
+
+def printable(text: object) -> str:
+    """The text on one line, with anything that a terminal would act on spelled out."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data))
+
+
+def print_table(
+    rows: Iterable[Sequence[object]], header: Sequence[object] = (), title: str = ""
+) -> None:
+    """A table under ``header``, or with no header a list of names and values."""
+    table = Table(
+        box=box.SIMPLE_HEAD if header else None,
+        show_header=bool(header),
+        show_edge=False,
+        pad_edge=False,
+    )
+    body = [[Text(printable(cell)) for cell in row] for row in rows]
+    for name in header or ("", ""):
+        table.add_column(Text(printable(name)), overflow="fold")
+    for row in body:
+        table.add_row(*row)
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    if title:
+        console.print(Text(printable(title), style="bold"))
+    console.print(table)
+    console.print()
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr)

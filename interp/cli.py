@@ -1,0 +1,130 @@
+"""The ``dyvec-interp`` command."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import dyvec_tl as dv
+import interp
+from dyvec_tl.files import atomic_write
+from dyvec_tl.terminal import Parser, print_table, printable, run
+from interp.studies.definition import STUDIES
+
+_LABELS = {"mask": "mask", "probs": "probability", "norms": "latent norm"}
+_FORMATS = ("png", "svg", "pdf", "html")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(
+        prog="dyvec-interp", description="See what a vector learned, and run ablations."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def command(name: str, handler: Any) -> Any:
+        chosen = commands.add_parser(name, help=handler.__doc__, description=handler.__doc__)
+        chosen.set_defaults(handler=handler)
+        return chosen.add_argument
+
+    add = command("map", _map)
+    add("vector", help="a vector's file or hub id")
+    add("--out", metavar="FILE", type=Path, required=True, help=".png, .svg, .pdf or .html")
+    add("--kind", choices=_LABELS, default="mask")
+
+    add = command("study", _study)
+    add("study", help=f"a TOML file, or one of {', '.join(STUDIES)}")
+    add("--out", metavar="DIR", required=True, help="the study's folder")
+    add("--model", action="append", help="repeatable; the built-in default is the paper's models")
+    add("--tasks", nargs="+", metavar="TASK")
+    add("--shots", nargs="+", metavar="N", type=int)
+    add("--seeds", metavar="N", type=int, help="how many")
+    add("--limit", metavar="N", type=int, help="test rows a task")
+    add("--arms", nargs="+", metavar="ARM", help="run only these, and the first")
+    add("--search", help="for the arms that don't name their own")
+    add("--steps", metavar="N", type=int, help="for the arms that don't give their own")
+    add("--data-dir", metavar="DIR", help="a folder of named tasks, used instead of downloading")
+    add("--dtype", help="float32, bfloat16 or float16")
+    add("--device")
+    add("--device-map", help="'auto' spreads the layers over all devices")
+    add("--workers", metavar="N", type=int, help="start a local Dask cluster")
+    add("--scheduler", metavar="ADDRESS", help="use a running Dask cluster")
+
+    add = command("report", _report)
+    add("folder", help="a study's folder")
+    add("--against", metavar="ARM", help="the arm to take differences from (default: the first)")
+    return run(parser, arguments)
+
+
+def _map(options: Namespace) -> None:
+    """Draw a vector's (layer, segment) map."""
+    form = options.out.suffix.lower().removeprefix(".")
+    if form not in _FORMATS:
+        raise ValueError(
+            f"Can't tell the format of {options.out}; end it with .{', .'.join(_FORMATS)}."
+        )
+    vector = dv.load_vector(options.vector)
+    title = f"{Path(vector.fingerprint.name).name}, {vector.site.upper()}, alpha = {vector.alpha:g}, beta = {vector.beta:g}"
+    drawing = interp.position_map(vector, options.kind), _LABELS[options.kind], title
+    with atomic_write(options.out) as scratch:
+        if form == "html":
+            interp.explore_map(*drawing).write_html(scratch)
+        else:
+            interp.plot_map(*drawing).savefig(scratch, format=form, dpi=130)
+    print(printable(options.out))
+
+
+def _study(options: Namespace) -> None:
+    """Run a study, or resume it."""
+    study = interp.load_study(
+        options.study,
+        arms=_listed(options.arms),
+        models=_listed(options.model),
+        tasks=_listed(options.tasks),
+        fit={
+            key: value for key in ("search", "steps") if (value := vars(options)[key]) is not None
+        },
+        **{key: vars(options)[key] for key in ("shots", "seeds", "limit", "dtype")},
+    )
+    where = ("workers", "scheduler", "data_dir", "device", "device_map")
+    results = interp.run_study(
+        study, options.out, on_cell=_announce, **{k: vars(options)[k] for k in where}
+    )
+    if all("error" in record for record in results.records):
+        raise ValueError(f"Every cell failed, the first with {results.records[0]['error']}")
+    _print(results, None)
+
+
+def _report(options: Namespace) -> None:
+    """Write a study's report.html, and its tables as CSV and LaTeX."""
+    page = interp.write_report(options.folder, options.against)
+    _print(interp.StudyResults.load(options.folder), options.against)
+    print(printable(page))
+
+
+def _print(results: Any, against: str | None) -> None:
+    from interp.studies.report import readable
+
+    summary = readable(results.summary(against=against), against or next(iter(results.study.arms)))
+    for title, table in {
+        results.study.name: summary,
+        "Failed or skipped": results.problems(),
+    }.items():
+        if len(table):
+            print_table(table.itertuples(index=False), list(table), title)
+
+
+def _announce(record: dict[str, Any], number: int, total: int) -> None:
+    cell = "{model}, {task}, {shots} shots, seed {seed}".format(**record)
+    outcome = f"failed: {record['error']}" if "error" in record else "done"
+    print(printable(f"[{number}/{total}] {cell}: {outcome}"), file=sys.stderr)
+
+
+def _listed(values: list[str] | None) -> list[str] | None:
+    """Names given with spaces or with commas between them. A file's name may hold a comma."""
+    parts = ([value] if Path(value).exists() else value.split(",") for value in values or ())
+    return [name for part in parts for name in part] or None
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Figures of the analyses' numbers: ``plot_*`` in matplotlib, and ``explore_*`` in plotly."""

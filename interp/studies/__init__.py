@@ -1,0 +1,1 @@
+"""Ablation studies: defining a grid, running its cells, and reporting on them."""

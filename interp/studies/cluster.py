@@ -1,0 +1,64 @@
+"""Running cells on a Dask cluster."""
+
+import logging
+import os
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+from typing import Any
+
+from interp.studies.cells import Cell, Job, failure, run_cell
+
+
+def run_on_cluster(
+    jobs: Sequence[Job], workers: int | None, scheduler: str | None
+) -> Generator[tuple[Cell, dict[str, Any]], None, None]:
+    """Each cell's record as it ends. Dask runs a dead worker's cell again elsewhere."""
+    try:
+        from distributed import Client, as_completed
+    except ImportError:
+        raise ValueError("Workers need Dask, which the 'cluster' extra installs.") from None
+    with ExitStack() as stack:
+        address = scheduler or stack.enter_context(local_cluster(workers or 1))
+        client = stack.enter_context(Client(address, timeout=15, set_as_default=False))
+        # One model at a time, so that no worker has to load a model twice.
+        for _, group in groupby(jobs, key=lambda job: job.cell.model):
+            cells = {client.submit(run_cell, job, pure=False): job.cell for job in group}
+            for future in as_completed(cells, loop=client.loop):
+                try:
+                    record = future.result()
+                except Exception as error:  # The cell killed every worker that tried it.
+                    record = failure(cells[future], error)
+                yield cells[future], record
+
+
+def local_cluster(workers: int) -> Any:
+    """Worker processes on loopback, with no dashboard, that share this machine's cores."""
+    import dask
+    from distributed import LocalCluster
+
+    threads = str(max(1, (os.cpu_count() or 1) // workers))
+    # Dask's own settings give each worker one thread, and have the allocator return memory to the
+    # system at once, which slows every forward pass.
+    environment = {
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": threads,
+        "MALLOC_TRIM_THRESHOLD_": str(2**30),
+        "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    }
+    settings = {
+        "distributed.nanny.pre-spawn-environ": environment,
+        "distributed.scheduler.http.routes": [],
+        "distributed.worker.http.routes": [],
+        "distributed.worker.profile.enabled": False,
+    }
+    with dask.config.set(settings):
+        return LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            memory_limit=0,
+            silence_logs=logging.ERROR,
+        )

@@ -1,0 +1,110 @@
+"""A study's report: one HTML page that needs no other file, and its tables as CSV and LaTeX."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from dyvec_tl.files import StrPath, atomic_write, write_csv
+from interp.plots.style import PALETTE, Figure, literal
+from interp.studies.results import StudyResults
+
+_LATEX = str.maketrans(
+    {c: rf"\{c}" for c in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}
+)
+
+
+def write_report(folder: StrPath, against: str | None = None) -> Path:
+    """Write ``report.html``, ``summary.csv``, ``summary.tex`` and ``cells.csv`` into the folder."""
+    results, path = StudyResults.load(folder), Path(folder).expanduser()
+    summary = results.summary(against=against)
+    against = against or next(iter(results.study.arms))
+    keys = ["model", "kind", "shots"]
+    sections = [
+        {
+            "title": f"{model}: {kind}, {shots} shots",
+            "table": readable(group, against).drop(columns=keys),
+            "figure": base64.b64encode(plot_summary(group, against)._repr_png_()).decode(),
+        }
+        for (model, kind, shots), group in (summary.groupby(keys) if len(summary) else ())
+    ]
+    source = (Path(__file__).parent / "report.html.jinja").read_text("utf-8")
+    page = jinja2.Template(source, autoescape=True).render(
+        results=results,
+        sections=sections,
+        by_task=readable(results.summary(by_task=True, against=against), against),
+        problems=results.problems(),
+    )
+    texts = {"report.html": page, "summary.tex": _latex(readable(summary, against))}
+    for name, text in texts.items():
+        with atomic_write(path / name) as scratch:
+            scratch.write_text(text, "utf-8")
+    for name, table in {"summary.csv": summary, "cells.csv": results.cells()}.items():
+        cells = table.astype(object).where(table.notna(), "")
+        write_csv(path / name, [table.columns, *cells.itertuples(index=False)])
+    return path / "report.html"
+
+
+def readable(summary: pd.DataFrame, against: str) -> pd.DataFrame:
+    """A summary as text, in per cent, without the columns that are empty."""
+
+    def number(value: float, scale: int = 1, sign: str = "") -> str:
+        return "" if pd.isna(value) else f"{scale * value:{sign}.1f}"
+
+    def estimate(value: float, low: float, high: float, sign: str = "") -> str:
+        ends = "" if pd.isna(low) else f" [{number(low, 100, sign)}, {number(high, 100, sign)}]"
+        return number(value, 100, sign) + ends
+
+    rows = [
+        {key: str(row[key]) for key in ("model", "kind", "task", "shots", "arm") if key in row}
+        | {
+            "accuracy [95%]": estimate(row["accuracy"], row["low"], row["high"]),
+            f"minus {against} [95%]": estimate(
+                row["difference"], row["difference_low"], row["difference_high"], "+"
+            ),
+            "balanced": number(row["balanced_accuracy"], 100),
+            "collapsed": f"{row['collapsed']} of {row['cells']}",
+            "fit (s)": number(row["fit_seconds"]),
+            "ms a row": number(row["ms_per_row"]),
+            "paper": row["paper"],
+        }
+        for row in summary.to_dict("records")
+    ]
+    table = pd.DataFrame(rows)
+    return table.loc[:, (table != "").any()]
+
+
+def plot_summary(summary: pd.DataFrame, against: str) -> Figure:
+    """Rows of ``StudyResults.summary``: each arm's accuracy, difference and fitting time."""
+    figure, rows = Figure(10, 1 + 0.32 * len(summary)), range(len(summary))
+    accuracy, difference, cost = figure.subplots(1, 3, sharey=True, width_ratios=(3, 3, 2))
+    for axes, columns in (
+        (accuracy, ["accuracy", "low", "high"]),
+        (difference, ["difference", "difference_low", "difference_high"]),
+    ):
+        value, low, high = 100 * summary[columns].to_numpy(float).T
+        axes.hlines(rows, low, high, color=PALETTE[0])
+        axes.plot(value, rows, "o", color=PALETTE[0])
+    difference.axvline(0, color="grey", linewidth=1)
+    cost.barh(rows, summary["fit_seconds"].fillna(0), 0.6, color=PALETTE[1])
+    accuracy.set_yticks(rows, map(literal, summary["arm"]))
+    accuracy.set(xlabel="accuracy (%)", ylabel="arm", ylim=(len(summary) - 0.5, -0.5))
+    difference.set_xlabel(literal(f"minus {against} (points)"))
+    cost.set_xlabel("fitting time (s)")
+    return figure
+
+
+def _latex(table: pd.DataFrame) -> str:
+    """A booktabs table. pandas' escaping leaves <, >, | and a row's leading [ to LaTeX."""
+    head, *body = (
+        " & ".join(cell.translate(_LATEX) for cell in row) + r" \\"
+        for row in [table.columns, *table.itertuples(index=False)]
+    )
+    opening = rf"\begin{{tabular}}{{{'l' * max(1, table.shape[1])}}}"
+    return "\n".join(
+        [opening, r"\toprule", head, r"\midrule", *body, r"\bottomrule", "\\end{tabular}\n"]
+    )

@@ -1,0 +1,203 @@
+"""Each baseline against a plain, slow version of itself."""
+
+import random
+import sys
+
+import pytest
+import tiny
+import torch
+from conftest import assert_close
+from reference import Reference
+from sklearn.linear_model import LogisticRegression
+
+import dyvec_tl as dv
+from dyvec_tl.baselines.lora import _answer_loss, adapted
+from dyvec_tl.models import lens_of
+from dyvec_tl.models.fingerprint import digest
+
+pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.CollapseWarning")
+SHOTS = dv.Shots(tiny.REVIEWS, tiny.LABELS)
+ROWS = dv.load_task("demo-sentiment").test[:10]
+INPUTS = [row.input for row in ROWS]
+
+
+def assert_answers_as(method, model, reference, edit):
+    (answer,) = method.answer(model, INPUTS[:1], 1)
+    wanted = reference.label_scores(INPUTS[0], tiny.LABELS, edit)
+    assert answer.label_log_probs == pytest.approx(wanted.tolist(), abs=1e-3)
+
+
+@torch.no_grad()
+def best_block(reference, shots, latents, alpha):
+    """The layer with the lowest loss, where each shot has its own latent."""
+    losses = [
+        sum(
+            reference.loss([shot], ("block", latent, mask[:, None], alpha, 1))
+            for shot, latent in zip(shots, latents, strict=True)
+        )
+        for mask in torch.eye(3)
+    ]
+    return torch.eye(3)[torch.stack(losses).argmin(), :, None]
+
+
+def others(latents):
+    return [torch.cat([latents[:n], latents[n + 1 :]]).mean(0) for n in range(len(latents))]
+
+
+def test_calibrated_icl(model, reference):
+    def probs(text):
+        return reference.label_scores(text, tiny.LABELS, demonstrations=SHOTS).double().exp()
+
+    prior = sum(map(probs, ["N/A", "", "[MASK]"])) / 3
+    wanted = [tiny.LABELS[(probs(text) / prior).argmax()] for text in INPUTS]
+    method = dv.baselines.calibrated_icl(model, SHOTS)
+    assert dv.evaluate(model, method, ROWS).predictions == wanted
+    assert wanted != dv.evaluate(model, dv.baselines.icl(model, SHOTS), ROWS).predictions
+
+
+@pytest.mark.parametrize("eqr", [False, True])
+def test_task_vector(model, reference, eqr):
+    latents = reference.latents(tiny.REVIEWS, "block")
+    if eqr:
+        vector, mask = latents.mean(0), best_block(reference, SHOTS, others(latents), 0)
+    else:
+        vector, mask = latents[-1], best_block(reference, SHOTS[:-1], [latents[-1]] * 3, 0)
+    method = dv.baselines.task_vector(model, SHOTS, eqr=eqr)
+    assert_answers_as(method, model, reference, ("block", vector, mask, 0, 1))
+
+
+def test_the_oracle_takes_the_best_layer_on_the_rows(model, reference):
+    latent = reference.latents(tiny.REVIEWS, "block")[-1]
+    accuracies = [
+        sum(
+            tiny.LABELS[
+                reference.label_scores(
+                    x, tiny.LABELS, ("block", latent, mask[:, None], 0, 1)
+                ).argmax()
+            ]
+            == y
+            for x, y in ROWS
+        )
+        / 10
+        for mask in torch.eye(3)
+    ]
+    best = dv.baselines.oracle(model, dv.baselines.task_vector(model, SHOTS), ROWS)
+    assert best.settings["layer"] == accuracies.index(max(accuracies))
+
+
+@torch.no_grad()
+def test_function_vector(model, reference):
+    z, rng, effects = reference.latents(tiny.REVIEWS, "aha"), random.Random(0), torch.zeros(12)
+    for n, (x, y) in enumerate(tiny.REVIEWS):
+        inputs, outputs = zip(*tiny.REVIEWS[:n], *tiny.REVIEWS[n + 1 :], strict=True)
+        prompt = reference.encode(x, list(zip(inputs, rng.sample(outputs, 3), strict=True)))
+        first = reference.answer_tokens(x, y)[:1]
+        for head, mask in enumerate(torch.eye(12)):
+            patched = reference.log_prob(prompt, first, ("aha", z.mean(0), mask.view(3, 4), 0, 1))
+            effects[head] += (patched.exp() - reference.log_prob(prompt, first).exp()) / 4
+    got = dv.baselines.indirect_effects(model, SHOTS, z.mean(0))
+    assert_close(got.flatten(), effects, 1e-3 * effects.abs().max().item())
+
+    chosen = (effects >= effects.topk(3).values[-1]).view(3, 4).repeat_interleave(8, 1)
+    outputs = [
+        block.self_attn.o_proj((z * chosen)[:, i]) for i, block in enumerate(reference.blocks)
+    ]
+    vectors = sum(outputs)[:, None].expand(-1, 3, -1)
+    edit = ("block", vectors.mean(0), best_block(reference, SHOTS, others(vectors), 1), 1, 1)
+    assert_answers_as(dv.baselines.function_vector(model, SHOTS, heads=3), model, reference, edit)
+
+
+def test_multimodal_task_vector(model, reference):
+    means, generator = (
+        reference.latents(tiny.REVIEWS, "aha").mean(0),
+        torch.Generator().manual_seed(0),
+    )
+    logits = torch.full((3, 4), -1.0, requires_grad=True)
+    optimiser = torch.optim.Adam([logits], lr=0.1)
+
+    def draw(n, shots):
+        policy = torch.distributions.Bernoulli(logits.sigmoid().clamp(0.001, 0.999))
+        masks = (torch.rand(n, 3, 4, generator=generator) < policy.probs).float()
+        with torch.no_grad():
+            losses = torch.stack([reference.loss(shots, ("aha", means, m, 0, 1)) for m in masks])
+        return masks, losses, policy.log_prob(masks).sum((1, 2))
+
+    for step in range(12):
+        _, losses, log_probs = draw(6, [SHOTS[step % 4]])
+        optimiser.zero_grad()
+        ((losses - losses.mean()) / losses.std() * log_probs).sum().backward()
+        optimiser.step()
+    masks, losses, _ = draw(10, SHOTS)
+    method = dv.baselines.multimodal_task_vector(model, SHOTS, steps=12, samples=6)
+    assert_answers_as(method, model, reference, ("aha", means, masks[losses.argmin()], 0, 1))
+
+
+@pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@torch.no_grad()
+def test_probe(build, architecture):
+    model, reference = (
+        build(architecture),
+        Reference(tiny.hugging_face(architecture), tiny.tokenizer()),
+    )
+
+    def states(texts):
+        runs = [reference.model.model(torch.tensor([reference.encode(x)])) for x in texts]
+        return torch.stack([run.last_hidden_state[0, -1] for run in runs])
+
+    seen = states([x for x, _ in SHOTS])
+    mean, spread = seen.mean(0), seen.std(0, correction=0)
+    plain = LogisticRegression().fit((seen - mean) / spread, [y for _, y in SHOTS])
+    wanted = list(plain.predict((states(INPUTS) - mean) / spread))
+    assert dv.evaluate(model, dv.baselines.probe(model, SHOTS), ROWS).predictions == wanted
+    assert len(set(wanted)) == 2
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gptj"])
+def test_lora_equals_peft_on_the_plain_model(build, architecture):
+    from peft import LoraConfig, inject_adapter_in_model
+
+    model, plain = build(architecture), tiny.hugging_face(architecture)
+    method = dv.baselines.lora(model, SHOTS, epochs=3, rate=0.03)
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj", "out_proj"]
+    inject_adapter_in_model(LoraConfig(r=8, lora_alpha=16, target_modules=targets), plain)
+    for name, module in plain.named_modules():
+        if name.endswith(tuple(targets)):
+            ours = method.adapters[name.split(".")[-1][0] + name.split(".")[2]]
+            module.lora_A, module.lora_B = ours.lora_A, ours.lora_B
+    assert_answers_as(method, model, Reference(plain, tiny.tokenizer()), None)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox"])
+def test_lora_learns_and_leaves_the_model_as_it_was(build, architecture):
+    lens = lens_of(build(architecture))
+    encoder = lens.encoder(None)
+    rows = [(encoder.prompt(x), encoder.answer(x, y)) for x, y in SHOTS]
+    before = (
+        digest(lens.parameters),
+        torch.get_rng_state().tolist(),
+        _answer_loss(lens, rows).item(),
+    )
+    method = dv.baselines.lora(lens.model, SHOTS, rate=0.03)
+    with adapted(lens, method.adapters):
+        assert _answer_loss(lens, rows) < before[2] - 0.5
+    after = digest(lens.parameters), torch.get_rng_state().tolist(), _answer_loss(lens, rows).item()
+    assert after == before
+    assert not lens.user_hooks()
+
+
+def test_lora_is_skipped_without_its_extra(model, classifier, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert "'lora' extra" in dv.compare(model, classifier, ROWS, "lora").skipped["lora"]
+
+
+def test_a_random_mask_has_the_same_size(vector):
+    control = dv.baselines.random_mask(vector)
+    assert control.mask.sum() == vector.mask.sum()
+    assert control != vector == control.replace(mask=vector.mask)
+
+
+def test_majority_reads_the_training_rows_not_the_test_rows(model, classifier):
+    train = [dv.Example("a", "positive")] * 3 + [dv.Example("b", "negative")]
+    task = dv.Task("skewed", train, [dv.Example("c", "negative")], tiny.LABELS)
+    assert dv.compare(model, classifier, task, "majority")["majority"].predictions == ["positive"]

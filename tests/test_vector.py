@@ -1,0 +1,175 @@
+import tomllib
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from unittest import mock
+
+import huggingface_hub
+import pytest
+import tiny
+import torch
+from conftest import quick_fit
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.requirements import Requirement
+from safetensors.torch import save_file
+
+import dyvec_tl as dv
+from dyvec_tl.vector import file
+
+HERE = Path(__file__).parent
+words = st.text(min_size=1).filter(str.strip)
+
+
+@given(st.lists(st.tuples(st.text(), words), max_size=3), st.floats(-9, 9), st.sampled_from([1, 8]))
+def test_a_saved_vector_loads_equal(vector, tmp_path_factory, shots, beta, segments):
+    path = tmp_path_factory.mktemp("vectors") / "v.safetensors"
+    changed = vector.replace(mask=torch.linspace(0, 1, 3 * segments).view(3, -1), beta=beta)
+    changed = replace(changed, shots=dv.Shots(shots), template=dv.Template("{input}→{output}"))
+    changed.save(path)
+    assert dv.load_vector(path) == changed != vector
+
+
+def test_format_version_1_opens_whole():
+    vector = dv.load_vector(HERE / "fixtures" / "vector-v1.safetensors")
+    assert (vector.site, vector.alpha, vector.beta, vector.steer) == ("sar", 0, 2, "prompt")
+    assert (list(vector.shots), vector.labels) == (tiny.REVIEWS, tiny.LABELS)
+    assert (vector.template, vector.search["name"], vector.seed) == (dv.Template(), "reinforce", 0)
+    assert len(vector.history[0].losses) == 2
+    model = tiny.bridge("llama")
+    assert torch.allclose(
+        vector.latents, dv.extract_latents(model, vector.shots).mean(0), atol=1e-4
+    )
+    assert vector.predict(model, ["good"])[0] in tiny.LABELS
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b"",
+        lambda b: b[: len(b) // 2],
+        lambda b: b[:-60] + bytes([b[-60] ^ 1]) + b[-59:],
+        lambda b: b.replace(b"cold", b"cool"),
+    ],
+)
+def test_a_damaged_file_is_refused(vector, tmp_path, damage):
+    vector.save(path := tmp_path / "v")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match="damaged"):
+        dv.load_vector(path)
+
+
+def test_other_files_are_told_apart(vector, tmp_path, monkeypatch):
+    save_file({"weight": torch.ones(1)}, tmp_path / "weights")
+    with pytest.raises(ValueError, match="not a DyVec vector"):
+        dv.load_vector(tmp_path / "weights")
+    with monkeypatch.context() as patch:
+        patch.setattr(file, "FORMAT_VERSION", 99)
+        vector.save(tmp_path / "future")
+    with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
+        dv.load_vector(tmp_path / "future")
+
+
+def test_an_interrupted_save_keeps_the_old_file(vector, tmp_path, monkeypatch):
+    (path := tmp_path / "v").write_text("old")
+
+    def half(self, data):
+        self.write_text("half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "write_bytes", half)
+    with pytest.raises(KeyboardInterrupt):
+        vector.save(path)
+    assert [entry.read_text() for entry in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mask": torch.ones(3, 5)}, "divisors"),
+        ({"mask": torch.ones(2, 4)}, "3 layers"),
+        ({"mask": torch.full((3, 4), 2.0)}, "between 0 and 1"),
+        ({"latents": torch.ones(4, 3, 32)}, "mean"),
+        ({"beta": float("nan")}, "finite"),
+        ({"steer": "some"}, "'some' is unknown"),
+    ],
+)
+def test_replace_checks_its_parts(vector, change, message):
+    with pytest.raises(ValueError, match=message):
+        vector.replace(**change)
+
+
+def test_transfer_keeps_the_mask_and_takes_new_latents(model, vector, reference):
+    moved = vector.transfer(model, tiny.REVIEWS)
+    assert torch.allclose(moved.latents, reference.latents(tiny.REVIEWS, "sar").mean(0), atol=1e-4)
+    assert replace(moved, latents=vector.latents, shots=vector.shots) == vector
+
+
+@pytest.mark.parametrize("process", [False, True])
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma", "qwen2"])
+def test_a_vector_moves_between_classes_and_dtypes(build, architecture, process):
+    vector = quick_fit(build(architecture, process), tiny.REVIEWS, labels=tiny.LABELS)
+    for dtype in (torch.float32, torch.bfloat16):
+        other = tiny.bridge(architecture, dtype=dtype)
+        if process:
+            other.enable_compatibility_mode(disable_warnings=True)
+        assert vector.predict(other, ["fine"])[0] in tiny.LABELS
+
+
+def test_other_models_are_refused_with_the_reason(build, vector):
+    others = {
+        "weights differ": tiny.bridge("llama", seed=1),
+        "weights are processed": build("llama", process=True),
+        "it has 3 layers of 4 heads of 12": build("qwen3"),
+    }
+    for reason, other in others.items():
+        with pytest.raises(ValueError, match=reason):
+            vector.predict(other, ["hot"])
+        assert len(vector.rebind(other).predict(other, ["hot"])) == 1
+
+
+def test_an_edit_after_a_check_is_noticed(build, vector):
+    model = build("llama")
+    vector.predict(model, ["hot"])
+    model.blocks[2].mlp.W_out.data[4:8] = 0
+    with pytest.raises(ValueError, match="mlp 2"):
+        vector.predict(model, ["hot"])
+
+
+def test_a_processed_vector_is_refused_on_a_hugging_face_model(build):
+    vector = quick_fit(build("gpt2", process=True), tiny.WORDS)
+    with pytest.raises(ValueError, match="processing shifts"), vector.apply(tiny.hugging_face()):
+        pass
+
+
+def test_the_notebook_view_shows_the_map_and_escapes_text(vector):
+    html = replace(vector, shots=dv.Shots([], ["<b>", "ok"]))._repr_html_()
+    assert html.count("opacity=") == vector.mask.sum()
+    assert "&lt;b&gt;" in html
+    assert "<b>" not in html
+
+
+def test_a_round_trip_through_a_mock_hub(vector, tmp_path, monkeypatch):
+    def upload(repo_id, folder_path, commit_message):
+        for path in Path(folder_path).iterdir():
+            (tmp_path / path.name).write_bytes(path.read_bytes())
+        return mock.Mock(commit_url=f"commit in {repo_id}")
+
+    api = mock.create_autospec(huggingface_hub.HfApi)
+    api.return_value.create_repo.return_value.repo_id = "lab/flip"
+    api.return_value.upload_folder.side_effect = upload
+    monkeypatch.setattr(huggingface_hub, "HfApi", api)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name: tmp_path / name)
+    assert vector.push_to_hub("flip") == "commit in lab/flip"
+    assert dv.load_vector("lab/flip") == vector
+    card = huggingface_hub.ModelCard.load(tmp_path / "README.md")
+    assert card.data.library_name == "dyvec-tl"
+    assert '\n    ["hot", "cold"]\n' in card.text
+
+
+def test_the_libraries_that_break_us_have_upper_bounds():
+    listed = tomllib.loads((HERE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+    ranges = {r.name: r.specifier for r in map(Requirement, listed)}
+    for name, too_new in {"transformer-lens": "5.0", "transformers": "5.24"}.items():
+        assert version(name) in ranges[name]
+        assert too_new not in ranges[name]
