@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 from dyvec_tl import baselines
+from dyvec_tl.baselines.names import check_name
 from dyvec_tl.evaluation import Evaluation, evaluate_each
 from dyvec_tl.evaluation.results import warn_of_collapse
 from dyvec_tl.files import StrPath, atomic_write, check_writable, write_csv
@@ -154,7 +155,7 @@ def compare(
         return method
 
     for name in names:
-        method = add(name, partial(fit_baseline, name, lens, vector, train, store))
+        method = add(name, partial(baselines.by_name, name, lens, vector, train=train, store=store))
         if oracle and method and name in _HAVE_A_LAYER:
             add(f"{name}-oracle", partial(baselines.oracle, lens, method, test))
     for name, result in results.items():
@@ -166,10 +167,9 @@ def compare(
 def baseline_names(against: str | Iterable[str]) -> list[str]:
     asked = [name.strip() for name in against.split(",")] if isinstance(against, str) else against
     names = [name for name in dict.fromkeys(asked) if name not in ("", "none", "dyvec")]
-    if unknown := [name for name in names if name not in (*baselines.NAMES, "all")]:
-        raise ValueError(
-            f"{unknown[0]!r} isn't a baseline; choose from all, {', '.join(baselines.NAMES)}."
-        )
+    for name in names:
+        if name != "all":
+            check_name(name)
     return list(baselines.NAMES) if "all" in names else names
 
 
@@ -177,28 +177,6 @@ def check_predictions_path(path: StrPath) -> Path:
     if Path(path).suffix.lower() not in (".csv", ".jsonl"):
         raise ValueError(f"Can't tell the format of {path}; end its name with .csv or .jsonl.")
     return check_writable(path)
-
-
-def fit_baseline(
-    name: str, lens: Lens, vector: DyVec, train: Pairs | None, store: StoreOption
-) -> Any:
-    seed = vector.seed
-    if name == "random-mask":
-        return baselines.random_mask(vector, seed=seed)
-    if name == "majority":
-        return baselines.majority(lens, vector.shots, train=train)
-    fitters: dict[str, Callable[..., Any]] = {
-        "zero-shot": baselines.zero_shot,
-        "icl": baselines.icl,
-        "calibrated-icl": baselines.calibrated_icl,
-        "tv": partial(baselines.task_vector, store=store),
-        "tv-eqr": partial(baselines.task_vector, eqr=True, store=store),
-        "fv": partial(baselines.function_vector, seed=seed, store=store),
-        "mtv": partial(baselines.multimodal_task_vector, seed=seed, store=store),
-        "lora": partial(baselines.lora, seed=seed),
-        "probe": baselines.probe,
-    }
-    return fitters[name](lens, vector.shots, template=vector.template)
 
 
 def _points(value: float | None, interval: tuple[float, ...] = (), sign: str = "") -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 import torch
 from jaxtyping import Float
@@ -11,7 +10,7 @@ from torch import Tensor
 from dyvec_tl.models import Lens, Model, Site, lens_of
 from dyvec_tl.models.lens import Past
 from dyvec_tl.progress import track
-from dyvec_tl.prompts import Prompt, Template, Tokens, rotations
+from dyvec_tl.prompts import Prompt, Template, Tokens, rotations, shared_start
 from dyvec_tl.store import Shelf, StoreOption
 from dyvec_tl.tasks.examples import Pairs, Shots
 
@@ -109,7 +108,7 @@ class _Walker:
 
     def _run(self, prompt: Tokens, answer: Tokens) -> tuple[Tensor, Tensor]:
         lens, tokens = self.lens, prompt + answer[:-1]
-        shared = len(commonprefix([self.tokens, prompt[:-1]]))
+        shared = len(shared_start([self.tokens, prompt[:-1]]))
         last = len(prompt) - 1 - shared
         new = torch.tensor([tokens[shared:]], device=lens.device)
         keep = torch.arange(last, last + len(answer))

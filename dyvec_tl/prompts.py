@@ -4,8 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
-from os.path import commonprefix
+from itertools import combinations, takewhile
 from typing import Any
 
 from dyvec_tl.tasks.examples import Example
@@ -126,7 +125,7 @@ class Encoder:
 
     def opening(self, demonstrations: Sequence[Example]) -> Tokens:
         """A prompt up to the place where its query's input would begin."""
-        return tuple(commonprefix([self._encode(text, demonstrations) for text in "az"]))
+        return shared_start([self._encode(text, demonstrations) for text in "az"])
 
     def read(self, tokens: Sequence[int], field: str = "output") -> tuple[str, bool]:
         """The output, or the input, in generated tokens, and whether it has reached its end."""
@@ -179,6 +178,12 @@ class Encoder:
             is_markup = piece in self._special
             tokens += self._text(piece.replace(_HIDDEN, ""), special=is_markup)
         return tokens
+
+
+def shared_start(sequences: Sequence[Tokens]) -> Tokens:
+    """The tokens that all the sequences begin with."""
+    pairs = zip(min(sequences), max(sequences), strict=False)
+    return tuple(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def rotations(shots: Sequence[Example]) -> list[Prompt]:

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -97,6 +97,12 @@ class Shelf:
         except (OSError, ValueError) as error:
             warnings.warn(f"Carrying on without the activation store: {error}", stacklevel=2)
             self._folder = None
+
+    def fetch(self, compute: Callable[[], Tensor], *key: object) -> Tensor:
+        """The entry for ``key``, computed and stored if need be."""
+        if (value := self.get(*key)) is None:
+            self.put(value := compute(), *key)
+        return value
 
     def _name(self, key: tuple[object, ...]) -> str:
         return xxhash.xxh3_128_hexdigest(repr((self._model, key)).encode()) + ".activation"

@@ -64,7 +64,8 @@ def _map(options: Namespace) -> None:
             f"Can't tell the format of {options.out}; end it with .{', .'.join(_FORMATS)}."
         )
     vector = dv.load_vector(options.vector)
-    title = f"{Path(vector.fingerprint.name).name}, {vector.site.upper()}, alpha = {vector.alpha:g}, beta = {vector.beta:g}"
+    title = f"{Path(vector.fingerprint.name).name}, {vector.site.upper()}"
+    title += f", alpha = {vector.alpha:g}, beta = {vector.beta:g}"
     drawing = interp.position_map(vector, options.kind), _LABELS[options.kind], title
     with atomic_write(options.out) as scratch:
         if form == "html":

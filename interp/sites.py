@@ -51,7 +51,7 @@ def compare_sites(
 def head_spread(
     model: Any, heads: Float[Tensor, "layer d"], segments: int
 ) -> Float[Tensor, "layer head segment"]:
-    """For AHA latents, the share of each head's squared output that ``W_O`` puts in each segment."""
+    """The share of each head's squared output that ``W_O`` puts in each SAR segment."""
     if segments < 1 or model.cfg.d_model % segments:
         raise ValueError(f"segments={segments} doesn't divide the width, {model.cfg.d_model}.")
     layers = []

@@ -1,8 +1,8 @@
-import os
 
 import pytest
 import tiny
 import torch
+import transformers
 from hypothesis import HealthCheck, settings
 from reference import Reference
 
@@ -19,7 +19,7 @@ settings.register_profile(
 settings.load_profile("quick")
 # Tiny models gain nothing from threads.
 torch.set_num_threads(1)
-os.environ["MPLBACKEND"] = "agg"
+transformers.logging.disable_progress_bar()
 
 CLASSES = ["bridge", "hooked"] if tiny.HAS_HOOKED else ["bridge"]
 
@@ -33,12 +33,12 @@ def _no_shared_state():
 
 
 @pytest.fixture(scope="session", params=CLASSES)
-def build(request, tmp_path_factory):
+def build(request):
     """Makes a fresh tiny model, of each class that this TransformerLens has."""
 
     def make(architecture="gpt2", process=False):
         if request.param == "hooked":
-            return tiny.hooked(tmp_path_factory.mktemp("tokenizer"), architecture, process)
+            return tiny.hooked(architecture, process)
         model = tiny.bridge(architecture)
         if process:
             model.enable_compatibility_mode(disable_warnings=True)

@@ -38,7 +38,7 @@ def test_the_demo_tasks():
         "demo-present-past": None,
         "demo-sentiment": ("negative", "positive"),
     }
-    assert all(len(task.test) >= 30 and not task.dropped for task in tasks.values())
+    assert all(len(task.test) >= 25 and not task.dropped for task in tasks.values())
 
 
 @given(

@@ -1,9 +1,9 @@
 """Tiny random models of each architecture, and a tokenizer for them, made without a network."""
 
-import copy
 from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers
@@ -50,11 +50,12 @@ CHAT = (
 
 
 def tokenizer():
-    return copy.deepcopy(_tokenizer())
+    return transformers.AutoTokenizer.from_pretrained(_tokenizer_folder().name)
 
 
 @cache
-def _tokenizer():
+def _tokenizer_folder():
+    """TransformerLens 3.9 takes only a tokenizer that was loaded from somewhere."""
     folder = files("dyvec_tl.tasks") / "demo"
     text = [
         (folder / name).read_text().replace(",", " ") for name in ("antonym.csv", "sentiment.csv")
@@ -63,9 +64,9 @@ def _tokenizer():
     special = ["<|endoftext|>", "<|start|>", "<|end|>"]
     bpe.train_from_iterator(text, VOCABULARY, special_tokens=special, show_progress=False)
     ends = dict.fromkeys(("bos_token", "eos_token", "pad_token"), special[0])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=bpe._tokenizer, chat_template=CHAT, **ends
-    )
+    made = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, chat_template=CHAT, **ends)
+    made.save_pretrained((saved := TemporaryDirectory()).name)
+    return saved
 
 
 def hugging_face(architecture="gpt2", seed=0, **changes):
@@ -96,8 +97,8 @@ def save(folder, architecture="gpt2", seed=0):
     return folder
 
 
-def hooked(folder, architecture="gpt2", process=False):
-    """The same weights as a real ``HookedTransformer``, which loads only from a folder."""
+def hooked(architecture="gpt2", process=False):
+    """The same weights as a real ``HookedTransformer``."""
     from transformer_lens import HookedTransformer, HookedTransformerConfig
     from transformer_lens.pretrained import weight_conversions
 
@@ -146,8 +147,7 @@ def hooked(folder, architecture="gpt2", process=False):
     weights = getattr(weight_conversions, f"convert_{converter}_weights")(source, config)
     if process:
         config.normalization_type += "Pre"
-    tokenizer().save_pretrained(folder)
-    model = HookedTransformer(config, transformers.AutoTokenizer.from_pretrained(folder))
+    model = HookedTransformer(config, tokenizer())
     steps = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
     model.load_and_process_state_dict(weights, **dict.fromkeys(steps, process))
     return model.eval()

@@ -11,6 +11,7 @@ from dyvec_tl.baselines.layers import oracle
 from dyvec_tl.baselines.lora import lora
 from dyvec_tl.baselines.majority import majority
 from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
+from dyvec_tl.baselines.names import NAMES, by_name
 from dyvec_tl.baselines.probe import probe
 from dyvec_tl.baselines.random_mask import random_mask
 from dyvec_tl.baselines.task_vector import task_vector
@@ -18,6 +19,7 @@ from dyvec_tl.baselines.zero_shot import zero_shot
 
 __all__ = [
     "NAMES",
+    "by_name",
     "calibrated_icl",
     "function_vector",
     "icl",
@@ -32,17 +34,3 @@ __all__ = [
     "zero_shot",
 ]
 
-NAMES = (
-    "zero-shot",
-    "icl",
-    "calibrated-icl",
-    "tv",
-    "tv-eqr",
-    "fv",
-    "mtv",
-    "lora",
-    "probe",
-    "random-mask",
-    "majority",
-)
-"""What ``compare`` and ``dyvec eval --against`` call them."""

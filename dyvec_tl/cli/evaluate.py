@@ -20,7 +20,8 @@ def configure(parser: ArgumentParser) -> None:
         "--against",
         metavar="NAMES",
         default="",
-        help="all, or some of: zero-shot, icl, calibrated-icl, tv, tv-eqr, fv, mtv, lora, probe, random-mask, majority",
+        help="all, or some of: zero-shot, icl, calibrated-icl, tv, tv-eqr, "
+        "fv, mtv, lora, probe, random-mask, majority",
     )
     add("--limit", metavar="N", type=shared.positive, help="use only the first N test rows")
     add("--oracle", action="store_true", help="also give TV and FV at the test rows' best layer")

@@ -64,7 +64,7 @@ def fit(
     rotations(shots)
     if site not in ("sar", "aha"):
         raise ValueError(f"site={site!r} is unknown; choose 'sar' or 'aha'.")
-    search = defaults.search(search, budget)
+    search = defaults.search(search, budget, shots)
     objective = defaults.objective(objective, search, shots)
     options = defaults.segments(segments, search, lens.width(site), lens.n_heads)
     selection = defaults.selection(selection, objective, choosing_segments=len(options) > 1)
@@ -75,8 +75,8 @@ def fit(
     grid = torch.tensor(defaults.strategies(strategies), device=lens.device)
 
     setup = Setup(lens, lens.encoder(template), site, steer, objective, Shelf(store, lens))
-    generator, runs = torch.Generator().manual_seed(seed), Runs(search, budget, seed)
-    training = setup.training_set(shots, generator, selection == "held-out", latents)
+    runs = Runs(search, budget, seed)
+    training = setup.training_set(shots, seed, selection == "held-out", latents)
     if selection == "held-out" and training.held_out is None:  # The model wrote too few queries.
         selection = "cv" if len(options) > 1 else "loss"
     if selection == "cv":

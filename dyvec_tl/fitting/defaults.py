@@ -12,14 +12,18 @@ from dyvec_tl.tasks.examples import Shots
 Selection = Literal["loss", "held-out", "cv"]
 
 STRATEGIES = ((0, 1), (0, 2), (0, 4), (1, 1), (1, 2), (1, 4))
-OPEN_ANSWERS = Objective("kl", leave_one_out=True, sampled_queries=40)
-_SEGMENTS_PER_HEAD = {Gradient: 16, Soft: 16}
+_OPEN_ANSWERS = Objective("kl", leave_one_out=True, whole_answers=True, sampled_queries=40)
+# Whole answers make a mask two or three times as dear, and sampled queries take more steps to see.
+_OPEN_ANSWER_SETTINGS = {"reinforce": {"samples": 16}, "soft": {"steps": 20}}
+# A backward pass costs the same however many gates there are, while REINFORCE's noise grows.
+_DESCENTS, _FINE_SEGMENTS_PER_HEAD = (Gradient, Soft), 16
 _AUTO_SEGMENTS_PER_HEAD = (1, 4, 16)
 
 
-def search(given: str | Search, budget: int | None) -> Search:
+def search(given: str | Search, budget: int | None, shots: Shots) -> Search:
     if given in [*SEARCHES]:
-        given = SEARCHES[str(given)]()
+        settings = {} if shots.labels else _OPEN_ANSWER_SETTINGS.get(str(given), {})
+        given = SEARCHES[str(given)](**settings)
     if not callable(given) or isinstance(given, type):
         raise ValueError(
             f"search={given!r} is unknown; choose one of {', '.join(SEARCHES)}, or pass a search "
@@ -34,7 +38,7 @@ def search(given: str | Search, budget: int | None) -> Search:
 
 def objective(given: Any, search: Search, shots: Shots) -> Objective:
     if given is None:
-        return Objective() if shots.labels or isinstance(search, Paper) else OPEN_ANSWERS
+        return Objective() if shots.labels or isinstance(search, Paper) else _OPEN_ANSWERS
     if not isinstance(given, Objective):
         given = Objective(given, leave_one_out=given == "kl")
     if isinstance(search, Paper) and given != Objective():
@@ -49,7 +53,8 @@ def segments(given: int | str | None, search: Search, width: int, heads: int) ->
     if given == "auto":
         return sorted({nearest_divisor(width, n * heads) for n in _AUTO_SEGMENTS_PER_HEAD})
     if given is None:
-        return [nearest_divisor(width, _SEGMENTS_PER_HEAD.get(type(search), 1) * heads)]
+        per_head = _FINE_SEGMENTS_PER_HEAD if isinstance(search, _DESCENTS) else 1
+        return [nearest_divisor(width, per_head * heads)]
     check_segments(width, given)
     return [int(given)]
 

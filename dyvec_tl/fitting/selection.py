@@ -152,7 +152,7 @@ def cross_validate(
     totals: dict[int, dict[tuple[int, int], list[float]]] = {segments: {} for segments in options}
     parts = folds(shots)
     for seen, unseen in track(parts, "Cross-validating"):
-        training = setup.training_set(seen, torch.Generator().manual_seed(runs.seed), False)
+        training = setup.training_set(seen, runs.seed, hold_out=False)
         scorer = setup.scorer(unseen, training.latents)
 
         def misses(masks: Tensor, chosen: Tensor, scorer: MaskScorer = scorer) -> Tensor:

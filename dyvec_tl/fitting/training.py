@@ -1,5 +1,6 @@
 """Turning shots and an objective into the loss function that a search sees."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +19,7 @@ from dyvec_tl.prompts import Encoder, rotations
 from dyvec_tl.runners import Runners, answer_nodes
 from dyvec_tl.scoring import Masks, MaskScorer, scored_tokens
 from dyvec_tl.store import Shelf
-from dyvec_tl.tasks.examples import Example, Shots
+from dyvec_tl.tasks.examples import Example, Shots, as_examples
 
 Batch = Callable[[Masks, Float[Tensor, "sample 2"]], Float[Tensor, " sample"]]
 """From masks and their (alpha, beta) to the mean loss on a few examples."""
@@ -52,7 +53,7 @@ class Setup:
     shelf: Shelf
 
     def training_set(
-        self, shots: Shots, generator: torch.Generator, hold_out: bool, given: Tensor | None = None
+        self, shots: Shots, seed: int, hold_out: bool, given: Tensor | None = None
     ) -> TrainingSet:
         """Extract the shots' latents, unless they are ``given``, and prepare their batches."""
         objective, encoder = self.objective, self.encoder
@@ -74,10 +75,7 @@ class Setup:
         scorer = self.scorer(shots, leave_one_out(latents) if is_per_shot else mean)
         batches = [self._batch(scorer, lambda: torch.cat(logits))]
         if objective.sampled_queries:
-            examples = sample_examples(
-                self.lens, encoder, shots, objective.sampled_queries, generator
-            )
-            batches += self._sampled_batches(shots, examples, mean)
+            batches += self._sampled_batches(shots, self._sampled(shots, seed), mean)
         held_out = batches.pop() if hold_out and len(batches) > 1 else None
         return TrainingSet(mean, batches, held_out)
 
@@ -91,6 +89,17 @@ class Setup:
             whole_answers=self.objective.whole_answers,
             steer=self.steer,
         )
+
+    def _sampled(self, shots: Shots, seed: int) -> list[Example]:
+        count, generator = self.objective.sampled_queries, torch.Generator().manual_seed(seed)
+
+        def as_bytes() -> Tensor:
+            examples = sample_examples(self.lens, self.encoder, shots, count, generator)
+            return torch.tensor(list(json.dumps(examples).encode()), dtype=torch.uint8)
+
+        prompt = self.encoder.prompt(shots[0].input), shots, shots.labels, self.encoder.template
+        stored = self.shelf.fetch(as_bytes, "sampled examples", prompt, count, seed)
+        return as_examples(json.loads(bytes(stored.tolist())))
 
     def _sampled_batches(
         self, shots: Shots, examples: Sequence[Example], latents: Tensor
@@ -106,11 +115,12 @@ class Setup:
         room = max(len(answer) for scorer in scorers for answer in scorer.answers)
         runners = Runners(self.lens, prompts, room)
 
-        @torch.no_grad()
         def icl_logits(n: int) -> Tensor:
             answers = enumerate(scorers[n].answers)
             nodes = [node for row, answer in answers for node in answer_nodes(row, answer)]
-            return runners.make(prompts[n::n_batches], nodes).logits(None)[0]
+            asked = prompts[n::n_batches]
+            run = torch.no_grad()(lambda: runners.make(asked, nodes).logits(None)[0])
+            return self.shelf.fetch(run, "logits", asked, nodes)
 
         return [self._batch(scorer, partial(icl_logits, n)) for n, scorer in enumerate(scorers)]
 

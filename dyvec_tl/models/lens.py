@@ -38,7 +38,9 @@ class Lens(Host):
         self.d_head, self.d_model = cfg.d_head, cfg.d_model
         self.context = cfg.n_ctx
         self.d_vocab: int = cfg.d_vocab
+        # An adapter lasts for one public call, which warns once and doesn't repeat a self-check.
         self.warned_slow = False
+        self.checked: dict[tuple[int, ...], int] = {}  # The longest prompt, for each set of hooks.
 
     @property
     @abstractmethod
@@ -51,7 +53,7 @@ class Lens(Host):
 
     @abstractmethod
     def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
-        """For each of q, k, v and o, a module that takes its input and one that gives its output."""
+        """For each of q, k, v and o, the modules that take its input and give its output."""
 
     @cached_property
     def window(self) -> int:

@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from os.path import commonprefix
 
 import torch
 
 from dyvec_tl.injection import Injection
 from dyvec_tl.models import Lens
-from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts import Tokens, shared_start
 from dyvec_tl.runners.base import Node, Runner, answer_nodes
 from dyvec_tl.runners.cached import CachedRunner, Stem
 from dyvec_tl.runners.plain import PlainRunner
 
 __all__ = ["Node", "Runner", "Runners", "SlowPathWarning", "answer_nodes"]
+
+_WORTH_A_PASS = 48  # Tokens. Reading the weights once costs about as much as running this many.
 
 
 class SlowPathWarning(UserWarning):
@@ -21,7 +22,7 @@ class SlowPathWarning(UserWarning):
 
 
 class Runners:
-    """Makes runners for batches of ``prompts``, which share one stem and one self-check.
+    """Makes runners for batches of ``prompts``, which share one stem.
 
     Args:
         room: How many tokens may follow a prompt.
@@ -29,9 +30,9 @@ class Runners:
 
     def __init__(self, lens: Lens, prompts: Sequence[Tokens], room: int) -> None:
         self.lens, self._room = lens, room
-        self.shared = tuple(commonprefix([prompt[:-1] for prompt in prompts]))
+        shared = shared_start([prompt[:-1] for prompt in prompts])
+        self.shared = shared if len(shared) * (len(prompts) - 1) >= _WORTH_A_PASS else ()
         self._stem: Stem | None = None
-        self._checked = 0  # The longest prompt on which the two runners are known to agree.
         self._slow = False
 
     def make(self, prompts: Sequence[Tokens], nodes: Iterable[Node]) -> Runner:
@@ -58,9 +59,10 @@ class Runners:
         runner = CachedRunner(self.lens, prompts, nodes, self._stem)
         if runner.span > self.lens.window:
             raise NotImplementedError(beyond)
-        if longest > self._checked:
+        hooks = tuple(self.lens.user_hooks())
+        if longest > self.lens.checked.get(hooks, 0):
             self._check(runner)
-            self._checked = longest
+            self.lens.checked[hooks] = longest
         return runner
 
     @torch.no_grad()

@@ -83,7 +83,7 @@ def top_positions(probs: Masks, count: Tensor | int) -> Masks:
 
 
 def round_probs(probs: Masks, budget: int | None = None) -> Masks:
-    """The ceil(sum p) likeliest positions (Algorithm 1, line 11), or ``budget`` if that is fewer."""
+    """The ceil(sum p) likeliest positions (Algorithm 1, line 11), but at most ``budget``."""
     count = probs.sum((1, 2)).ceil()
     return top_positions(probs, count if budget is None else count.clamp(max=budget))
 

@@ -24,7 +24,9 @@ def descend(
     step, and accuracy depends on where the swing happens to end.
     """
     runs, logits = problem.runs, logits.requires_grad_()
-    optimiser = torch.optim.Adam([logits], betas=(0.5, 0.9))
+    # Adam moves every position at one speed, but a budget should go to those that matter most.
+    # A large epsilon slows the positions whose gradients are small beside the largest.
+    optimiser = torch.optim.Adam([logits], betas=(0.5, 0.9), eps=0.3 if problem.budget else 1e-8)
     cuts = _CUTS if race and problem.may_drop else {}
     for step in range(steps):
         allowed = _allowance(problem, step, steps)
@@ -36,6 +38,8 @@ def descend(
             losses = problem.loss(masks + (probs - probs.detach()), runs)
             if step + 1 < steps:
                 (logits.grad,) = torch.autograd.grad(losses.sum(), logits)
+                if problem.budget:
+                    logits.grad /= logits.grad.abs().amax((1, 2), keepdim=True) + 1e-20
         yield Step(runs, probs.detach(), masks, losses.detach(), allowed == problem.budget)
         optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
         optimiser.step()

@@ -20,7 +20,7 @@ class Gradient:
         race: Keep the two best strategies after a quarter of the steps.
     """
 
-    steps: int = 16
+    steps: int = 12
     rate: float = 0.4
     start: float = -1.0
     race: bool = True
@@ -30,4 +30,6 @@ class Gradient:
 
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
         logits = problem.full(self.start) + problem.uniform(generator).logit(1e-3)
+        if problem.budget:  # The logits' order decides the mask, and noise would drown it.
+            logits /= 100
         return descend(problem, logits, lambda x: (x > 0).float(), self.steps, self.rate, self.race)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dyvec_tl.search.base import Problem, Step, check_positive, round_probs, survivors
 
-_CUTS = {1 / 16: 3, 1 / 8: 1}
+_CUTS = {0.03: 3, 1 / 8: 1}
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class Reinforce:
 
     Attributes:
         samples: Masks a step for each strategy, in antithetic pairs.
-        race: Keep the better half of the strategies after a sixteenth of the steps, and the best
-            after an eighth. Otherwise every strategy gets every step.
+        race: Keep the three best strategies after 3% of the steps, and the best one after an
+            eighth. Otherwise every strategy gets every step.
     """
 
-    steps: int = 32
+    steps: int = 28
     samples: int = 32
     rate: float = 0.5
     race: bool = True

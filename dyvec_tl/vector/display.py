@@ -50,5 +50,5 @@ def _map(vector: "DyVec") -> str:
         f'<g fill="{_COLOUR}">{cells}</g><g text-anchor="end">'
         f'<text x="-4" y="10">{layers - 1}</text><text x="-4" y="{height / 2 + 4}">layer</text>'
         f'<text x="-4" y="{height}">0</text></g>'
-        f'<text y="{height + 14}">segments 0 to {segments - 1}; darker is more injected</text></svg>'
+        f'<text y="{height + 14}">segments 0 to {segments - 1}; darker is injected</text></svg>'
     )

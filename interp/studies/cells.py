@@ -1,8 +1,9 @@
 """Running one cell of a study. A job carries its own rows, so a worker needs no files of ours."""
 
 import threading
-import warnings
-from dataclasses import dataclass
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import dyvec_tl as dv
@@ -36,8 +37,7 @@ class Job:
 
 def run_cell(job: Job) -> dict[str, Any]:
     """The cell's record: each arm's result, or why the cell failed."""
-    with _lock, warnings.catch_warnings():
-        warnings.simplefilter("ignore", dv.CollapseWarning)  # Collapse is in the record.
+    with _lock:
         try:
             outcome = _run_arms(job, _model(job))
         except Exception as error:  # Whatever goes wrong, the other cells go on.
@@ -63,41 +63,55 @@ def _model(job: Job) -> Any:
 
 def _run_arms(job: Job, model: Any) -> dict[str, Any]:
     arms, shots = job.study.arms, job.task.sample(job.cell.shots, job.cell.seed)
-    first, *rest = (name for name, arm in arms.items() if not arm.baseline)
-    vectors, skipped = {first: _fit(job, arms[first], model, shots)}, {}
+    first, *rest = arms
+    vector = _fit(job, arms[first], model, shots)
+    methods: dict[str, Any] = {first: vector}
+    seconds, skipped = {first: vector.fit_seconds}, {}
     for name in rest:
         try:
-            if count := arms[name].transfer:
-                others = _other_shots(job, shots, count)
-                vectors[name] = vectors[first].transfer(model, others, store=job.study.store)
-            else:
-                vectors[name] = _fit(job, arms[name], model, shots)
+            start = time.perf_counter()
+            methods[name] = _method(job, arms[name], model, vector)
+            seconds[name] = time.perf_counter() - start
         except ValueError as error:
             skipped[name] = str(error)
 
-    baselines = {name: arm.baseline for name, arm in arms.items() if arm.baseline}
-    # With baselines, the first vector is timed by itself, as each of them is.
-    shared = {name: v for name, v in vectors.items() if name != first or not baselines}
-    results = dv.evaluate_each(model, shared, job.task.test)
-    seconds = {name: None if arms[name].transfer else v.fit_seconds for name, v in vectors.items()}
-    if baselines:
-        comparison = dv.compare(
-            model, vectors[first], job.task, baselines.values(), store=job.study.store
-        )
-        for name, method in {first: "dyvec", **baselines}.items():
-            if method in comparison.skipped:
-                skipped[name] = comparison.skipped[method]
-            else:
-                results[name], seconds[name] = comparison[method], comparison.fit_seconds[method]
-    records = {name: _record(r, seconds[name], vectors.get(name)) for name, r in results.items()}
+    # Methods with the same prompts share their prefixes, unless each is to be timed.
+    groups: dict[Any, dict[str, Any]] = defaultdict(dict)
+    for name, method in methods.items():
+        groups[name if job.study.timed else getattr(method, "demonstrations", ())][name] = method
+    records = {}
+    for group in groups.values():
+        try:
+            results = dv.evaluate_each(model, group, job.task.test)
+        except ValueError as error:
+            if first in group:
+                raise
+            skipped |= dict.fromkeys(group, str(error))
+            continue
+        for name, result in results.items():
+            records[name] = _record(result, methods[name]) | {
+                "fit_seconds": seconds[name],
+                "inference_seconds": result.inference_seconds if job.study.timed else None,
+            }
     return {"arms": records, "skipped": skipped}
+
+
+def _method(job: Job, arm: Arm, model: Any, first: dv.DyVec) -> Any:
+    store = not job.study.timed
+    if arm.baseline:
+        return dv.baselines.by_name(arm.baseline, model, first, train=job.task.train, store=store)
+    if arm.transfer:
+        unused = [row for row in job.task.train if row not in first.shots]
+        others = replace(job.task, train=unused).sample(arm.transfer, job.cell.seed)
+        return first.transfer(model, others, store=store)
+    return _fit(job, arm, model, first.shots)
 
 
 def _fit(job: Job, arm: Arm, model: Any, shots: dv.Shots) -> dv.DyVec:
     own = arm.model_dump(include=set(FitSettings.model_fields), exclude_none=True)
     options = job.study.fit.model_dump(exclude_none=True) | own
-    steps = {"steps": options.pop("steps")} if "steps" in options else {}
-    options["search"] = dv.search.SEARCHES[options.get("search", "reinforce")](**steps)
+    if steps := options.pop("steps", None):
+        options["search"] = dv.search.SEARCHES[options.get("search", "reinforce")](steps=steps)
     site, seed, cfg = options.get("site", "sar"), job.cell.seed, model.cfg
     if heads := HEAD_MULTIPLE.fullmatch(str(options.get("segments"))):
         wanted = cfg.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
@@ -107,28 +121,19 @@ def _fit(job: Job, arm: Arm, model: Any, shots: dv.Shots) -> dv.DyVec:
     if arm.latents != "eqr":
         other = job.other_task.sample(len(shots), seed) if arm.latents == "other-task" else shots
         options["latents"] = other_latents(
-            arm.latents, model, shots, other, site, seed, job.study.store
+            arm.latents, model, shots, other, site, seed, not job.study.timed
         )
-    return dv.fit(model, shots, seed=seed, store=job.study.store, **options)
+    return dv.fit(model, shots, seed=seed, store=not job.study.timed, **options)
 
 
-def _other_shots(job: Job, shots: dv.Shots, count: int) -> dv.Shots:
-    unused = [row for row in job.task.train if row not in shots]
-    return dv.Task(job.task.name, unused, [], job.task.labels).sample(count, job.cell.seed)
-
-
-def _record(
-    result: dv.Evaluation, fit_seconds: float | None, vector: dv.DyVec | None
-) -> dict[str, Any]:
+def _record(result: dv.Evaluation, method: Any) -> dict[str, Any]:
     record = {
         "correct": "".join(str(int(right)) for right in result.correct),
         "balanced_accuracy": result.balanced_accuracy,
         "collapsed": result.collapsed is not None,
         "prompt_tokens": result.prompt_tokens,
-        "fit_seconds": fit_seconds,
-        "inference_seconds": result.inference_seconds,
     }
-    if vector is not None:
-        record |= {"alpha": vector.alpha, "beta": vector.beta, "segments": vector.segments}
-        record["positions"] = round(float(vector.mask.sum()), 2)
+    if isinstance(method, dv.DyVec):
+        record |= {"alpha": method.alpha, "beta": method.beta, "segments": method.segments}
+        record["positions"] = round(float(method.mask.sum()), 2)
     return record

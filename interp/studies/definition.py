@@ -19,7 +19,7 @@ class _Settings(BaseModel):
 
 
 class FitSettings(_Settings):
-    """``dyvec_tl.fit``'s options. ``segments`` may also count in heads, as in ``"2H"`` or ``"H/2"``."""
+    """``dyvec_tl.fit``'s options. ``segments`` may also count heads: ``"2H"``, ``"H/2"``."""
 
     site: Literal["sar", "aha"] | None = None
     segments: (
@@ -58,7 +58,8 @@ class Study(_Settings):
         seeds: How many seeds, counting from 0.
         limit: How many of each task's test rows to use.
         fit: Settings for every arm that doesn't give its own.
-        store: Whether to use the activation store, which makes fitting times unequal.
+        timed: Let no arm share work with another, through the store or the test rows' prefixes.
+            That is slower, but makes fitting times comparable and gives inference times.
     """
 
     name: str
@@ -71,7 +72,7 @@ class Study(_Settings):
     limit: PositiveInt | None = None
     fit: FitSettings = FitSettings()
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    store: bool = True
+    timed: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:

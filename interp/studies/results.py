@@ -46,7 +46,7 @@ class StudyResults:
     def summary(self, by_task: bool = False, against: str | None = None) -> pd.DataFrame:
         """Each arm's mean over tasks and seeds, with 95% intervals.
 
-        ``difference`` is the arm less ``against``, by default the first arm, paired by cell and row.
+        ``difference`` is the arm less ``against`` (or the first arm), paired by cell and row.
         """
         if against is not None and against not in self.study.arms:
             raise ValueError(
@@ -90,7 +90,7 @@ class StudyResults:
                 row = {key: record[key] for key in _CELL}
                 row["kind"] = "classification" if record["classification"] else "open answers"
                 row |= {"arm": name, "n": len(right), "accuracy": right.mean()} | arms[name]
-                row["ms_per_row"] = 1000 * row.pop("inference_seconds") / len(right)
+                row["ms_per_row"] = 1000 * (row.pop("inference_seconds") or np.nan) / len(right)
                 gain = right - correct[against] if against in correct else None
                 rows.append(row | {"correct": right, "gain": gain})
         return pd.DataFrame(rows)

@@ -8,7 +8,7 @@ MAX_FILE_BYTES = 500_000_000
 def check_size(path: Path, size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise ValueError(
-            f"{path} holds {size / 1e6:,.0f} MB of data; the limit is {MAX_FILE_BYTES // 10**6} MB. "
+            f"{path} holds {size / 1e6:,.0f} MB; the limit is {MAX_FILE_BYTES // 10**6} MB. "
             "A few thousand rows are plenty, so save a sample."
         )
 

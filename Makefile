@@ -1,0 +1,57 @@
+PYTHON ?= python3
+MODEL ?= gpt2
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+MODEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,\
+	exactness scoring injection store vector fitting evaluation baselines analysis))
+STUDIES := main source eqr segments transfer cost search controls
+
+.PHONY: demo test lint test-tl3 bench paper
+
+demo: .venv/installed
+	mkdir -p runs
+	$(BIN)/dyvec fit demo-present-past --model $(MODEL) --out runs/demo.safetensors
+	$(BIN)/dyvec eval runs/demo.safetensors demo-present-past --against zero-shot,icl --show 6
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The model-facing tests again on TransformerLens 3.9, where HookedTransformer exists.
+test-tl3: .venv-tl3/installed
+	.venv-tl3/bin/pytest -q $(MODEL_TESTS)
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+# The paper's own models, tasks and sizes. It needs a GPU, the hub, and access to LLaMA-2.
+paper: .venv/installed-for-tests
+	set -e; for study in $(STUDIES); do \
+		$(BIN)/dyvec-interp study $$study --out runs/paper/$$study --device-map auto $(ARGS); \
+		$(BIN)/dyvec-interp report runs/paper/$$study; \
+	done
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+.venv/installed-for-tests: .venv/installed
+	$(BIN)/python $(INSTALL) --editable '.[test]'
+	touch $@
+
+.venv-tl3/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-tl3
+	.venv-tl3/bin/python $(INSTALL) --editable '.[lora]' 'transformer-lens==3.9.*' pytest hypothesis
+	touch $@
+
+# steering-vectors asks for transformers 4, but the part that is timed runs on 5.
+.venv-bench/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python $(INSTALL) --editable . 'nnsight==0.8.*'
+	.venv-bench/bin/python $(INSTALL) --no-deps 'steering-vectors==0.12.*'
+	touch $@

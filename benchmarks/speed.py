@@ -1,0 +1,125 @@
+"""The timed comparisons. Each checks that its contenders agree before it times them."""
+
+import random
+from functools import partial
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+import dyvec_tl as dv
+from benchmarks import contenders
+from benchmarks.timing import interleave, report, require_equal
+from benchmarks.workload import ALPHA, BETA, Workload
+from dyvec_tl.prompts import rotations, shuffle_outputs
+
+_OUR_MASKS, _THEIR_MASKS, _MATRIX, _ROWS = 192, 2, 2048, 48
+
+
+def masks(work: Workload) -> None:
+    """Masks a second, and the scorer's share of the machine's arithmetic rate."""
+    scorer, chosen = dv.MaskScorer(work.model, work.shots, work.latents), work.masks(_OUR_MASKS)
+    others = {name: make(work) for name, make in contenders.available().items()}
+    ours = scorer(chosen[: scorer.batch_size], ALPHA, BETA)[:_THEIR_MASKS]
+    for name, score in others.items():
+        require_equal(name, score(chosen[:_THEIR_MASKS]), ours)
+    square = torch.randn(_MATRIX, _MATRIX, device=work.device)
+    timed = {"ours": partial(scorer, chosen, ALPHA, BETA), "matmul": lambda: [square @ square for _ in range(10)]}
+    timed |= {name: partial(score, chosen[:_THEIR_MASKS]) for name, score in others.items()}
+    seconds = interleave(timed, work.rounds)
+    print(f"  the scorer: {_OUR_MASKS / median(seconds['ours']):.1f} masks a second")
+    for name in others:
+        report(f"times as fast as {name}", seconds[name], seconds["ours"], _OUR_MASKS / _THEIR_MASKS)
+    share = _OUR_MASKS * _operations_per_mask(work) / (10 * 2 * _MATRIX**3)
+    report("share of the large-matmul rate", seconds["matmul"], seconds["ours"], share)
+
+
+def fit(work: Workload) -> None:
+    """Whole fits from an empty store, and what the plain loop would need for the same budget."""
+    plain, chosen = contenders.plain_loop(work), work.masks(_THEIR_MASKS)
+    timed = {name: partial(dv.fit, work.model, work.shots, search=name, store=False) for name in ("reinforce", "soft")}
+    timed["plain"] = partial(plain, chosen)
+    given = partial(dv.fit, work.model, work.shots, latents=work.latents, store=False)
+    seconds = interleave(timed | {"soft search": partial(given, search="soft"), "search": given}, max(1, work.rounds // 2))
+    search = dv.search.Reinforce()
+    budget = 6 * search.steps * search.samples
+    print(f"  a default fit: {median(seconds['reinforce']):.1f} s")
+    report(f"times as fast as {budget} plain masks", seconds["plain"], seconds["reinforce"], budget / _THEIR_MASKS)
+    report("soft's time over reinforce's, whole fit", seconds["soft"], seconds["reinforce"])
+    report("the same, with the latents in hand", seconds["soft search"], seconds["search"])
+
+
+def eqr(work: Workload) -> None:
+    """Extraction with an empty store, against one plain pass a rotation."""
+
+    def plain() -> Tensor:
+        names = [f"blocks.{n}.hook_attn_out" for n in range(work.model.cfg.n_layers)]
+        latents = []
+        for shown, (query, _) in rotations(work.shots):
+            tokens, _ = work.batch([work.encode(query, shown)])
+            _, cache = work.model.run_with_cache(tokens, names_filter=names)
+            latents.append(torch.stack([cache[name][0, -1] for name in names]))
+        return torch.stack(latents).mean(0)
+
+    def ours() -> None:
+        with TemporaryDirectory() as empty:
+            dv.extract_latents(work.model, work.shots, store=empty)
+
+    require_equal("EQR", work.latents, plain())
+    seconds = interleave({"ours": ours, "plain": plain}, work.rounds)
+    report("EQR, times as fast as plain passes", seconds["plain"], seconds["ours"])
+
+
+def inference(work: Workload) -> None:
+    """Answering with a vector, against zero-shot and against ICL with and without its cache."""
+    model, inputs = work.model, [row.input for row in work.task.test[:_ROWS]]
+    vector = dv.fit(model, work.shots, search=dv.search.Soft(steps=2), latents=work.latents)
+    methods = {"vector": vector, "zero-shot": dv.baselines.zero_shot(model, work.shots), "icl": dv.baselines.icl(model, work.shots)}
+
+    def plain_icl() -> Tensor:
+        tokens, attention = work.batch([work.encode(text, work.shots) for text in inputs[:4]])
+        return model(tokens, attention_mask=attention, logits_to_keep=1)[:, -1].argmax(-1)
+
+    firsts = [answer.first_token for answer in methods["icl"].answer(model, inputs[:4], 1)]
+    require_equal("Cached ICL", torch.tensor(firsts), plain_icl(), 0)
+    timed = {name: partial(method.answer, model, inputs, 16) for name, method in methods.items()}
+    seconds = interleave(timed | {"plain": plain_icl}, work.rounds)
+    report("a vector's time over zero-shot's", seconds["vector"], seconds["zero-shot"])
+    report("times as fast as plain ICL", seconds["plain"], seconds["vector"], _ROWS / 4)
+    report("times as fast as cached ICL", seconds["icl"], seconds["vector"])
+
+
+def heads(work: Workload) -> None:
+    """Function Vector's sweep over all heads, against one plain pass a head (timed on one head)."""
+    model, rng, cfg = work.model, random.Random(0), work.model.cfg
+    means = dv.extract_latents(model, work.shots, "aha", store=False).mean(0)
+    prompts = [work.encode(x, shuffle_outputs(shown, rng)) for shown, (x, _) in rotations(work.shots)]
+    tokens, attention = work.batch(prompts)
+
+    def plain(layer: int = 0, head: int | None = None) -> Tensor:
+        def patch(z: Tensor, hook: object) -> Tensor:
+            z[:, -1, head] = means[layer].view(cfg.n_heads, -1)[head]
+            return z
+
+        hooks = [] if head is None else [(f"blocks.{layer}.attn.hook_z", patch)]
+        logits = model.run_with_hooks(tokens, attention_mask=attention, fwd_hooks=hooks, logits_to_keep=1)
+        return logits[:, -1].softmax(-1)[range(len(prompts)), work.targets].mean()
+
+    ours = partial(dv.baselines.indirect_effects, model, work.shots, means)
+    effects = ours()
+    top = divmod(int(effects.abs().argmax()), cfg.n_heads)
+    require_equal("The largest effect", effects[top], plain(*top) - plain(), 1e-4)
+    seconds = interleave({"ours": ours, "plain": partial(plain, *top)}, max(1, work.rounds // 2))
+    report("FV's sweep, times as fast as plain passes", seconds["plain"], seconds["ours"], effects.numel())
+
+
+def _operations_per_mask(work: Workload) -> int:
+    """Two for each weight that a token meets, and attention over the real tokens."""
+    model, cfg = work.model, work.model.cfg
+    names = {"attn": ("W_Q", "W_K", "W_V", "W_O"), "mlp": ("W_in", "W_gate", "W_out")}
+    block = model.blocks[0]
+    found = [getattr(getattr(block, part), name, None) for part in names for name in names[part]]
+    weights = cfg.n_layers * sum(w.numel() for w in found if w is not None) + model.W_U.numel()
+    attention = 4 * cfg.n_layers * cfg.n_heads * cfg.d_head * int(work.attention.sum())
+    return 2 * weights * len(work.shots) + attention

@@ -1,0 +1,67 @@
+"""The baselines by name, each on a vector's own budget."""
+
+from collections.abc import Callable
+from functools import partial
+from dyvec_tl.answering import Method
+from dyvec_tl.baselines.calibrated_icl import calibrated_icl
+from dyvec_tl.baselines.function_vector import function_vector
+from dyvec_tl.baselines.icl import icl
+from dyvec_tl.baselines.lora import lora
+from dyvec_tl.baselines.majority import majority
+from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
+from dyvec_tl.baselines.probe import probe
+from dyvec_tl.baselines.random_mask import random_mask
+from dyvec_tl.baselines.task_vector import task_vector
+from dyvec_tl.baselines.zero_shot import zero_shot
+from dyvec_tl.models import Model
+from dyvec_tl.store import StoreOption
+from dyvec_tl.tasks.examples import Pairs
+from dyvec_tl.vector import DyVec
+
+NAMES = (
+    "zero-shot",
+    "icl",
+    "calibrated-icl",
+    "tv",
+    "tv-eqr",
+    "fv",
+    "mtv",
+    "lora",
+    "probe",
+    "random-mask",
+    "majority",
+)
+"""What ``compare`` and ``dyvec eval --against`` call them."""
+
+
+def check_name(name: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"{name!r} isn't a baseline; choose from {', '.join(NAMES)}.")
+
+
+def by_name(
+    name: str, model: Model, vector: DyVec, *, train: Pairs | None = None, store: StoreOption = True
+) -> Method:
+    """Fit a baseline on the vector's shots, with its template and seed.
+
+    Args:
+        train: The rows whose commonest label ``majority`` answers.
+    """
+    check_name(name)
+    seed = vector.seed
+    if name == "random-mask":
+        return random_mask(vector, seed=seed)
+    if name == "majority":
+        return majority(model, vector.shots, train=train)
+    fitters: dict[str, Callable[..., Method]] = {
+        "zero-shot": zero_shot,
+        "icl": icl,
+        "calibrated-icl": calibrated_icl,
+        "tv": partial(task_vector, store=store),
+        "tv-eqr": partial(task_vector, eqr=True, store=store),
+        "fv": partial(function_vector, seed=seed, store=store),
+        "mtv": partial(multimodal_task_vector, seed=seed, store=store),
+        "lora": partial(lora, seed=seed),
+        "probe": probe,
+    }
+    return fitters[name](model, vector.shots, template=vector.template)

@@ -1,0 +1,161 @@
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from conftest import assert_close, quick_fit, random_masks
+from reference import edit_of
+
+import dyvec_tl as dv
+from dyvec_tl.fitting import selection, training
+from dyvec_tl.fitting.queries import sample_examples
+from dyvec_tl.models import lens_of
+from dyvec_tl.search import Gradient, Paper, Reinforce, Soft, Step, round_probs
+
+QUICK = [Reinforce(steps=3, samples=4), Paper(steps=3), Gradient(steps=3), Soft(steps=3)]
+MASK = random_masks(3, 4)
+INVENTED = [dv.Example(f"word {n}", ["yes", "no way"][n % 2]) for n in range(24)]
+
+
+def fixed(problem, generator):
+    """A search that only reports the loss of one mask."""
+    masks = MASK.expand(problem.n_runs, -1, -1)
+    yield Step(problem.runs, masks, masks, problem.loss(masks, problem.runs))
+
+
+@pytest.fixture
+def invented(monkeypatch):
+    """A random model writes no usable queries of its own."""
+    monkeypatch.setattr(training, "sample_examples", lambda *_: INVENTED)
+
+
+@pytest.mark.parametrize("search", QUICK)
+def test_the_same_seed_gives_the_same_vector(model, search):
+    first, again, other = (dv.fit(model, tiny.WORDS, search=search, seed=s) for s in (1, 1, 2))
+    assert first == again
+    assert isinstance(search, Soft) or not torch.equal(first.probs, other.probs)
+    assert isinstance(search, Soft) or set(first.mask.unique().tolist()) <= {0, 1}
+    assert [(c.alpha, c.beta) for c in first.history] == [(a, b) for a in (0, 1) for b in (1, 2, 4)]
+
+
+@pytest.mark.parametrize("search", QUICK[:2])
+def test_the_papers_rules_pick_the_mask_and_the_strategy(model, reference, search):
+    vector = dv.fit(model, tiny.REVIEWS, search=search, labels=tiny.LABELS)
+    assert torch.equal(vector.mask, round_probs(vector.probs[None])[0])
+    ends = [min(c.losses[-1:] if isinstance(search, Paper) else c.losses) for c in vector.history]
+    assert reference.loss(tiny.REVIEWS, edit_of(vector)).item() == pytest.approx(min(ends), abs=1e-3)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@torch.no_grad()
+def test_kl_with_leave_one_out_latents_is_the_references(model, reference, whole):
+    latents, total = reference.latents(tiny.WORDS, "sar"), 0
+    for n, (x, y) in enumerate(tiny.WORDS):
+        rest = [m for m in range(4) if m != n]
+        path = reference.answer_tokens(x, y) if whole else []
+        icl = reference.logits(reference.encode(x, [tiny.WORDS[m] for m in rest]) + path)
+        edit = ("sar", latents[rest].mean(0), MASK, 0, 2)
+        ours = reference.logits(reference.encode(x) + path, edit, [-1 - len(path)])
+        pair = (torch.distributions.Categorical(logits=z[-1 - len(path) :]) for z in (icl, ours))
+        total += torch.distributions.kl_divergence(*pair).sum().item()
+    objective = dv.Objective("kl", leave_one_out=True, whole_answers=whole)
+    vector = quick_fit(model, tiny.WORDS, search=fixed, segments=4, objective=objective)
+    assert vector.search["score"] == pytest.approx(total / 4, abs=1e-3)
+    assert_close(vector.latents, latents.mean(0), 1e-4)
+
+
+@torch.no_grad()
+def test_held_out_queries_are_scored_against_icl_and_never_trained_on(model, reference, invented):
+    objective = dv.Objective("kl", sampled_queries=24)
+
+    def repeated(problem, generator):
+        for _ in range(4):
+            yield from fixed(problem, generator)
+
+    vector = quick_fit(model, tiny.WORDS, search=repeated, segments=4, objective=objective)
+
+    def kl(x):
+        logits = reference.logits(reference.encode(x, tiny.WORDS)), reference.logits(reference.encode(x), edit_of(vector))
+        return torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=z[-1]) for z in logits)).item()
+
+    batches = [sum(kl(x) for x, _ in INVENTED[n::3]) / 8 for n in range(3)]
+    losses = vector.history[0].losses
+    assert losses[1:] == pytest.approx([*batches[:2], losses[0]], abs=1e-3)
+    assert (vector.search["selection"], vector.search["score"]) == ("held-out", pytest.approx(batches[2], abs=1e-3))
+
+
+@torch.no_grad()
+def test_cross_validation_extracts_each_fold_without_its_held_out_shots(model, reference):
+    def misses(alpha, beta):
+        total = 0
+        for n, shot in enumerate(tiny.WORDS):
+            latents = reference.latents(tiny.WORDS[:n] + tiny.WORDS[n + 1 :], "sar").mean(0)
+            total += 1 - (-reference.loss([shot], ("sar", latents, MASK, alpha, beta))).exp().item()
+        return total / 4
+
+    scores = {strategy: misses(*strategy) for strategy in [(0, 1), (0, 4), (1, 2)]}
+    vector = quick_fit(model, tiny.WORDS, search=fixed, segments=4, strategies=list(scores), selection="cv")
+    assert (vector.alpha, vector.beta) == min(scores, key=scores.get)
+    assert vector.search["score"] == pytest.approx(min(scores.values()), abs=1e-6)
+
+
+def test_folds_spread_the_classes():
+    shots = dv.load_task("demo-sentiment").sample(8)
+    parts = selection.folds(shots)
+    assert sorted(shot for _, held in parts for shot in held) == sorted(shots)
+    assert all({s.output for s in held} == set(shots.labels) and len(seen) == 6 for seen, held in parts)
+
+
+def test_auto_takes_the_segments_with_the_best_held_out_score(model):
+    options = {"search": Soft(steps=4), "selection": "cv"}
+    each = [quick_fit(model, tiny.WORDS, segments=n, **options) for n in (4, 16, 32)]
+    assert quick_fit(model, tiny.WORDS, segments="auto", **options) == min(each, key=lambda v: v.search["score"])
+
+
+@pytest.mark.parametrize("search", [QUICK[0], *QUICK[2:]])
+def test_a_budget_holds(model, search, invented):
+    assert dv.fit(model, tiny.WORDS, search=search, budget=3).mask.count_nonzero() <= 3
+
+
+@pytest.mark.real
+def test_gpt2_writes_queries_and_learns_the_task(gpt2):
+    task, lens = dv.load_task("demo-capitalize"), lens_of(gpt2)
+    shots = task.sample(8)
+    written = sample_examples(lens, lens.encoder(None), shots, 8, torch.Generator().manual_seed(0))
+    assert len({x for x, _ in written} - {x for x, _ in shots}) == len(written) >= 4
+    comparison = dv.compare(gpt2, dv.fit(gpt2, shots, search="soft"), task, "zero-shot")
+    assert comparison["dyvec"].minus(comparison["zero-shot"]).interval[0] > 0.3
+
+
+def test_the_plug_ins_in_the_docs_run(model):
+    text = (Path(__file__).parents[1] / "docs" / "searches.md").read_text()
+    names = {"model": model, "shots": dv.Shots(tiny.REVIEWS, tiny.LABELS)}
+    exec(re.findall(r"```python\n(.*?)```", text.split("## Your own")[1], re.S)[0], names)
+    vector = names["vector"]
+    assert (vector.search["name"], vector.search["objective"]["loss"]) == ("hill_climb", "brier")
+    assert vector.search["score"] < min(curve.losses[0] for curve in vector.history)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shots": tiny.WORDS[:1]}, "at least 2"),
+        ({"shots": ["ab", "cd"]}, "pair of strings"),
+        ({"shots": [("a " * 200, "b")] * 2}, "context holds 256"),
+        ({"shots": tiny.WORDS[:2], "selection": "cv"}, "at least 3"),
+        ({"labels": ["cold", "late"]}, "aren't among the labels"),
+        ({"segments": 5}, "divisors: 1, 2, 4, 8, 16, 32"),
+        ({"site": "block"}, "'sar' or 'aha'"),
+        ({"search": "best"}, "reinforce, paper, gradient, soft"),
+        ({"search": "paper", "objective": "kl"}, "as printed"),
+        ({"search": fixed, "segments": 4, "budget": 1}, "ignored budget"),
+        ({"strategies": [1, 2]}, "pairs"),
+        ({"objective": "mse"}, "'ce' or 'kl'"),
+        ({"selection": "held-out"}, "sampled_queries"),
+        ({"model": "gpt2"}, "load_model"),
+    ],
+)
+def test_bad_input_names_its_cause(model, options, message):
+    with pytest.raises(ValueError, match=message):
+        quick_fit(**{"model": model, "shots": tiny.WORDS} | options)

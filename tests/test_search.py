@@ -1,0 +1,106 @@
+"""The searches, on losses that need no model."""
+
+from itertools import product
+
+import pytest
+import torch
+from conftest import assert_close, random_masks
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dyvec_tl.search import Gradient, Paper, Problem, Reinforce, Soft, round_probs
+from dyvec_tl.search.reinforce import antithetic, estimate_gradient
+
+
+def run(search, problem, seed=0):
+    return list(search(problem, torch.Generator().manual_seed(seed)))
+
+
+def planted(target, **options):
+    """Run n is worse than run 0 by n, and each is best at its own target."""
+
+    def loss(masks, runs):
+        return (masks - target[runs]).abs().sum((1, 2)) + 10 * runs
+
+    return Problem(loss, tuple(target.shape[1:]), len(target), **options)
+
+
+@given(st.lists(st.floats(0.05, 0.95), min_size=3, max_size=3), st.integers(0, 999))
+def test_the_estimators_expectation_is_the_exact_gradient(probs, seed):
+    table = torch.randn(8, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    p = torch.tensor(probs, dtype=torch.float64)
+
+    def loss(masks):
+        return table[(masks.flatten(-2).double() @ p.new_tensor([4, 2, 1])).long()]
+
+    logits = p.logit().requires_grad_()
+    every = p.new_tensor(list(product([0, 1], repeat=3)))
+    chance = torch.distributions.Bernoulli(logits=logits).log_prob(every).sum(1).exp()
+    (exact,) = torch.autograd.grad(chance @ table, logits)
+
+    # A pair of masks depends only on which of three intervals each position's noise falls in.
+    edges = torch.stack([0 * p, p.minimum(1 - p), p.maximum(1 - p), 0 * p + 1])
+    expected = torch.zeros(3, dtype=torch.float64)
+    for cell in map(torch.tensor, product(range(3), repeat=3)):
+        low, high = edges[cell, range(3)], edges[cell + 1, range(3)]
+        masks = antithetic(p.view(1, 1, 3), ((low + high) / 2).view(1, 1, 1, 3))
+        expected += (high - low).prod() * estimate_gradient(p.view(1, 1, 3), masks, loss(masks))[0, 0]
+    assert_close(expected, exact, 1e-6)
+
+
+@pytest.mark.parametrize("search", [Reinforce(steps=60), Gradient(steps=60, rate=1), Soft(steps=40)])
+@given(seed=st.integers(0, 999))
+def test_a_planted_mask_is_recovered_in_every_run(search, seed):
+    target = random_masks(2, 3, 4, seed=seed)
+    last = run(search, planted(target), seed)[-1]
+    assert torch.equal(last.probs.round(), target)
+    # Rounding the sum of the probabilities up can add one position.
+    assert (last.masks.round() >= target).all()
+    assert ((last.masks.round() - target).sum((1, 2)) <= isinstance(search, Reinforce)).all()
+
+
+def test_the_paper_search_is_algorithm_1():
+    target, generator = random_masks(1, 2, 3), torch.Generator().manual_seed(0)
+    p = [0.5] * 6
+    for _ in range(25):
+        m = [float(u < q) for u, q in zip(torch.rand(6, generator=generator), p, strict=True)]
+        reward = -sum(abs(a - b) for a, b in zip(m, target.flatten().tolist(), strict=True))
+        p = [q + 0.01 * (a - q) / (q * (1 - q)) * reward for a, q in zip(m, p, strict=True)]
+        p = [min(max(q, 0.1), 0.9) for q in p]
+    steps = run(Paper(steps=25, rate=0.01, epsilon=0.1), planted(target, may_drop=True))
+    assert steps[-1].probs.flatten().tolist() == pytest.approx(p, abs=1e-3)
+    assert [step.candidate for step in steps] == [False] * 25 + [True]
+    assert torch.equal(steps[-1].masks, round_probs(steps[-1].probs))
+
+
+def test_rounding_takes_the_ceiling_of_the_sum_and_the_earliest_tie():
+    probs = torch.tensor([[[0.3, 0.9, 0.3], [0.3, 0.2, 0.1]]])
+    assert round_probs(probs).tolist() == [[[1, 1, 1], [0, 0, 0]]]
+    assert round_probs(probs, budget=1).tolist() == [[[0, 1, 0], [0, 0, 0]]]
+
+
+@pytest.mark.parametrize("kind", [Reinforce, Gradient, Soft])
+def test_weak_runs_are_dropped_only_when_allowed(kind):
+    target = random_masks(1, 3, 4).expand(6, -1, -1)
+    assert run(kind(), planted(target, may_drop=True))[-1].runs.tolist() in ([0], [0, 1])
+    assert len(run(kind(race=False), planted(target, may_drop=True))[-1].runs) == 6
+    assert len(run(kind(), planted(target))[-1].runs) == 6
+
+
+@pytest.mark.parametrize("search", [Reinforce(), Gradient(steps=40, rate=1), Soft()])
+def test_a_budget_goes_to_the_positions_that_matter(search):
+    worth = torch.full((4, 6), 0.01)
+    worth[[1, 3], [4, 2]] = 1
+
+    def loss(masks, runs):
+        return (3 - (masks * worth).sum((1, 2))) ** 2
+
+    steps = [step for step in run(search, Problem(loss, (4, 6), budget=2)) if step.candidate]
+    assert all(step.masks.count_nonzero() <= 2 for step in steps)
+    assert min(steps, key=lambda step: step.losses).masks[0].nonzero().tolist() == [[1, 4], [3, 2]]
+
+
+@pytest.mark.parametrize("make", [lambda: Soft(steps=0), lambda: Paper(rate=-1), lambda: Reinforce(samples=3)])
+def test_bad_settings_are_refused(make):
+    with pytest.raises(ValueError, match="must be"):
+        make()
