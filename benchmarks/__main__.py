@@ -13,14 +13,25 @@ from benchmarks.workload import Workload
 
 BENCHMARKS = {
     job.__name__: job
-    for job in (speed.masks, speed.eqr, speed.inference, speed.heads, speed.fit, size.scaling, size.memory, size.csv)
+    for job in (
+        speed.masks,
+        speed.eqr,
+        speed.inference,
+        speed.heads,
+        speed.fit,
+        size.scaling,
+        size.memory,
+        size.csv,
+    )
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
-    parser.add_argument("--models", nargs="+", default=["gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+    parser.add_argument(
+        "--models", nargs="+", default=["gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+    )
     parser.add_argument("--task", default="ag_news", help="a classification task")
     parser.add_argument("--short-task", default="antonym", help="a second task for 'masks'")
     parser.add_argument("--rounds", type=int, default=5)
@@ -31,7 +42,11 @@ def main() -> None:
         parser.exit(2, f"{error}\n")
     os.environ["DYVEC_STORE"] = "off"
     transformers.logging.disable_progress_bar()
-    print(*(f"{name} {version(name)}," for name in ("torch", "transformer-lens")), torch.get_num_threads(), "threads")
+    print(
+        *(f"{name} {version(name)}," for name in ("torch", "transformer-lens")),
+        torch.get_num_threads(),
+        "threads",
+    )
     with torch.no_grad():
         for name in options.models:
             model = dv.load_model(name, dtype="float32")
@@ -40,7 +55,8 @@ def main() -> None:
             for which, jobs in ((task, chosen), (short, {"masks"} & set(chosen))):
                 work = Workload(name, model, which, options.rounds)
                 for job in jobs:
-                    print(f"{job}: {name} on {work.device}, {which.name}, longest prompt {work.tokens.shape[1]} tokens")
+                    print(f"{job}: {name} on {work.device}, {which.name}", end=", ")
+                    print(f"longest prompt {work.tokens.shape[1]} tokens")
                     BENCHMARKS[job](work)
 
 

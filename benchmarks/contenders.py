@@ -30,7 +30,9 @@ def add_at_last_token(shifts: Tensor) -> list[tuple[str, Callable[..., Tensor]]]
 def plain_loop(work: Workload) -> Scorer:
     def one(shift: Tensor) -> Tensor:
         hooks = add_at_last_token(shift)
-        return work.loss(work.model.run_with_hooks(work.tokens, attention_mask=work.attention, fwd_hooks=hooks))
+        return work.loss(
+            work.model.run_with_hooks(work.tokens, attention_mask=work.attention, fwd_hooks=hooks)
+        )
 
     return _one_at_a_time(work, one)
 
@@ -51,13 +53,20 @@ def stacked(work: Workload) -> Scorer:
 
 def cached_loop(work: Workload) -> Scorer:
     cache = transformers.DynamicCache()
-    work.model(work.tokens[:, :-1], attention_mask=work.attention[:, :-1], past_key_values=cache, logits_to_keep=1)
+    work.model(
+        work.tokens[:, :-1],
+        attention_mask=work.attention[:, :-1],
+        past_key_values=cache,
+        logits_to_keep=1,
+    )
 
     def one(shift: Tensor) -> Tensor:
         fork = copy.copy(cache)
         fork.layers = [copy.copy(layer) for layer in cache.layers]
         with work.model.hooks(fwd_hooks=add_at_last_token(shift)):
-            return work.loss(work.model(work.tokens[:, -1:], attention_mask=work.attention, past_key_values=fork))
+            return work.loss(
+                work.model(work.tokens[:, -1:], attention_mask=work.attention, past_key_values=fork)
+            )
 
     return _one_at_a_time(work, one)
 

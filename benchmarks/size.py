@@ -28,7 +28,9 @@ def scaling(work: Workload) -> None:
     for name, (job, small, large) in jobs.items():
         peaks: dict[str, list[float]] = {"small": [], "large": []}
         sizes = {"small": small, "large": large}
-        timed = {size: partial(_note_peak, partial(job, sizes[size]), peaks[size]) for size in sizes}
+        timed = {
+            size: partial(_note_peak, partial(job, sizes[size]), peaks[size]) for size in sizes
+        }
         seconds = interleave(timed, max(1, work.rounds // 2))
         report(f"{name}, time", seconds["large"], seconds["small"])
         report(f"{name}, peak memory", peaks["large"], peaks["small"])
@@ -37,7 +39,15 @@ def scaling(work: Workload) -> None:
 def memory(work: Workload) -> None:
     """The peak memory of a default ``dyvec fit``, in a process of its own."""
     with TemporaryDirectory() as folder:
-        command = ["fit", work.task.name, "--model", work.model_name, "--out", f"{folder}/v", "--no-store"]
+        command = [
+            "fit",
+            work.task.name,
+            "--model",
+            work.model_name,
+            "--out",
+            f"{folder}/v",
+            "--no-store",
+        ]
         _in_a_process("dyvec fit", f"from dyvec_tl.cli import main; assert not main({command!r})")
 
 
@@ -52,7 +62,9 @@ def csv(work: Workload) -> None:
 def _in_a_process(what: str, code: str) -> None:
     start = time.perf_counter()
     script = f"{code}; print(open('/proc/self/status').read())"
-    status = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True)
+    status = subprocess.run(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True
+    )
     print(f"  {what}: {time.perf_counter() - start:.1f} s, peak {_peak(status.stdout):.2f} GB")
 
 

@@ -25,12 +25,17 @@ def masks(work: Workload) -> None:
     for name, score in others.items():
         require_equal(name, score(chosen[:_THEIR_MASKS]), ours)
     square = torch.randn(_MATRIX, _MATRIX, device=work.device)
-    timed = {"ours": partial(scorer, chosen, ALPHA, BETA), "matmul": lambda: [square @ square for _ in range(10)]}
+    timed = {
+        "ours": partial(scorer, chosen, ALPHA, BETA),
+        "matmul": lambda: [square @ square for _ in range(10)],
+    }
     timed |= {name: partial(score, chosen[:_THEIR_MASKS]) for name, score in others.items()}
     seconds = interleave(timed, work.rounds)
     print(f"  the scorer: {_OUR_MASKS / median(seconds['ours']):.1f} masks a second")
     for name in others:
-        report(f"times as fast as {name}", seconds[name], seconds["ours"], _OUR_MASKS / _THEIR_MASKS)
+        report(
+            f"times as fast as {name}", seconds[name], seconds["ours"], _OUR_MASKS / _THEIR_MASKS
+        )
     share = _OUR_MASKS * _operations_per_mask(work) / (10 * 2 * _MATRIX**3)
     report("share of the large-matmul rate", seconds["matmul"], seconds["ours"], share)
 
@@ -38,14 +43,25 @@ def masks(work: Workload) -> None:
 def fit(work: Workload) -> None:
     """Whole fits from an empty store, and what the plain loop would need for the same budget."""
     plain, chosen = contenders.plain_loop(work), work.masks(_THEIR_MASKS)
-    timed = {name: partial(dv.fit, work.model, work.shots, search=name, store=False) for name in ("reinforce", "soft")}
+    timed = {
+        name: partial(dv.fit, work.model, work.shots, search=name, store=False)
+        for name in ("reinforce", "soft")
+    }
     timed["plain"] = partial(plain, chosen)
     given = partial(dv.fit, work.model, work.shots, latents=work.latents, store=False)
-    seconds = interleave(timed | {"soft search": partial(given, search="soft"), "search": given}, max(1, work.rounds // 2))
+    seconds = interleave(
+        timed | {"soft search": partial(given, search="soft"), "search": given},
+        max(1, work.rounds // 2),
+    )
     search = dv.search.Reinforce()
     budget = 6 * search.steps * search.samples
     print(f"  a default fit: {median(seconds['reinforce']):.1f} s")
-    report(f"times as fast as {budget} plain masks", seconds["plain"], seconds["reinforce"], budget / _THEIR_MASKS)
+    report(
+        f"times as fast as {budget} plain masks",
+        seconds["plain"],
+        seconds["reinforce"],
+        budget / _THEIR_MASKS,
+    )
     report("soft's time over reinforce's, whole fit", seconds["soft"], seconds["reinforce"])
     report("the same, with the latents in hand", seconds["soft search"], seconds["search"])
 
@@ -75,7 +91,11 @@ def inference(work: Workload) -> None:
     """Answering with a vector, against zero-shot and against ICL with and without its cache."""
     model, inputs = work.model, [row.input for row in work.task.test[:_ROWS]]
     vector = dv.fit(model, work.shots, search=dv.search.Soft(steps=2), latents=work.latents)
-    methods = {"vector": vector, "zero-shot": dv.baselines.zero_shot(model, work.shots), "icl": dv.baselines.icl(model, work.shots)}
+    methods = {
+        "vector": vector,
+        "zero-shot": dv.baselines.zero_shot(model, work.shots),
+        "icl": dv.baselines.icl(model, work.shots),
+    }
 
     def plain_icl() -> Tensor:
         tokens, attention = work.batch([work.encode(text, work.shots) for text in inputs[:4]])
@@ -94,7 +114,9 @@ def heads(work: Workload) -> None:
     """Function Vector's sweep over all heads, against one plain pass a head (timed on one head)."""
     model, rng, cfg = work.model, random.Random(0), work.model.cfg
     means = dv.extract_latents(model, work.shots, "aha", store=False).mean(0)
-    prompts = [work.encode(x, shuffle_outputs(shown, rng)) for shown, (x, _) in rotations(work.shots)]
+    prompts = [
+        work.encode(x, shuffle_outputs(shown, rng)) for shown, (x, _) in rotations(work.shots)
+    ]
     tokens, attention = work.batch(prompts)
 
     def plain(layer: int = 0, head: int | None = None) -> Tensor:
@@ -103,7 +125,9 @@ def heads(work: Workload) -> None:
             return z
 
         hooks = [] if head is None else [(f"blocks.{layer}.attn.hook_z", patch)]
-        logits = model.run_with_hooks(tokens, attention_mask=attention, fwd_hooks=hooks, logits_to_keep=1)
+        logits = model.run_with_hooks(
+            tokens, attention_mask=attention, fwd_hooks=hooks, logits_to_keep=1
+        )
         return logits[:, -1].softmax(-1)[range(len(prompts)), work.targets].mean()
 
     ours = partial(dv.baselines.indirect_effects, model, work.shots, means)
@@ -111,7 +135,12 @@ def heads(work: Workload) -> None:
     top = divmod(int(effects.abs().argmax()), cfg.n_heads)
     require_equal("The largest effect", effects[top], plain(*top) - plain(), 1e-4)
     seconds = interleave({"ours": ours, "plain": partial(plain, *top)}, max(1, work.rounds // 2))
-    report("FV's sweep, times as fast as plain passes", seconds["plain"], seconds["ours"], effects.numel())
+    report(
+        "FV's sweep, times as fast as plain passes",
+        seconds["plain"],
+        seconds["ours"],
+        effects.numel(),
+    )
 
 
 def _operations_per_mask(work: Workload) -> int:

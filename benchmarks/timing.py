@@ -7,7 +7,9 @@ from statistics import median
 import torch
 
 
-def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], rounds: int
+) -> dict[str, list[float]]:
     """Each contender's seconds in each round."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds):
@@ -28,4 +30,6 @@ def report(what: str, numerators: list[float], denominators: list[float], scale:
 
 def require_equal(what: str, got: torch.Tensor, wanted: torch.Tensor, within: float = 1e-3) -> None:
     if not (error := float((got.cpu() - wanted.cpu()).abs().max())) <= within:
-        raise SystemExit(f"{what} differs from the plain result by {error:.2g}, so nothing is timed.")
+        raise SystemExit(
+            f"{what} differs from the plain result by {error:.2g}, so nothing is timed."
+        )

@@ -31,7 +31,11 @@ class Workload:
 
     def masks(self, n: int, segments: int | None = None) -> Tensor:
         shape = n, self.model.cfg.n_layers, segments or self.model.cfg.n_heads
-        return (torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 0.5).float().to(self.device)
+        return (
+            (torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 0.5)
+            .float()
+            .to(self.device)
+        )
 
     def shifts(self, masks: Tensor) -> Tensor:
         """What each mask adds to each layer, given that alpha is 1: ``[sample, layer, d]``."""

@@ -17,7 +17,7 @@ from dyvec_tl.baselines.names import check_name
 from dyvec_tl.evaluation import Evaluation, evaluate_each
 from dyvec_tl.evaluation.results import warn_of_collapse
 from dyvec_tl.files import StrPath, atomic_write, check_writable, write_csv
-from dyvec_tl.models import Lens, Model, lens_of
+from dyvec_tl.models import Model, lens_of
 from dyvec_tl.store import StoreOption
 from dyvec_tl.tasks.examples import Pairs, as_examples
 from dyvec_tl.tasks.task import Task, warn_of_overlap

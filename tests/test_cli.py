@@ -30,12 +30,19 @@ def output(capsys):
 
 @pytest.mark.parametrize("module", ["dyvec_tl.cli", "interp.cli"])
 def test_help_doesnt_import_torch(module):
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", module, "--help"], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", module, "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     assert "usage: dyvec" in done.stdout
     assert "torch" not in done.stderr
 
 
-def test_eval_runs_every_method_on_the_same_rows(saved, model_folder, output, tmp_path, monkeypatch):
+def test_eval_runs_every_method_on_the_same_rows(
+    saved, model_folder, output, tmp_path, monkeypatch
+):
     monkeypatch.setitem(dv.baselines.multimodal_task_vector.__kwdefaults__, "steps", 4)
     options = ["--against", "all", "--limit", 6, "--predictions", tmp_path / "p.jsonl", "--json"]
     methods = json.loads(output("eval", saved, "demo-sentiment", *options))["methods"]
@@ -43,16 +50,25 @@ def test_eval_runs_every_method_on_the_same_rows(saved, model_folder, output, tm
     rows = list(map(json.loads, (tmp_path / "p.jsonl").read_text().splitlines()))
     for name, result in methods.items():
         assert result["n"] == 6
-        assert result["accuracy"] == pytest.approx(sum(row[name] == row["output"] for row in rows) / 6)
+        assert result["accuracy"] == pytest.approx(
+            sum(row[name] == row["output"] for row in rows) / 6
+        )
         assert result["interval"][0] <= result["accuracy"] <= result["interval"][1]
 
 
 def test_the_tables(saved, output):
-    assert "macro F1" in output("eval", saved, "demo-sentiment", "--limit", 4, "--against", "icl", "--show", 2)
+    assert "macro F1" in output(
+        "eval", saved, "demo-sentiment", "--limit", 4, "--against", "icl", "--show", 2
+    )
     assert "negative, positive" in output("inspect", saved)
-    assert json.loads(output("inspect", saved, "--json"))["mask"] == dv.load_vector(saved).mask.tolist()
+    assert (
+        json.loads(output("inspect", saved, "--json"))["mask"]
+        == dv.load_vector(saved).mask.tolist()
+    )
     assert "classification (inferred" in output("data", "demo-sentiment")
-    assert json.loads(output("data", "demo-antonym", "--json"))["test"] == list(map(list, dv.load_task("demo-antonym").test))
+    assert json.loads(output("data", "demo-antonym", "--json"))["test"] == list(
+        map(list, dv.load_task("demo-antonym").test)
+    )
 
 
 def test_predict_reads_arguments_and_files_alike(saved, model_folder, output, tmp_path):
@@ -63,21 +79,43 @@ def test_predict_reads_arguments_and_files_alike(saved, model_folder, output, tm
 
 
 def test_a_vector_remembers_its_template_and_processing(model_folder, output, tmp_path):
-    options = ["--template", r"{input}\n= {output}", "--chat", "--process-weights", "--shots", 2, "--search", "soft"]
+    options = [
+        "--template",
+        r"{input}\n= {output}",
+        "--chat",
+        "--process-weights",
+        "--shots",
+        2,
+        "--search",
+        "soft",
+    ]
     output("fit", "demo-antonym", "--model", model_folder, "--out", tmp_path / "v", *options)
     assert dv.load_vector(tmp_path / "v").template == dv.Template("{input}\n= {output}", chat=True)
     assert len(json.loads(output("predict", tmp_path / "v", "hot", "--json"))) == 1
 
 
 def test_users_text_stays_text_in_the_terminal(output, tmp_path):
-    (tmp_path / "t.csv").write_text("input,output\n" + "".join(f"\x1b[2J{n},{label}\n" for n, label in enumerate(["[/b]", ":dog:"] * 4)))
+    (tmp_path / "t.csv").write_text(
+        "input,output\n"
+        + "".join(f"\x1b[2J{n},{label}\n" for n, label in enumerate(["[/b]", ":dog:"] * 4))
+    )
     shown = output("data", tmp_path / "t.csv")
     assert "\x1b" not in shown
     assert all(text in shown for text in ("[/b]", ":dog:", r"\x1b[2J"))
 
 
 def test_the_store_command(model_folder, output, tmp_path):
-    output("fit", "demo-sentiment", "--model", model_folder, "--out", tmp_path / "v", "--store", tmp_path, *QUICK)
+    output(
+        "fit",
+        "demo-sentiment",
+        "--model",
+        model_folder,
+        "--out",
+        tmp_path / "v",
+        "--store",
+        tmp_path,
+        *QUICK,
+    )
     assert "entries 4" in " ".join(output("store", "--store", tmp_path).split())
     assert "entries 0" in " ".join(output("store", "--store", tmp_path, "--clear").split())
     assert (tmp_path / "v").exists()
@@ -104,7 +142,9 @@ def test_the_store_command(model_folder, output, tmp_path):
         ("inspect missing.safetensors", "no vector file"),
     ],
 )
-def test_bad_input_is_one_line_and_leaves_the_output_alone(command, message, saved, model_folder, tmp_path, capsys):
+def test_bad_input_is_one_line_and_leaves_the_output_alone(
+    command, message, saved, model_folder, tmp_path, capsys
+):
     (out := tmp_path / "out").write_text("precious")
     other = tiny.save(tmp_path / "other", seed=1) if "{other}" in command else None
     capsys.readouterr()

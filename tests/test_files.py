@@ -217,3 +217,15 @@ def test_the_size_limit_counts_what_a_workbook_unpacks_to(workbook, monkeypatch)
     monkeypatch.setattr(text_format, "MAX_FILE_BYTES", path.stat().st_size + 1)
     with pytest.raises(ValueError, match="the limit is"):
         dv.load_task(path)
+
+
+def test_accents_are_the_same_however_they_are_stored(saved):
+    assert rows_of(saved("a.csv", CSV.replace("é", "e\u0301"))) == sorted(ROWS)
+
+
+def test_likely_slips_get_a_warning(saved):
+    lines = "".join(f"row {n},{label}\n" for n, label in enumerate(["good", "bad"] * 5))
+    with pytest.warns(UserWarning, match=r"\['Good.', 'good'\] differ only"):
+        dv.load_task(saved("a.csv", f"text,label\n{lines}last,Good."))
+    with pytest.warns(UserWarning, match="--no-header"):
+        dv.load_task(saved("a.csv", lines), input_column=1, output_column=2)

@@ -44,7 +44,9 @@ def test_the_papers_rules_pick_the_mask_and_the_strategy(model, reference, searc
     vector = dv.fit(model, tiny.REVIEWS, search=search, labels=tiny.LABELS)
     assert torch.equal(vector.mask, round_probs(vector.probs[None])[0])
     ends = [min(c.losses[-1:] if isinstance(search, Paper) else c.losses) for c in vector.history]
-    assert reference.loss(tiny.REVIEWS, edit_of(vector)).item() == pytest.approx(min(ends), abs=1e-3)
+    assert reference.loss(tiny.REVIEWS, edit_of(vector)).item() == pytest.approx(
+        min(ends), abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -76,13 +78,21 @@ def test_held_out_queries_are_scored_against_icl_and_never_trained_on(model, ref
     vector = quick_fit(model, tiny.WORDS, search=repeated, segments=4, objective=objective)
 
     def kl(x):
-        logits = reference.logits(reference.encode(x, tiny.WORDS)), reference.logits(reference.encode(x), edit_of(vector))
-        return torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=z[-1]) for z in logits)).item()
+        logits = (
+            reference.logits(reference.encode(x, tiny.WORDS)),
+            reference.logits(reference.encode(x), edit_of(vector)),
+        )
+        return torch.distributions.kl_divergence(
+            *(torch.distributions.Categorical(logits=z[-1]) for z in logits)
+        ).item()
 
     batches = [sum(kl(x) for x, _ in INVENTED[n::3]) / 8 for n in range(3)]
     losses = vector.history[0].losses
     assert losses[1:] == pytest.approx([*batches[:2], losses[0]], abs=1e-3)
-    assert (vector.search["selection"], vector.search["score"]) == ("held-out", pytest.approx(batches[2], abs=1e-3))
+    assert (vector.search["selection"], vector.search["score"]) == (
+        "held-out",
+        pytest.approx(batches[2], abs=1e-3),
+    )
 
 
 @torch.no_grad()
@@ -95,7 +105,9 @@ def test_cross_validation_extracts_each_fold_without_its_held_out_shots(model, r
         return total / 4
 
     scores = {strategy: misses(*strategy) for strategy in [(0, 1), (0, 4), (1, 2)]}
-    vector = quick_fit(model, tiny.WORDS, search=fixed, segments=4, strategies=list(scores), selection="cv")
+    vector = quick_fit(
+        model, tiny.WORDS, search=fixed, segments=4, strategies=list(scores), selection="cv"
+    )
     assert (vector.alpha, vector.beta) == min(scores, key=scores.get)
     assert vector.search["score"] == pytest.approx(min(scores.values()), abs=1e-6)
 
@@ -104,13 +116,17 @@ def test_folds_spread_the_classes():
     shots = dv.load_task("demo-sentiment").sample(8)
     parts = selection.folds(shots)
     assert sorted(shot for _, held in parts for shot in held) == sorted(shots)
-    assert all({s.output for s in held} == set(shots.labels) and len(seen) == 6 for seen, held in parts)
+    assert all(
+        {s.output for s in held} == set(shots.labels) and len(seen) == 6 for seen, held in parts
+    )
 
 
 def test_auto_takes_the_segments_with_the_best_held_out_score(model):
     options = {"search": Soft(steps=4), "selection": "cv"}
     each = [quick_fit(model, tiny.WORDS, segments=n, **options) for n in (4, 16, 32)]
-    assert quick_fit(model, tiny.WORDS, segments="auto", **options) == min(each, key=lambda v: v.search["score"])
+    assert quick_fit(model, tiny.WORDS, segments="auto", **options) == min(
+        each, key=lambda v: v.search["score"]
+    )
 
 
 @pytest.mark.parametrize("search", [QUICK[0], *QUICK[2:]])

@@ -44,11 +44,15 @@ def test_the_estimators_expectation_is_the_exact_gradient(probs, seed):
     for cell in map(torch.tensor, product(range(3), repeat=3)):
         low, high = edges[cell, range(3)], edges[cell + 1, range(3)]
         masks = antithetic(p.view(1, 1, 3), ((low + high) / 2).view(1, 1, 1, 3))
-        expected += (high - low).prod() * estimate_gradient(p.view(1, 1, 3), masks, loss(masks))[0, 0]
+        expected += (high - low).prod() * estimate_gradient(p.view(1, 1, 3), masks, loss(masks))[
+            0, 0
+        ]
     assert_close(expected, exact, 1e-6)
 
 
-@pytest.mark.parametrize("search", [Reinforce(steps=60), Gradient(steps=60, rate=1), Soft(steps=40)])
+@pytest.mark.parametrize(
+    "search", [Reinforce(steps=60), Gradient(steps=60, rate=1), Soft(steps=40)]
+)
 @given(seed=st.integers(0, 999))
 def test_a_planted_mask_is_recovered_in_every_run(search, seed):
     target = random_masks(2, 3, 4, seed=seed)
@@ -100,7 +104,9 @@ def test_a_budget_goes_to_the_positions_that_matter(search):
     assert min(steps, key=lambda step: step.losses).masks[0].nonzero().tolist() == [[1, 4], [3, 2]]
 
 
-@pytest.mark.parametrize("make", [lambda: Soft(steps=0), lambda: Paper(rate=-1), lambda: Reinforce(samples=3)])
+@pytest.mark.parametrize(
+    "make", [lambda: Soft(steps=0), lambda: Paper(rate=-1), lambda: Reinforce(samples=3)]
+)
 def test_bad_settings_are_refused(make):
     with pytest.raises(ValueError, match="must be"):
         make()

@@ -64,7 +64,9 @@ def _tokenizer_folder():
     special = ["<|endoftext|>", "<|start|>", "<|end|>"]
     bpe.train_from_iterator(text, VOCABULARY, special_tokens=special, show_progress=False)
     ends = dict.fromkeys(("bos_token", "eos_token", "pad_token"), special[0])
-    made = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, chat_template=CHAT, **ends)
+    made = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe._tokenizer, chat_template=CHAT, **ends
+    )
     made.save_pretrained((saved := TemporaryDirectory()).name)
     return saved
 

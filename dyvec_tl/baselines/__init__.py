@@ -33,4 +33,3 @@ __all__ = [
     "task_vector",
     "zero_shot",
 ]
-

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+
 from dyvec_tl.answering import Method
 from dyvec_tl.baselines.calibrated_icl import calibrated_icl
 from dyvec_tl.baselines.function_vector import function_vector

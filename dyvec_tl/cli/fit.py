@@ -45,7 +45,9 @@ def execute(options: Namespace) -> None:
             shots,
             site=options.site,
             segments=options.segments,
-            search=SEARCHES[options.search](steps=options.steps) if options.steps else options.search,
+            search=SEARCHES[options.search](steps=options.steps)
+            if options.steps
+            else options.search,
             strategies=options.strategy,
             objective=options.objective,
             selection=options.selection,

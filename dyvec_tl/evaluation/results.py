@@ -145,7 +145,7 @@ def evaluate_each(
     for name, given in methods.items():
         method = given._method(lens) if isinstance(given, DyVec) else given
         groups[method.prompt_key if isinstance(method, Prompted) else id(method)][name] = method
-    results = {}
+    results: dict[Any, Evaluation] = {}
     for group in groups.values():
         results |= dict(zip(group, _evaluate_group(lens, [*group.values()], examples), strict=True))
     return {name: results[name] for name in methods}

@@ -112,7 +112,7 @@ class Runs:
         total = stop or getattr(self.search, "steps", None)
         # Copies, since a search may go on to change its tensors in place.
         kept = [
-            Step(*(part.detach().clone() for part in step[:4]), step.candidate)
+            Step._make([*(part.detach().clone() for part in step[:4]), step.candidate])
             for step in track(steps, "Searching", total)
         ]
         return Trace(kept, strategies)

@@ -60,6 +60,11 @@ class Host(ABC):
     @cached_property
     def parameters(self) -> list[Tensor]:
         found = {id(p): p for m in self.modules for p in m._parameters.values() if p is not None}
+        if any(p.is_meta for p in found.values()):
+            raise ValueError(
+                "Some of the model's weights are offloaded, and can't be read. Use a smaller dtype "
+                "or more devices, so that all its layers fit in memory."
+            )
         return list(found.values())
 
     @property

@@ -13,7 +13,7 @@ from dyvec_tl.tasks import named
 from dyvec_tl.tasks.examples import Example
 from dyvec_tl.tasks.formats import READERS, read_file
 from dyvec_tl.tasks.formats.frames import from_dataframe, from_dataset
-from dyvec_tl.tasks.tables import Column, ReadOptions, Table, read_examples
+from dyvec_tl.tasks.tables import Column, ReadOptions, Table, plain_name, read_examples
 from dyvec_tl.tasks.task import Task, looks_like_classification, split_rows, warn_of_overlap
 
 _DEMO_FOLDER = Path(__file__).parent / "demo"
@@ -174,10 +174,11 @@ def _labels(name: str, rows: list[Example]) -> tuple[str, ...]:
     labels = tuple(sorted({row.output for row in rows}))
     if len(labels) < 2:
         raise ValueError(f"{name} has only the label {labels[0]!r}, so it isn't classification.")
-    if len({label.casefold() for label in labels}) < len(labels):
+    forms = Counter(map(plain_name, labels))
+    if alike := [label for label in labels if plain_name(label) and forms[plain_name(label)] > 1]:
         warnings.warn(
-            f"{name}: some of the labels {list(labels[:12])} differ only in case, and count as "
-            "different classes. To merge them, use --label-map.",
+            f"{name}: the labels {alike[:8]} differ only in case, spacing or punctuation, and count "
+            "as different classes. To merge them, use --label-map.",
             stacklevel=3,
         )
     return labels

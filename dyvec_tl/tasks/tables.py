@@ -1,6 +1,7 @@
 """A table of text, and finding the examples in it."""
 
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -58,15 +59,15 @@ class Columns:
 
 
 def plain_name(name: Any) -> str:
-    """A column's name without its case, spacing or punctuation."""
-    return re.sub(r"[\W_]+", "", str(name).casefold())
+    """A name without its case, spacing or punctuation."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
 def cell_text(cell: Any) -> str:
-    """A cell as text, without the space around it."""
+    """A cell as text, without the space around it, and with accents stored one way."""
     if isinstance(cell, str):
-        return cell.strip()
-    if isinstance(cell, bytes | list | tuple | dict) or getattr(cell, "ndim", 0):
+        return unicodedata.normalize("NFC", cell).strip()
+    if isinstance(cell, bytes | list | tuple | dict) or getattr(cell, "ndim", None):
         raise ValueError(f"holds {cell!r:.40}, which is not text")
     if cell is None or cell != cell:
         return ""
@@ -121,6 +122,13 @@ def read_examples(
             dropped["the header again"] += 1
         else:
             examples.append(example)
+    is_unusual = columns.first_row and plain_name(header[1]) not in _NAMES["output"]
+    if is_unusual and any(example.output == header[1] for example in examples):
+        warnings.warn(
+            f"{table.source}: the header's {header[1]!r} is also an output. If that row is data, "
+            "pass --no-header.",
+            stacklevel=2,
+        )
     return examples, columns
 
 

@@ -52,7 +52,7 @@ def plot_logit_lens(lens: pd.DataFrame) -> Figure:
     axes = figure.subplots()
     image = axes.imshow(logits, cmap="cividis", aspect="auto", origin="lower")
     for row in lens.itertuples():
-        colour = "black" if image.norm(row.logit) > 0.5 else "white"
+        colour = "black" if row.logit > sum(image.get_clim()) / 2 else "white"
         place = row.rank - 1, logits.index.get_loc(row.layer)
         axes.text(*place, literal(ascii(row.token)), ha="center", va="center", color=colour, size=8)
     axes.set_xticks(range(logits.shape[1]), logits.columns)

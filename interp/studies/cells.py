@@ -32,7 +32,7 @@ class Job:
     cell: Cell
     task: dv.Task
     other_task: dv.Task
-    placement: dict[str, str | None]
+    placement: dict[str, Any]
 
 
 def run_cell(job: Job) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class StudyResults:
         scores, rows = self._scores(against), []
         keys = ["model", "task" if by_task else "kind", "shots", "arm"]
         for key, group in scores.groupby(keys, sort=False) if len(scores) else ():
-            row = dict(zip(keys, key, strict=True)) | {"cells": len(group)}
+            row: dict[str, Any] = dict(zip(keys, key, strict=True)) | {"cells": len(group)}
             mean, low, high = _over_tasks(group, "correct")
             row |= {"accuracy": mean, "low": max(low, 0), "high": min(high, 1)}
             paired = group.dropna(subset="gain")

@@ -48,7 +48,7 @@ def run_study(
 
     # A control task of the other kind, so that it shares no labels with the cell's own.
     controls = {True: dv.load_task("demo-antonym"), False: dv.load_task("demo-sentiment")}
-    placement = {"device": device, "device_map": device_map}
+    placement: dict[str, Any] = {"device": device, "device_map": device_map}
     jobs = [
         Job(study, cell, tasks[cell.task], controls[bool(tasks[cell.task].labels)], placement)
         for cell in store.cells

@@ -20,7 +20,8 @@ def other_latents(
     store: bool,
 ) -> Float[Tensor, "layer d"]:
     """The mean latent from ``source``; ``docs/studies.md`` says what each one is."""
-    rng, prompts = random.Random(seed), None
+    rng = random.Random(seed)
+    prompts: list[Any] | None = None
 
     def shuffled(items: Any) -> list[Any]:
         return rng.sample(list(items), len(items))
