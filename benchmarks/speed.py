@@ -14,7 +14,7 @@ from benchmarks.timing import interleave, report, require_equal
 from benchmarks.workload import ALPHA, BETA, Workload
 from dyvec_tl.prompts import rotations, shuffle_outputs
 
-_OUR_MASKS, _THEIR_MASKS, _MATRIX, _ROWS = 192, 2, 2048, 48
+_OUR_MASKS, _THEIR_MASKS, _MATRIX, _ROWS = 128, 2, 2048, 48
 
 
 def masks(work: Workload) -> None:

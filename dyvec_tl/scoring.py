@@ -141,7 +141,9 @@ class MaskScorer:
 
     def _score(self, injection: Injection, loss: TokenLoss, samples: slice) -> Tensor:
         logits = self._runner.logits(injection[samples]).to(self._lens.device, torch.float32)
-        return loss(logits) @ self._by_shot
+        # On a CPU, one sample's logits fit in the cache, and a whole batch's don't.
+        parts = logits.split(1) if logits.is_cpu else [logits]
+        return torch.cat([loss(part) for part in parts]) @ self._by_shot
 
     def _cross_entropy(self, logits: Tensor) -> Tensor:
         targets = self.targets.expand(len(logits), -1)

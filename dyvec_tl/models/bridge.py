@@ -1,14 +1,19 @@
 """``TransformerBridge``, in TransformerLens 3.9 and 4."""
 
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
+from transformers.activations import NewGELUActivation
 from transformers.cache_utils import DynamicLayer
 
-from dyvec_tl.models.base import Model
+from dyvec_tl.models.base import Model, shadowing
 from dyvec_tl.models.lens import Layout, Lens, Past
+
+_FUSED_GELU = partial(nn.functional.gelu, approximate="tanh")
 
 
 class Bridge(Lens):
@@ -31,6 +36,11 @@ class Bridge(Lens):
         parts = {name: getattr(attention, name) for name in "qkvo"}
         return {name: (part.hook_in, part.hook_out) for name, part in parts.items()}
 
+    @cached_property
+    def _unfused_gelus(self) -> list[nn.Module]:
+        """They spell out in eight passes over memory the function that torch has a kernel for."""
+        return [module for module in self.modules if type(module) is NewGELUActivation]
+
     def _resume(self, tokens: Tensor, past: Past, layout: Layout | None) -> tuple[Tensor, Past]:
         # Without a config the cache keeps every position, even in sliding-window layers.
         cache = DynamicCache()
@@ -49,5 +59,8 @@ class Bridge(Lens):
             mask.masked_fill_(~visible, torch.finfo(mask.dtype).min)
             new = positions[:, -tokens.shape[1] :]
             options = {"attention_mask": mask[:, None], "position_ids": new}
-        logits = self.model(tokens, past_key_values=cache, use_cache=True, **options)
+        with ExitStack() as stack:
+            for module in self._unfused_gelus:
+                stack.enter_context(shadowing(module, "forward", _FUSED_GELU))
+            logits = self.model(tokens, past_key_values=cache, use_cache=True, **options)
         return logits, [(layer.keys, layer.values) for layer in cache.layers]
