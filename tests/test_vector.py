@@ -107,12 +107,10 @@ def test_transfer_keeps_the_mask_and_takes_new_latents(model, vector, reference)
 
 @pytest.mark.parametrize("process", [False, True])
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma", "qwen2"])
-def test_a_vector_moves_between_classes_and_dtypes(build, architecture, process):
+def test_a_vector_moves_between_classes_and_dtypes(build, architecture, process, tmp_path):
     vector = quick_fit(build(architecture, process), tiny.REVIEWS, labels=tiny.LABELS)
     for dtype in (torch.float32, torch.bfloat16):
-        other = tiny.bridge(architecture, dtype=dtype)
-        if process:
-            other.enable_compatibility_mode(disable_warnings=True)
+        other = dv.load_model(tiny.save(tmp_path, architecture), dtype=dtype, process_weights=process)
         assert vector.predict(other, ["fine"])[0] in tiny.LABELS
 
 

@@ -38,12 +38,13 @@ def load_model(
         dtype = torch.bfloat16 if half else torch.float32
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise ValueError(f"dtype={dtype!r} is unknown; choose one of {', '.join(_DTYPES)}.")
+    precision = _DTYPES[dtype] if isinstance(dtype, str) else dtype
     folder = Path(name).expanduser()
     source = str(folder.resolve()) if (folder / "config.json").is_file() else str(name)
     where = {"device": place} if device_map is None else {"device_map": device_map}
     try:
         model = TransformerBridge.boot_transformers(
-            source, dtype=_DTYPES[dtype] if isinstance(dtype, str) else dtype, **where
+            source, dtype=precision, **where
         )
     except (OSError, ValueError) as error:
         reason = str(error).strip().split("\n")[0]
@@ -52,6 +53,10 @@ def load_model(
         ) from error
     if process_weights:
         model.enable_compatibility_mode(disable_warnings=True)
+        # TransformerLens 3.9 makes the biases that processing adds in float32, and then can't run.
+        for weight in model.parameters():
+            if weight.dtype == torch.float32:
+                weight.data = weight.data.to(precision)
     return model.eval()
 
 
