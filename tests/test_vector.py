@@ -110,7 +110,9 @@ def test_transfer_keeps_the_mask_and_takes_new_latents(model, vector, reference)
 def test_a_vector_moves_between_classes_and_dtypes(build, architecture, process, tmp_path):
     vector = quick_fit(build(architecture, process), tiny.REVIEWS, labels=tiny.LABELS)
     for dtype in (torch.float32, torch.bfloat16):
-        other = dv.load_model(tiny.save(tmp_path, architecture), dtype=dtype, process_weights=process)
+        other = dv.load_model(
+            tiny.save(tmp_path, architecture), dtype=dtype, process_weights=process
+        )
         assert vector.predict(other, ["fine"])[0] in tiny.LABELS
 
 

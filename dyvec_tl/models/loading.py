@@ -43,9 +43,7 @@ def load_model(
     source = str(folder.resolve()) if (folder / "config.json").is_file() else str(name)
     where = {"device": place} if device_map is None else {"device_map": device_map}
     try:
-        model = TransformerBridge.boot_transformers(
-            source, dtype=precision, **where
-        )
+        model = TransformerBridge.boot_transformers(source, dtype=precision, **where)
     except (OSError, ValueError) as error:
         reason = str(error).strip().split("\n")[0]
         raise ValueError(
