@@ -133,6 +133,7 @@ def test_a_failed_download_gives_the_remedy_and_keeps_nothing(site, page):
 def hub(tmp_path, monkeypatch):
     """Puts data sets in local folders, which the real ``load_dataset`` then reads."""
     load = datasets.load_dataset
+    monkeypatch.setattr(named, "hub_answers", lambda: False)
     monkeypatch.setattr(
         datasets,
         "load_dataset",

@@ -3,6 +3,7 @@
 import http.client
 import json
 import random
+import textwrap
 import urllib.request
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -123,10 +124,25 @@ def load_from_hub(repo: str, config: str | None) -> Any:
     """``datasets.load_dataset``, with each of its many errors as an ``OSError`` of one line."""
     import datasets
 
+    offline = datasets.config.HF_HUB_OFFLINE
     try:
+        # Offline, it turns to its cache at once. Otherwise it first retries for half a minute.
+        datasets.config.HF_HUB_OFFLINE = offline or not hub_answers()
         return datasets.load_dataset(repo, config)
     except Exception as error:
-        raise OSError(" ".join(str(error).split())[:300]) from error
+        raise OSError(textwrap.shorten(str(error), 240)) from error
+    finally:
+        datasets.config.HF_HUB_OFFLINE = offline
+
+
+def hub_answers() -> bool:
+    import huggingface_hub
+
+    try:
+        huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=5)
+    except Exception:  # The HTTP client, and so its errors, differ between versions.
+        return False
+    return True
 
 
 def _words(name: str, dropped: Counter[str]) -> tuple[list[Example], list[Example]]:

@@ -138,15 +138,16 @@ def _example(row: Sequence[Any], columns: Columns, width: int) -> Example:
             f"has {len(row)} cells where {width} are expected. Put quotes around text that holds "
             "the delimiter, or name the delimiter with --delimiter"
         )
-    cells = [cell_text(row[i]) if i < len(row) else "" for i in (*columns.inputs, columns.output)]
-    for cell in cells:
-        if len(cell) > MAX_CELL_LENGTH:
-            raise ValueError(
-                f"a cell has {len(cell):,} characters; the limit is {MAX_CELL_LENGTH:,}"
-            )
-        if not cell.isascii():
-            cell.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return Example(" ".join(filter(None, cells[:-1])), cells[-1])
+    if len(row) < width:
+        row = [*row, *[""] * width]
+    first, *more = columns.inputs
+    text, output = cell_text(row[first]), cell_text(row[columns.output])
+    for column in more:
+        text = f"{text} {cell_text(row[column])}".strip()
+    if (longest := max(len(text), len(output))) > MAX_CELL_LENGTH:
+        raise ValueError(f"a cell has {longest:,} characters; the limit is {MAX_CELL_LENGTH:,}")
+    (text + output).encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
+    return Example(text, output)
 
 
 def _is_header(row: Sequence[str], options: ReadOptions) -> bool:
