@@ -24,7 +24,7 @@ _ENTRY = re.compile(r"[0-9a-f]{32}\.activation")
 
 @dataclass(frozen=True)
 class ActivationStore:
-    """A folder of latents, one file for each model, site and prompt.
+    """A folder of latents and ICL logits, with a file for each model, site and prompt.
 
     Any function that extracts latents takes ``store=``: a store or a folder, ``False`` for none,
     or ``True`` for the default one.

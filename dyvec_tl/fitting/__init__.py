@@ -49,6 +49,7 @@ def fit(
         shots: ``(input, output)`` pairs, at least two.
         site: ``"sar"``, attention's output, or ``"aha"``, its concatenated heads.
         segments: A divisor of the site's width, or ``"auto"`` to choose on held-out examples.
+            The default is the number of heads, or 16 times that for the gradient searches.
         search: ``"reinforce"``, ``"paper"``, ``"gradient"``, ``"soft"`` or a search object.
         labels: Makes plain pairs a classification task. ``task.sample`` carries its own.
         strategies: The ``(alpha, beta)`` pairs to try. The default is Table 14's six.

@@ -54,7 +54,7 @@ def plot_logit_lens(lens: pd.DataFrame) -> Figure:
     for row in lens.itertuples():
         colour = "black" if row.logit > sum(image.get_clim()) / 2 else "white"
         place = row.rank - 1, logits.index.get_loc(row.layer)
-        axes.text(*place, literal(ascii(row.token)), ha="center", va="center", color=colour, size=8)
+        axes.text(*place, literal(repr(row.token)), ha="center", va="center", color=colour, size=8)
     axes.set_xticks(range(logits.shape[1]), logits.columns)
     axes.set_yticks(range(len(logits)), logits.index)
     axes.set(xlabel="rank", ylabel="layer")
