@@ -177,8 +177,8 @@ def _labels(name: str, rows: list[Example]) -> tuple[str, ...]:
     forms = Counter(map(plain_name, labels))
     if alike := [label for label in labels if plain_name(label) and forms[plain_name(label)] > 1]:
         warnings.warn(
-            f"{name}: the labels {alike[:8]} differ only in case, spacing or punctuation, and count "
-            "as different classes. To merge them, use --label-map.",
+            f"{name}: the labels {alike[:8]} differ only in case, spacing or punctuation, and "
+            "count as different classes. To merge them, use --label-map.",
             stacklevel=3,
         )
     return labels
