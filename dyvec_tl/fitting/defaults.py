@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 from dyvec_tl.fitting.objectives import Objective
-from dyvec_tl.search import SEARCHES, Gradient, Paper, Search, Soft
+from dyvec_tl.search import SEARCHES, Paper, Search
+from dyvec_tl.search.descent import Descent
 from dyvec_tl.segments import check_segments, nearest_divisor
 from dyvec_tl.tasks.examples import Shots
 
@@ -16,7 +17,7 @@ _OPEN_ANSWERS = Objective("kl", leave_one_out=True, whole_answers=True, sampled_
 # Whole answers make a mask two or three times as dear, and sampled queries take more steps to see.
 _OPEN_ANSWER_SETTINGS = {"reinforce": {"samples": 16}, "soft": {"steps": 20}}
 # A backward pass costs the same however many gates there are, while REINFORCE's noise grows.
-_DESCENTS, _FINE_SEGMENTS_PER_HEAD = (Gradient, Soft), 16
+_FINE_SEGMENTS_PER_HEAD = 16
 _AUTO_SEGMENTS_PER_HEAD = (1, 4, 16)
 
 
@@ -53,7 +54,7 @@ def segments(given: int | str | None, search: Search, width: int, heads: int) ->
     if given == "auto":
         return sorted({nearest_divisor(width, n * heads) for n in _AUTO_SEGMENTS_PER_HEAD})
     if given is None:
-        per_head = _FINE_SEGMENTS_PER_HEAD if isinstance(search, _DESCENTS) else 1
+        per_head = _FINE_SEGMENTS_PER_HEAD if isinstance(search, Descent) else 1
         return [nearest_divisor(width, per_head * heads)]
     check_segments(width, given)
     return [int(given)]

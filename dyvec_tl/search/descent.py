@@ -1,49 +1,64 @@
-"""The loop that the two gradient searches share."""
+"""What the two gradient searches share."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from dyvec_tl.search.base import Problem, Step, survivors, top_positions
+from dyvec_tl.search.base import Problem, Step, check_positive, survivors, top_positions
 
 _CUTS = {1 / 4: 2}
 
 
-def descend(
-    problem: Problem,
-    logits: Tensor,
-    gate: Callable[[Tensor], Tensor],
-    steps: int,
-    rate: float,
-    race: bool,
-) -> Iterator[Step]:
-    """Adam on ``logits``, with ``gate(logits)`` as the mask and the sigmoid's gradient.
+@dataclass(frozen=True)
+class Descent:
+    """The settings and the loop of a search that follows the loss's gradient.
 
-    The rate falls to zero and momentum is low. Otherwise the labels' balance swings from step to
-    step, and accuracy depends on where the swing happens to end.
+    Attributes:
+        race: Keep the two best strategies after a quarter of the steps.
     """
-    runs, logits = problem.runs, logits.requires_grad_()
-    # Adam moves every position at one speed, but a budget should go to those that matter most.
-    # A large epsilon slows the positions whose gradients are small beside the largest.
-    optimiser = torch.optim.Adam([logits], betas=(0.5, 0.9), eps=0.3 if problem.budget else 1e-8)
-    cuts = _CUTS if race and problem.may_drop else {}
-    for step in range(steps):
-        allowed = _allowance(problem, step, steps)
-        with torch.enable_grad():
-            probs = logits[runs].sigmoid()
-            masks = gate(logits[runs].detach())
-            if allowed is not None:
-                masks = masks * top_positions(probs.detach(), allowed)
-            losses = problem.loss(masks + (probs - probs.detach()), runs)
-            if step + 1 < steps:
-                (logits.grad,) = torch.autograd.grad(losses.sum(), logits)
-                if problem.budget:
-                    logits.grad /= logits.grad.abs().amax((1, 2), keepdim=True) + 1e-20
-        yield Step(runs, probs.detach(), masks, losses.detach(), allowed == problem.budget)
-        optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
-        optimiser.step()
-        runs = survivors(runs, losses.detach(), step, steps, cuts)
+
+    steps: int = 12
+    rate: float = 0.4
+    start: float = -1.0
+    race: bool = True
+
+    def __post_init__(self) -> None:
+        check_positive(self, "steps", "rate")
+
+    def _descend(
+        self, problem: Problem, logits: Tensor, gate: Callable[[Tensor], Tensor]
+    ) -> Iterator[Step]:
+        """Adam on ``logits``, with ``gate(logits)`` as the mask and the sigmoid's gradient.
+
+        The rate falls to zero and momentum is low. Otherwise the labels' balance swings from step
+        to step, and accuracy depends on where the swing happens to end.
+        """
+        steps, rate = self.steps, self.rate
+        runs, logits = problem.runs, logits.requires_grad_()
+        # Adam moves all positions at one speed, but a budget should go to those that matter most.
+        # A large epsilon slows the positions whose gradients are small beside the largest.
+        optimiser = torch.optim.Adam(
+            [logits], betas=(0.5, 0.9), eps=0.3 if problem.budget else 1e-8
+        )
+        cuts = _CUTS if self.race and problem.may_drop else {}
+        for step in range(steps):
+            allowed = _allowance(problem, step, steps)
+            with torch.enable_grad():
+                probs = logits[runs].sigmoid()
+                masks = gate(logits[runs].detach())
+                if allowed is not None:
+                    masks = masks * top_positions(probs.detach(), allowed)
+                losses = problem.loss(masks + (probs - probs.detach()), runs)
+                if step + 1 < steps:
+                    (logits.grad,) = torch.autograd.grad(losses.sum(), logits)
+                    if problem.budget:
+                        logits.grad /= logits.grad.abs().amax((1, 2), keepdim=True) + 1e-20
+            yield Step(runs, probs.detach(), masks, losses.detach(), allowed == problem.budget)
+            optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
+            optimiser.step()
+            runs = survivors(runs, losses.detach(), step, steps, cuts)
 
 
 def _allowance(problem: Problem, step: int, steps: int) -> int | None:

@@ -5,31 +5,20 @@ from dataclasses import dataclass
 
 import torch
 
-from dyvec_tl.search.base import Problem, Step, check_positive
-from dyvec_tl.search.descent import descend
+from dyvec_tl.search.base import Problem, Step
+from dyvec_tl.search.descent import Descent
 
 
 @dataclass(frozen=True)
-class Gradient:
+class Gradient(Descent):
     """A position is on while its logit is positive, and learns as if it were the logit's sigmoid.
 
     The logits begin at ``start`` plus logistic noise. Equal logits would cross zero together, and
     flip half the mask in one step.
-
-    Attributes:
-        race: Keep the two best strategies after a quarter of the steps.
     """
-
-    steps: int = 12
-    rate: float = 0.4
-    start: float = -1.0
-    race: bool = True
-
-    def __post_init__(self) -> None:
-        check_positive(self, "steps", "rate")
 
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
         logits = problem.full(self.start) + problem.uniform(generator).logit(1e-3)
         if problem.budget:  # The logits' order decides the mask, and noise would drown it.
             logits /= 100
-        return descend(problem, logits, lambda x: (x > 0).float(), self.steps, self.rate, self.race)
+        return self._descend(problem, logits, lambda x: (x > 0).float())
