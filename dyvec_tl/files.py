@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ from pathlib import Path
 __all__ = ["StrPath", "atomic_write", "write_csv"]
 
 StrPath = str | os.PathLike[str]
+
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+"""A name that may be on the Hugging Face hub, if it isn't a local path."""
 
 
 def check_writable(path: StrPath) -> Path:

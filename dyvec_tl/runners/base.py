@@ -3,8 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -64,10 +63,3 @@ class Runner(ABC):
         self, injection: Injection | None, finished: Finished, choose: Choose = greedy
     ) -> list[list[int]]:
         """Each prompt's continuation, under an injection of one sample."""
-
-    def _editing(
-        self, injection: Injection | None, prompt: Tensor, depth: Tensor
-    ) -> AbstractContextManager[Any]:
-        if injection is None:
-            return nullcontext()
-        return self.lens.visiting(injection.site, injection.hook(prompt, depth))

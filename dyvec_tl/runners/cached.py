@@ -8,8 +8,9 @@ for each sample. An attention mask keeps prompts, samples and answers out of eac
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from einops import repeat
@@ -137,6 +138,13 @@ class CachedRunner(Runner):
             new, depth = torch.stack([chosen, new[1] + 1, new[2]])[:, going], depth[going] + 1
             if len(going) < len(rows):
                 cache = cache.rows(rows[going])
+
+    def _editing(
+        self, injection: Injection | None, prompt: Tensor, depth: Tensor
+    ) -> AbstractContextManager[Any]:
+        if injection is None:
+            return nullcontext()
+        return self.lens.visiting(injection.site, injection.hook(prompt, depth))
 
     def _run_prefixes(self, rows: list[list[Node]], stem: Stem) -> Cache:
         cache = stem.cache.rows(torch.arange(len(rows)))

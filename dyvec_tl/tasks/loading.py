@@ -1,14 +1,13 @@
 """``load_task``: from whatever a user names to a task."""
 
 import os
-import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dyvec_tl.files import StrPath
+from dyvec_tl.files import HUB_ID, StrPath
 from dyvec_tl.tasks import named
 from dyvec_tl.tasks.examples import Example
 from dyvec_tl.tasks.formats import READERS, read_file
@@ -18,7 +17,6 @@ from dyvec_tl.tasks.task import Task, looks_like_classification, split_rows, war
 
 _DEMO_FOLDER = Path(__file__).parent / "demo"
 DEMO_TASKS = tuple(sorted(f"demo-{path.stem}" for path in _DEMO_FOLDER.glob("*.csv")))
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HELD_OUT = ("test", "validation", "dev")
 
 
@@ -105,7 +103,7 @@ def _tables(
         dropped.update(task["dropped"])
         return [Table(name, task[split], ["input", "output"]) for split in ("train", "test")]
     is_local = path.suffix.lower() in READERS or path.parent.is_dir()
-    if isinstance(source, str) and _HUB_ID.fullmatch(name) and not is_local:
+    if isinstance(source, str) and HUB_ID.fullmatch(name) and not is_local:
         try:
             return _in_memory(name, named.load_from_hub(name, config))
         except OSError as error:

@@ -1,21 +1,19 @@
 """Sharing vectors on the Hugging Face hub."""
 
 import json
-import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import huggingface_hub
 
-from dyvec_tl.files import StrPath
+from dyvec_tl.files import HUB_ID, StrPath
 from dyvec_tl.vector.display import summary
 
 if TYPE_CHECKING:
     from dyvec_tl.vector.core import DyVec
 
 _FILE_NAME = "vector.safetensors"
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def locate(source: StrPath) -> Path:
@@ -24,7 +22,7 @@ def locate(source: StrPath) -> Path:
     if path.is_file():
         return path
     is_local = path.suffix == ".safetensors" or path.parent.is_dir()
-    if is_local or not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+    if is_local or not isinstance(source, str) or not HUB_ID.fullmatch(source):
         raise ValueError(f"There is no vector file at {source}. Make one with `dyvec fit`.")
     try:
         return Path(huggingface_hub.hf_hub_download(source, _FILE_NAME))
@@ -45,7 +43,7 @@ def push(vector: "DyVec", repo: str, private: bool | None, token: str | None) ->
 
 def _card(vector: "DyVec", repo: str) -> str:
     model = vector.fingerprint
-    base = model.name if _HUB_ID.fullmatch(model.name) else None
+    base = model.name if HUB_ID.fullmatch(model.name) else None
     data = huggingface_hub.ModelCardData(library_name="dyvec-tl", tags=["dyvec"], base_model=base)
     # As JSON in an indented block, users' text can't become Markdown or HTML.
     facts = [
