@@ -149,6 +149,14 @@ def test_the_notebook_view_shows_the_map_and_escapes_text(vector):
     assert "<b>" not in html
 
 
+def test_a_very_fine_mask_is_drawn_with_fewer_columns(vector):
+    fine = (torch.arange(960) % 4 == 0).float().expand(3, -1)
+    wide = replace(vector.fingerprint, d_model=960)
+    parts = {"latents": torch.zeros(3, 960), "mask": fine, "probs": fine}
+    html = replace(vector, fingerprint=wide, **parts)._repr_html_()
+    assert html.count("opacity=") == html.count('opacity="0.25"') == 3 * 240
+
+
 def test_a_round_trip_through_a_mock_hub(vector, tmp_path, monkeypatch):
     def upload(repo_id, folder_path, commit_message):
         for path in Path(folder_path).iterdir():

@@ -3,10 +3,13 @@
 from html import escape
 from typing import TYPE_CHECKING
 
+from torch.nn.functional import adaptive_avg_pool1d
+
 if TYPE_CHECKING:
     from dyvec_tl.vector.core import DyVec
 
 _MAP_WIDTH, _ROW_HEIGHT, _MARGIN, _COLOUR = 480, 12, 42, "#0072b2"
+_MAX_COLUMNS = 240  # Finer segments are averaged, or they would add megabytes to a notebook.
 
 
 def summary(vector: "DyVec") -> dict[str, str]:
@@ -34,11 +37,12 @@ def to_html(vector: "DyVec") -> str:
 
 def _map(vector: "DyVec") -> str:
     layers, segments = vector.mask.shape
-    height, width = layers * _ROW_HEIGHT, _MAP_WIDTH / segments
+    shown = adaptive_avg_pool1d(vector.mask, min(segments, _MAX_COLUMNS))
+    height, width = layers * _ROW_HEIGHT, _MAP_WIDTH / shown.shape[1]
     cells = "".join(
         f'<rect x="{segment * width:.1f}" y="{height - (layer + 1) * _ROW_HEIGHT}" '
         f'width="{width:.2f}" height="{_ROW_HEIGHT}" opacity="{value:.2f}"/>'
-        for layer, row in enumerate(vector.mask.tolist())
+        for layer, row in enumerate(shown.tolist())
         for segment, value in enumerate(row)
         if value >= 0.005
     )
