@@ -43,7 +43,7 @@ class Injection:
     """Several ways to edit the same prompts, one for each sample."""
 
     site: Site
-    masks: Float[Tensor, "sample layer segment"]
+    masks: Float[Tensor, "#sample #prompt layer segment"]
     latents: Float[Tensor, "#sample #prompt layer d"]
     alpha: Float[Tensor, " sample"]
     beta: Float[Tensor, " sample"]
@@ -53,7 +53,7 @@ class Injection:
     def of(
         cls,
         site: Site,
-        masks: Float[Tensor, "sample layer segment"],
+        masks: Float[Tensor, "sample *prompt layer segment"],
         latents: Float[Tensor, "*#lead layer d"],
         alpha: Strength,
         beta: Strength,
@@ -62,7 +62,7 @@ class Injection:
         """Check the shapes, and spread shared latents and strengths over the samples."""
         if steer not in ("prompt", "all"):
             raise ValueError(f"steer={steer!r} is unknown; choose 'prompt' or 'all'.")
-        if masks.ndim != 3 or masks.shape[1] != latents.shape[-2]:
+        if masks.ndim not in (3, 4) or masks.shape[-2] != latents.shape[-2]:
             raise ValueError(
                 f"The masks have shape {list(masks.shape)}, but must be "
                 f"[sample, {latents.shape[-2]} layers, segment]."
@@ -74,6 +74,7 @@ class Injection:
             raise ValueError(f"alpha and beta must each be one number, or {n}: one for each mask.")
         spread = latents.float()[(None,) * (4 - latents.ndim)]
         alphas, betas = (strength.expand(n) for strength in strengths)
+        masks = masks[:, None] if masks.ndim == 3 else masks
         return cls(site, masks.to(device, torch.float32), spread, alphas, betas, steer)
 
     def __len__(self) -> int:
@@ -91,14 +92,15 @@ class Injection:
         """
         device = self.masks.device
         steered = (depth.to(device) == 0) | (self.steer == "all")
-        masks = self.masks.unbind(1)
+        masks = self.masks.unbind(2)
         alpha, beta = self.alpha[:, None, None], self.beta[:, None, None]
 
+        def by_slot(x: Float[Tensor, "#sample #prompt n"]) -> Tensor:
+            return x[:, prompt.to(device)].transpose(0, 1) if x.shape[1] > 1 else x
+
         def edit(layer: int, act: Tensor) -> Tensor:
-            latent = self.latents[:, :, layer]
-            if latent.shape[1] > 1:
-                latent = latent[:, prompt.to(device)].transpose(0, 1)
-            mask = masks[layer][:, None] * steered[:, None, :, None]
+            latent = by_slot(self.latents[:, :, layer])
+            mask = by_slot(masks[layer]) * steered[:, None, :, None]
             lanes = rearrange(act, "row (sample slot) d -> row sample slot d", sample=len(self))
             return inject(lanes, latent, mask, alpha, beta).flatten(1, 2)
 
@@ -109,7 +111,7 @@ class Injection:
 def applying(host: Host, injection: Injection, positions: Positions | None) -> Iterator[None]:
     """Edit the end of each row's prompt in every call that the user makes inside the block."""
     calls = Calls(host, positions, steer_new_tokens=injection.steer == "all")
-    mask, latents = injection.masks[0], injection.latents[0, 0]
+    mask, latents = injection.masks[0, 0], injection.latents[0, 0]
 
     def edit(layer: int, act: Tensor) -> Tensor:
         chosen = calls.edited(layer, act).to(act.device)

@@ -16,7 +16,9 @@ from dyvec_tl.runners.cached import CachedRunner
 from dyvec_tl.runners.memory import Batcher
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
 
-Masks = Float[Tensor, "sample layer segment"]
+Masks = Float[Tensor, "sample *shot layer segment"]
+"""A mask for each sample, or for each shot of each sample."""
+
 TokenLoss = Callable[[Float[Tensor, "sample token vocab"]], Float[Tensor, "sample token"]]
 """From the logits at each scored token, shot after shot, to the loss there."""
 
@@ -32,6 +34,12 @@ def scored_tokens(
     answer = options[labels.index(shot.output)]
     distinct = len({option[0] for option in options}) == len(options)
     return answer[:1] if distinct and not whole_answers else answer
+
+
+def cross_entropy(
+    log_probs: Float[Tensor, "sample token vocab"], tokens: Int[Tensor, " token"]
+) -> Float[Tensor, "sample token"]:
+    return -log_probs.gather(-1, tokens.expand(len(log_probs), -1)[..., None])[..., 0]
 
 
 class MaskScorer:
@@ -124,12 +132,17 @@ class MaskScorer:
         """Each shot's loss, summed over its scored tokens.
 
         Args:
+            masks: ``[sample, shot, layer, segment]`` gives each shot its own, at no more cost.
             alpha, beta: One strategy, or one for each mask.
             latents: Other latents for this call, up to ``[sample, shot, layer, d]``.
             loss: Another loss than cross-entropy.
         """
         if self._state != (self._lens.user_hooks(), self._lens.versions()):
             self._build()
+        if masks.ndim == 4 and masks.shape[1] != len(self.shots):
+            raise ValueError(
+                f"Each sample has {masks.shape[1]} masks, but there are {len(self.shots)} shots."
+            )
         chosen = self.latents if latents is None else self._checked(latents, len(masks))
         injection = Injection.of(self.site, masks, chosen, alpha, beta, self.steer)
         score = partial(self._score, injection, loss or self._cross_entropy)
@@ -146,8 +159,7 @@ class MaskScorer:
         return torch.cat([loss(part) for part in parts]) @ self._by_shot
 
     def _cross_entropy(self, logits: Tensor) -> Tensor:
-        targets = self.targets.expand(len(logits), -1)
-        return -logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
+        return cross_entropy(logits.log_softmax(-1), self.targets)
 
     def _build(self) -> None:
         nodes = [node for n, answer in enumerate(self.answers) for node in answer_nodes(n, answer)]

@@ -78,6 +78,26 @@ def test_whole_answers_with_a_latent_and_a_context_for_each_shot(build, architec
         assert_close(got[1, n], wanted, 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")
+@pytest.mark.parametrize("architecture", ["gpt2", "mistral"])
+def test_each_shot_can_have_its_own_mask(build, architecture):
+    model = build(architecture)
+    reference = Reference(tiny.hugging_face(architecture), tiny.tokenizer())
+    latents, masks = dv.extract_latents(model, tiny.WORDS)[0], random_masks(3, 4, 3, 4)
+    contexts = [tiny.REVIEWS] * 4
+    scorer = dv.MaskScorer(
+        model, tiny.WORDS, latents, whole_answers=True, demonstrations=contexts, batch_size=2
+    )
+    got = scorer.log_probs(masks, 0, 2)
+    for n, (x, y) in enumerate(tiny.WORDS):
+        prompt, answer = reference.encode(x, tiny.REVIEWS), reference.answer_tokens(x, y + "\n")
+        for sample, mask in enumerate(masks[:, n]):
+            wanted = reference.log_prob(prompt, answer, ("sar", latents, mask, 0, 2), "prompt")
+            assert_close(got[sample, n], wanted, 1e-3)
+    with pytest.raises(ValueError, match="has 3 masks, but there are 4 shots"):
+        scorer(masks[:, :3])
+
+
 def test_labels_that_share_a_first_token_are_scored_whole(model, reference, latents):
     shots, mask = [("a", "the best"), ("b", "the worst")], random_masks(1, 3, 4)
     scorer = dv.MaskScorer(model, shots, latents[0], labels=["the best", "the worst"])
