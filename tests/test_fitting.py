@@ -34,14 +34,15 @@ def invented(monkeypatch):
 def test_the_same_seed_gives_the_same_vector(model, search):
     first, again, other = (dv.fit(model, tiny.WORDS, search=search, seed=s) for s in (1, 1, 2))
     assert first == again
-    assert isinstance(search, Soft) or not torch.equal(first.probs, other.probs)
+    assert isinstance(search, Soft) or first.history != other.history
     assert isinstance(search, Soft) or set(first.mask.unique().tolist()) <= {0, 1}
-    assert [(c.alpha, c.beta) for c in first.history] == [(a, b) for a in (0, 1) for b in (1, 2, 4)]
+    betas = (1,) if isinstance(search, Gradient | Soft) else (1, 2, 4)
+    assert [(c.alpha, c.beta) for c in first.history] == [(a, b) for a in (0, 1) for b in betas]
 
 
 @pytest.mark.parametrize("search", QUICK[:2])
 def test_the_papers_rules_pick_the_mask_and_the_strategy(model, reference, search):
-    vector = dv.fit(model, tiny.REVIEWS, search=search, labels=tiny.LABELS)
+    vector = dv.fit(model, tiny.REVIEWS, search=search, labels=tiny.LABELS, objective="ce")
     assert torch.equal(vector.mask, round_probs(vector.probs[None])[0])
     ends = [min(c.losses[-1:] if isinstance(search, Paper) else c.losses) for c in vector.history]
     assert reference.loss(tiny.REVIEWS, edit_of(vector)).item() == pytest.approx(
@@ -65,6 +66,50 @@ def test_kl_with_leave_one_out_latents_is_the_references(model, reference, whole
     vector = quick_fit(model, tiny.WORDS, search=fixed, segments=4, objective=objective)
     assert vector.search["score"] == pytest.approx(total / 4, abs=1e-3)
     assert_close(vector.latents, latents.mean(0), 1e-4)
+
+
+@torch.no_grad()
+def test_the_centred_loss_is_the_references(model, reference):
+    shots = [*tiny.REVIEWS, ("one more", tiny.LABELS[0])]  # The classes are uneven.
+    options = {"search": fixed, "segments": 4, "labels": tiny.LABELS, "objective": "centred"}
+    vector = quick_fit(model, shots, **options)
+    logits = torch.stack(
+        [reference.logits(reference.encode(x), edit_of(vector))[-1] for x, _ in shots]
+    )
+    scores = logits[:, [reference.answer_tokens("a", label)[0] for label in tiny.LABELS]]
+    right = torch.tensor([tiny.LABELS.index(y) for _, y in shots])
+    unbiased = torch.nn.functional.cross_entropy(scores - scores.mean(0), right)
+    wanted = reference.loss(shots, edit_of(vector)) + 4 * unbiased
+    assert vector.search["score"] == pytest.approx(wanted.item(), abs=1e-3)
+
+
+def test_kl_with_cross_entropy_is_their_mean(model):
+    def score(loss):
+        objective = dv.Objective(loss, whole_answers=True)
+        vector = quick_fit(model, tiny.WORDS, search=fixed, segments=4, objective=objective)
+        return vector.search["score"]
+
+    assert score("kl+ce") == pytest.approx((score("kl") + score("ce")) / 2, abs=1e-4)
+
+
+def test_both_ways_of_asking_for_losses_take_the_batches_in_turn(model, invented):
+    def apart(problem, generator):
+        for _ in range(2):
+            yield from fixed(problem, generator)
+            batch = problem.next_examples()
+            losses = batch.losses(MASK.expand(1, batch.size, -1, -1), problem.runs)
+            yield Step(problem.runs, MASK[None], MASK[None], losses.mean(1))
+
+    def together(problem, generator):
+        for _ in range(4):
+            yield from fixed(problem, generator)
+
+    one, other = (
+        quick_fit(model, tiny.WORDS, search=s, segments=4, objective=None)
+        for s in (apart, together)
+    )
+    assert one.history[0].losses == pytest.approx(other.history[0].losses, abs=1e-4)
+    assert len({round(loss, 3) for loss in one.history[0].losses}) == 3
 
 
 @torch.no_grad()
@@ -166,8 +211,9 @@ def test_the_plug_ins_in_the_docs_run(model):
         ({"search": "best"}, "reinforce, paper, gradient, soft"),
         ({"search": "paper", "objective": "kl"}, "as printed"),
         ({"search": fixed, "segments": 4, "budget": 1}, "ignored budget"),
+        ({"search": Reinforce(per_example=True), "objective": "centred"}, "under one mask"),
         ({"strategies": [1, 2]}, "pairs"),
-        ({"objective": "mse"}, "'ce' or 'kl'"),
+        ({"objective": "mse"}, "ce, centred, kl"),
         ({"selection": "held-out"}, "sampled_queries"),
         ({"model": "gpt2"}, "load_model"),
     ],

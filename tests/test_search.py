@@ -1,6 +1,6 @@
 """The searches, on losses that need no model."""
 
-from itertools import product
+from itertools import product, repeat
 
 import pytest
 import torch
@@ -8,7 +8,16 @@ from conftest import assert_close, random_masks
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dyvec_tl.search import Gradient, Paper, Problem, Reinforce, Soft, round_probs
+from dyvec_tl.search import (
+    Examples,
+    Gradient,
+    Paper,
+    Problem,
+    Reinforce,
+    Soft,
+    by_name,
+    round_probs,
+)
 from dyvec_tl.search.reinforce import antithetic, estimate_gradient
 
 
@@ -61,6 +70,27 @@ def test_a_planted_mask_is_recovered_in_every_run(search, seed):
     # Rounding the sum of the probabilities up can add one position.
     assert (last.masks.round() >= target).all()
     assert ((last.masks.round() - target).sum((1, 2)) <= isinstance(search, Reinforce)).all()
+
+
+@given(seed=st.integers(0, 999))
+def test_a_mask_for_each_example_learns_more_from_the_same_passes(seed):
+    target = random_masks(2, 8, 12, seed=seed)
+
+    def losses(masks, runs):
+        return (masks - target[runs, None]).abs().sum((2, 3))
+
+    def wrong(per_example):
+        problem = planted(target, batches=repeat(Examples(16, losses)))
+        last = run(Reinforce(steps=20, samples=4, per_example=per_example), problem, seed)[-1]
+        return (last.probs.round() != target).sum()
+
+    assert wrong(per_example=True) < wrong(per_example=False) / 3
+
+
+def test_a_name_gives_the_settings_for_the_kind_of_task():
+    assert by_name("reinforce", classification=True) == Reinforce()
+    shortened = by_name("reinforce", classification=False, steps=2)
+    assert (shortened.steps, shortened.per_example) == (2, True)
 
 
 def test_the_paper_search_is_algorithm_1():

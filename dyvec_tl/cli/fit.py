@@ -19,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--search", choices=("reinforce", "paper", "gradient", "soft"), default="reinforce")
     add("--steps", metavar="N", type=shared.positive, help="default: the search's own")
     add("--strategy", metavar="ALPHA,BETA", type=_strategy, action="append", help="repeatable")
-    add("--objective", choices=("ce", "kl"), help="cross-entropy, or KL to ICL")
+    add("--objective", choices=("ce", "centred", "kl", "kl+ce"), help="what the search minimises")
     add("--selection", choices=("loss", "held-out", "cv"), help="how to pick among the strategies")
     add("--budget", metavar="N", type=shared.positive, help="inject at most this many positions")
     add("--steer", choices=("prompt", "all"), default="prompt", help="all: new tokens too")

@@ -49,12 +49,13 @@ def fit(
         shots: ``(input, output)`` pairs, at least two.
         site: ``"sar"``, attention's output, or ``"aha"``, its concatenated heads.
         segments: A divisor of the site's width, or ``"auto"`` to choose on held-out examples.
-            The default is the number of heads, or 16 times that for the gradient searches.
+            The default is the number of heads, or 64 times that for the gradient searches.
         search: ``"reinforce"``, ``"paper"``, ``"gradient"``, ``"soft"`` or a search object.
         labels: Makes plain pairs a classification task. ``task.sample`` carries its own.
-        strategies: The ``(alpha, beta)`` pairs to try. The default is Table 14's six.
-        objective: ``"ce"``, ``"kl"``, an ``Objective`` or a loss function. The default is
-            cross-entropy for classification, and KL on sampled queries for open answers.
+        strategies: The ``(alpha, beta)`` pairs to try. The default is Table 14's six, or two of
+            them for the gradient searches.
+        objective: An ``Objective``, or a loss for one. The default is ``"centred"`` for
+            classification, and ``"kl+ce"`` on sampled queries for open answers.
         selection: How the strategy and the stopping step are chosen: by training ``"loss"``, on
             ``"held-out"`` sampled queries, or by ``"cv"`` over the shots.
         budget: The most positions that the mask may use.
@@ -73,7 +74,7 @@ def fit(
         raise ValueError(
             "Cross-validation extracts latents for each fold, so it can't be given any."
         )
-    grid = torch.tensor(defaults.strategies(strategies), device=lens.device)
+    grid = torch.tensor(defaults.strategies(strategies, search, shots), device=lens.device)
 
     setup = Setup(lens, lens.encoder(template), site, steer, objective, Shelf(store, lens))
     runs = Runs(search, budget, seed)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 from dyvec_tl.fitting.objectives import Objective
-from dyvec_tl.search import SEARCHES, Paper, Search
+from dyvec_tl.search import SEARCHES, Paper, Search, by_name
 from dyvec_tl.search.descent import Descent
 from dyvec_tl.segments import check_segments, nearest_divisor
 from dyvec_tl.tasks.examples import Shots
@@ -13,18 +13,18 @@ from dyvec_tl.tasks.examples import Shots
 Selection = Literal["loss", "held-out", "cv"]
 
 STRATEGIES = ((0, 1), (0, 2), (0, 4), (1, 1), (1, 2), (1, 4))
-_OPEN_ANSWERS = Objective("kl", leave_one_out=True, whole_answers=True, sampled_queries=40)
-# Whole answers make a mask two or three times as dear, and sampled queries take more steps to see.
-_OPEN_ANSWER_SETTINGS = {"reinforce": {"samples": 16}, "soft": {"steps": 20}}
+# Gradient descent brings any strategy's training loss near zero, so the loss can't rule out the
+# strengths that generalise badly: weak ones for classification, and strong ones for open answers.
+_STRONG, _GENTLE = ((0, 2), (1, 2)), ((0, 1), (1, 1))
+_OPEN_ANSWERS = Objective("kl+ce", leave_one_out=True, whole_answers=True, sampled_queries=40)
 # A backward pass costs the same however many gates there are, while REINFORCE's noise grows.
-_FINE_SEGMENTS_PER_HEAD = 16
-_AUTO_SEGMENTS_PER_HEAD = (1, 4, 16)
+_FINE_SEGMENTS_PER_HEAD = 64
+_AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
 
 
 def search(given: str | Search, budget: int | None, shots: Shots) -> Search:
-    if given in [*SEARCHES]:
-        settings = {} if shots.labels else _OPEN_ANSWER_SETTINGS.get(str(given), {})
-        given = SEARCHES[str(given)](**settings)
+    if isinstance(given, str):
+        given = by_name(given, classification=bool(shots.labels))
     if not callable(given) or isinstance(given, type):
         raise ValueError(
             f"search={given!r} is unknown; choose one of {', '.join(SEARCHES)}, or pass a search "
@@ -39,12 +39,17 @@ def search(given: str | Search, budget: int | None, shots: Shots) -> Search:
 
 def objective(given: Any, search: Search, shots: Shots) -> Objective:
     if given is None:
-        return Objective() if shots.labels or isinstance(search, Paper) else _OPEN_ANSWERS
+        given = "ce" if isinstance(search, Paper) else "centred" if shots.labels else _OPEN_ANSWERS
     if not isinstance(given, Objective):
-        given = Objective(given, leave_one_out=given == "kl")
+        given = Objective(given, leave_one_out=given in ("kl", "kl+ce"))
     if isinstance(search, Paper) and given != Objective():
         raise ValueError(
             "The 'paper' search stays as printed, on cross-entropy. Use another search."
+        )
+    if given.loss == "centred" and getattr(search, "per_example", False):
+        raise ValueError(
+            "The 'centred' objective compares the shots under one mask, so it can't be used with "
+            "per_example=True. Pass objective='ce'."
         )
     return given
 
@@ -70,11 +75,14 @@ def selection(given: Selection | None, objective: Objective, choosing_segments: 
     return given
 
 
-def strategies(given: Sequence[tuple[float, float]] | None) -> list[tuple[float, float]]:
+def strategies(
+    given: Sequence[tuple[float, float]] | None, search: Search, shots: Shots
+) -> list[tuple[float, float]]:
+    if given is None:
+        narrowed = _STRONG if shots.labels else _GENTLE
+        given = narrowed if isinstance(search, Descent) else STRATEGIES
     try:
-        pairs = [
-            (float(alpha), float(beta)) for alpha, beta in (STRATEGIES if given is None else given)
-        ]
+        pairs = [(float(alpha), float(beta)) for alpha, beta in given]
     except (TypeError, ValueError):
         pairs = []
     if not pairs or not all(math.isfinite(alpha + beta) for alpha, beta in pairs):

@@ -1,19 +1,21 @@
 """Running a search, and choosing the strategy, the step and the segments to end on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.fitting.training import Batch, Setup, TrainingSet
+from dyvec_tl.fitting.training import Setup, Strategies, TrainingSet
 from dyvec_tl.progress import track
-from dyvec_tl.scoring import MaskScorer
+from dyvec_tl.scoring import Masks, MaskScorer
 from dyvec_tl.search import Curve, Problem, Search, Step
 from dyvec_tl.tasks.examples import Shots
+
+Score = Callable[[Masks, Strategies], Float[Tensor, " sample"]]
 
 _FOLDS = 4
 _CHECKPOINTS = 4
@@ -59,7 +61,7 @@ class Trace:
             return best(self._scored(training.batches, self._candidates()[-1:]))
         return best([c for n in self._candidates() for c in self._choices(n, self.steps[n].losses)])
 
-    def checkpoints(self, held_out: Batch) -> list[Choice]:
+    def checkpoints(self, held_out: Score) -> list[Choice]:
         """A few evenly spaced steps, ending with the last, scored on examples of their own."""
         candidates = self._candidates()
         stride = -(-len(candidates) // _CHECKPOINTS)
@@ -71,7 +73,7 @@ class Trace:
         return found
 
     @torch.no_grad()
-    def _scored(self, batches: Sequence[Batch], numbers: list[int]) -> list[Choice]:
+    def _scored(self, batches: Sequence[Score], numbers: list[int]) -> list[Choice]:
         steps = [self.steps[n] for n in numbers]
         masks, runs = torch.cat([s.masks for s in steps]), torch.cat([s.runs for s in steps])
         scores = torch.stack([batch(masks, self.strategies[runs]) for batch in batches]).mean(0)
@@ -99,14 +101,15 @@ class Runs:
         may_drop: bool = True,
         stop: int | None = None,
     ) -> Trace:
-        loss, shape = training.in_turn(), (len(training.latents), segments)
+        turns = cycle(training.batches)
         problem = Problem(
-            lambda masks, runs: loss(masks, strategies[runs]),
-            shape,
+            lambda masks, runs: next(turns)(masks, strategies[runs]),
+            (len(training.latents), segments),
             len(strategies),
             strategies.device,
             self.budget,
             may_drop,
+            (batch.for_runs(strategies) for batch in turns),
         )
         steps = islice(self.search(problem, torch.Generator().manual_seed(self.seed)), stop)
         total = stop or getattr(self.search, "steps", None)

@@ -4,27 +4,47 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.extraction import leave_one_out, read
-from dyvec_tl.fitting.objectives import Objective, Targets, kl_to_icl
+from dyvec_tl.fitting.objectives import IMITATIONS, Objective, Targets, centred_ce
 from dyvec_tl.fitting.queries import sample_examples
 from dyvec_tl.injection import Steer
 from dyvec_tl.models import Lens, Site
 from dyvec_tl.prompts import Encoder, rotations
 from dyvec_tl.runners import Runners, answer_nodes
-from dyvec_tl.scoring import Masks, MaskScorer, scored_tokens
+from dyvec_tl.scoring import Masks, MaskScorer, TokenLoss, scored_tokens
+from dyvec_tl.search import Examples
 from dyvec_tl.store import Shelf
 from dyvec_tl.tasks.examples import Example, Shots, as_examples
 
-Batch = Callable[[Masks, Float[Tensor, "sample 2"]], Float[Tensor, " sample"]]
-"""From masks and their (alpha, beta) to the mean loss on a few examples."""
+Strategies = Float[Tensor, "sample 2"]
+"""An (alpha, beta) for each mask."""
 
 _BATCH_SIZE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A few examples, and the loss on them: cross-entropy, unless there is another."""
+
+    scorer: MaskScorer
+    loss: TokenLoss | None = None
+
+    def __call__(self, masks: Masks, strategies: Strategies) -> Float[Tensor, " sample"]:
+        return self.losses(masks, strategies).mean(-1)
+
+    def losses(self, masks: Masks, strategies: Strategies) -> Float[Tensor, "sample example"]:
+        return self.scorer.losses(masks, *strategies.T, loss=self.loss)
+
+    def for_runs(self, strategies: Strategies) -> Examples:
+        """The batch as a search sees it, which knows a strategy only by its number."""
+        return Examples(
+            len(self.scorer.shots), lambda masks, runs: self.losses(masks, strategies[runs])
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +54,6 @@ class TrainingSet:
     latents: Float[Tensor, "layer d"]
     batches: list[Batch]
     held_out: Batch | None
-
-    def in_turn(self) -> Batch:
-        """A loss that moves on to the next batch at every call."""
-        turns = cycle(self.batches)
-        return lambda masks, strategies: next(turns)(masks, strategies)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +73,7 @@ class Setup:
         """Extract the shots' latents, unless they are ``given``, and prepare their batches."""
         objective, encoder = self.objective, self.encoder
         latents, logits = given, []
-        if given is None or objective.loss != "ce":
+        if given is None or objective.needs_icl:
             answers = [
                 scored_tokens(encoder, s, shots.labels, objective.whole_answers) for s in shots
             ]
@@ -66,7 +81,7 @@ class Setup:
                 encoder.prompt(query.input, shown, room=len(answer) - 1)
                 for (shown, query), answer in zip(rotations(shots), answers, strict=True)
             ]
-            wanted = None if objective.loss == "ce" else answers
+            wanted = answers if objective.needs_icl else None
             reading = read(self.lens, prompts, self.site, self.shelf, wanted)
             latents, logits = reading.latents if given is None else given, reading.logits
         assert latents is not None
@@ -125,18 +140,11 @@ class Setup:
         return [self._batch(scorer, partial(icl_logits, n)) for n, scorer in enumerate(scorers)]
 
     def _batch(self, scorer: MaskScorer, icl_logits: Callable[[], Tensor]) -> Batch:
-        chosen = self.objective.loss
-        if chosen == "ce":
-            return lambda masks, strategies: scorer(masks, *strategies.T)
-        icl = icl_logits().to(scorer.targets.device, torch.float32).log_softmax(-1)
-        targets, loss = (
-            Targets(scorer.targets, icl),
-            kl_to_icl if isinstance(chosen, str) else chosen,
-        )
-
-        def token_loss(logits: Tensor) -> Tensor:
-            return loss(logits.log_softmax(-1), targets)
-
-        return lambda masks, strategies: scorer.losses(masks, *strategies.T, loss=token_loss).mean(
-            -1
-        )
+        loss, tokens = self.objective.loss, scorer.targets
+        if loss == "ce":
+            return Batch(scorer)
+        if loss == "centred":
+            return Batch(scorer, lambda logits: centred_ce(logits.log_softmax(-1), tokens))
+        targets = Targets(tokens, icl_logits().to(tokens.device, torch.float32).log_softmax(-1))
+        function = IMITATIONS[loss] if isinstance(loss, str) else loss
+        return Batch(scorer, lambda logits: function(logits.log_softmax(-1), targets))

@@ -1,8 +1,9 @@
 """Searches for the mask, and the protocol for writing another."""
 
 from collections.abc import Callable
+from typing import Any
 
-from dyvec_tl.search.base import Curve, Problem, Search, Step, round_probs
+from dyvec_tl.search.base import Curve, Examples, Problem, Search, Step, round_probs
 from dyvec_tl.search.gradient import Gradient
 from dyvec_tl.search.paper import Paper
 from dyvec_tl.search.reinforce import Reinforce
@@ -11,6 +12,7 @@ from dyvec_tl.search.soft import Soft
 __all__ = [
     "SEARCHES",
     "Curve",
+    "Examples",
     "Gradient",
     "Paper",
     "Problem",
@@ -18,6 +20,7 @@ __all__ = [
     "Search",
     "Soft",
     "Step",
+    "by_name",
     "round_probs",
 ]
 
@@ -27,3 +30,18 @@ SEARCHES: dict[str, Callable[..., Search]] = {
     "gradient": Gradient,
     "soft": Soft,
 }
+
+_CLASSIFICATION: dict[str, dict[str, Any]] = {"gradient": {"start": 0.0}, "soft": {"start": 0.0}}
+_OPEN_ANSWERS: dict[str, dict[str, Any]] = {
+    "reinforce": {"steps": 60, "samples": 8, "rate": 0.6, "per_example": True, "decay": True},
+    "gradient": {"steps": 20},
+    "soft": {"steps": 20},
+}
+
+
+def by_name(name: str, *, classification: bool, **changes: Any) -> Search:
+    """The search that ``fit`` means by ``name`` on that kind of task, with any ``changes``."""
+    if name not in SEARCHES:
+        raise ValueError(f"search={name!r} is unknown; choose one of {', '.join(SEARCHES)}.")
+    settings = (_CLASSIFICATION if classification else _OPEN_ANSWERS).get(name, {})
+    return SEARCHES[name](**settings | changes)

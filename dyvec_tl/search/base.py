@@ -11,6 +11,16 @@ from torch import Tensor
 Masks = Float[Tensor, "sample layer segment"]
 
 
+class Examples(NamedTuple):
+    """A batch of ``size`` examples, on which ``losses(masks, runs)`` gives each its own mask."""
+
+    size: int
+    losses: Callable[
+        [Float[Tensor, "sample example layer segment"], Int[Tensor, " sample"]],
+        Float[Tensor, "sample example"],
+    ]
+
+
 @dataclass(frozen=True)
 class Problem:
     """Independent searches to run side by side: one *run* for each (alpha, beta) strategy.
@@ -21,6 +31,7 @@ class Problem:
         shape: The number of layers and of segments.
         budget: The most positions that a final mask may use.
         may_drop: Whether runs that fall behind may be abandoned.
+        batches: The batches that ``loss`` is the mean over, if it has any; see ``next_examples``.
     """
 
     loss: Callable[[Masks, Int[Tensor, " sample"]], Float[Tensor, " sample"]]
@@ -29,6 +40,13 @@ class Problem:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     budget: int | None = None
     may_drop: bool = False
+    batches: Iterator[Examples] | None = None
+
+    def next_examples(self, apart: bool = True) -> Examples:
+        """The batch that ``loss`` would use next. Unless ``apart``, it counts as one example."""
+        if apart and self.batches is not None:
+            return next(self.batches)
+        return Examples(1, lambda masks, runs: self.loss(masks[:, 0], runs)[:, None])
 
     @property
     def runs(self) -> Int[Tensor, " run"]:

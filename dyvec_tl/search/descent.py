@@ -16,7 +16,7 @@ class Descent:
     """The settings and the loop of a search that follows the loss's gradient.
 
     Attributes:
-        race: Keep the two best strategies after a quarter of the steps.
+        race: Of more than two strategies, keep the best two after a quarter of the steps.
     """
 
     steps: int = 12

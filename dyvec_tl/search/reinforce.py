@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from einops import rearrange, repeat
 from jaxtyping import Float
 from torch import Tensor
 
@@ -20,12 +21,18 @@ class Reinforce:
         samples: Masks a step for each strategy, in antithetic pairs.
         race: Keep the three best strategies after 3% of the steps, and the best one after an
             eighth. Otherwise every strategy gets every step.
+        per_example: Draw the masks anew for each example, so that a pass of the same size tries
+            as many times more masks as there are examples. It needs a loss in which the examples
+            don't interact.
+        decay: Lower the rate to zero over the steps.
     """
 
     steps: int = 28
     samples: int = 32
     rate: float = 0.5
     race: bool = True
+    per_example: bool = False
+    decay: bool = False
 
     def __post_init__(self) -> None:
         check_positive(self, "steps", "samples", "rate")
@@ -41,17 +48,24 @@ class Reinforce:
             if problem.budget is not None:
                 logits -= _excess(logits, problem.budget)
             probs = logits[runs].sigmoid()
-            drawn = antithetic(probs, problem.uniform(generator, len(runs), self.samples // 2))
+            mask = round_probs(probs, problem.budget)
+            batch = problem.next_examples(self.per_example)
+            noise = problem.uniform(generator, len(runs), self.samples // 2 * batch.size)
+            drawn = antithetic(probs, noise)
             # The mask that the search would end on now is scored along with the samples.
-            masks = torch.cat([round_probs(probs, problem.budget)[:, None], drawn], dim=1)
-            losses = problem.loss(masks.flatten(0, 1), runs.repeat_interleave(self.samples + 1))
-            current, sampled = losses.view(len(runs), -1).split([1, self.samples], dim=1)
-            yield Step(runs, probs, masks[:, 0], current[:, 0])
-            spread = sampled.std(1)[:, None, None] + 1e-8
+            masks = torch.cat([repeat(mask, "run l s -> run n l s", n=batch.size), drawn], dim=1)
+            losses = batch.losses(
+                rearrange(masks, "run (sample n) l s -> (run sample) n l s", n=batch.size),
+                runs.repeat_interleave(self.samples + 1),
+            ).view(len(runs), -1, batch.size)
+            current, sampled = losses[:, 0], losses[:, 1:]
+            yield Step(runs, probs, mask, current.mean(1))
+            spread = sampled.var(1).mean(1).sqrt()[:, None, None] + 1e-8
             logits.grad = torch.zeros_like(logits)
-            logits.grad[runs] = estimate_gradient(probs, drawn, sampled) / spread
+            logits.grad[runs] = estimate_gradient(probs, drawn, sampled.flatten(1)) / spread
+            optimiser.param_groups[0]["lr"] = self.rate * (1 - self.decay * step / self.steps)
             optimiser.step()
-            runs = survivors(runs, sampled.mean(1), step, self.steps, cuts)
+            runs = survivors(runs, sampled.mean((1, 2)), step, self.steps, cuts)
 
 
 def antithetic(

@@ -111,7 +111,8 @@ def _fit(job: Job, arm: Arm, model: Any, shots: dv.Shots) -> dv.DyVec:
     own = arm.model_dump(include=set(FitSettings.model_fields), exclude_none=True)
     options = job.study.fit.model_dump(exclude_none=True) | own
     if steps := options.pop("steps", None):
-        options["search"] = dv.search.SEARCHES[options.get("search", "reinforce")](steps=steps)
+        name = options.get("search", "reinforce")
+        options["search"] = dv.search.by_name(name, classification=bool(shots.labels), steps=steps)
     site, seed, cfg = options.get("site", "sar"), job.cell.seed, model.cfg
     if heads := HEAD_MULTIPLE.fullmatch(str(options.get("segments"))):
         wanted = cfg.n_heads * int(heads[1] or 1) / int(heads[2] or 1)

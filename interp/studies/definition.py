@@ -28,7 +28,7 @@ class FitSettings(_Settings):
     search: Literal["reinforce", "paper", "gradient", "soft"] | None = None
     steps: PositiveInt | None = None
     strategies: list[tuple[float, float]] | None = None
-    objective: Literal["ce", "kl"] | None = None
+    objective: Literal["ce", "centred", "kl", "kl+ce"] | None = None
     selection: Literal["loss", "held-out", "cv"] | None = None
     budget: PositiveInt | None = None
     steer: Literal["prompt", "all"] | None = None
