@@ -18,6 +18,11 @@ def saved(model_folder, tmp_path_factory):
     return path
 
 
+def test_steps_leaves_the_other_defaults_for_the_kind_of_task(saved):
+    search = dv.load_vector(saved).search
+    assert (search["steps"], search["start"]) == (2, 0)
+
+
 @pytest.fixture
 def output(capsys):
     def run(*arguments):

@@ -35,9 +35,10 @@ def execute(options: Namespace) -> None:
     shots = shared.task_from(options).sample(options.shots, options.seed)
 
     from dyvec_tl.fitting import fit
-    from dyvec_tl.search import SEARCHES
+    from dyvec_tl.search import by_name
     from dyvec_tl.vector.display import summary
 
+    changes = {"steps": options.steps} if options.steps else {}
     model = shared.model_from(options)
     with show_progress():
         vector = fit(
@@ -45,9 +46,7 @@ def execute(options: Namespace) -> None:
             shots,
             site=options.site,
             segments=options.segments,
-            search=SEARCHES[options.search](steps=options.steps)
-            if options.steps
-            else options.search,
+            search=by_name(options.search, classification=bool(shots.labels), **changes),
             strategies=options.strategy,
             objective=options.objective,
             selection=options.selection,

@@ -32,8 +32,8 @@ class Objective:
     Attributes:
         loss: ``"ce"`` for cross-entropy on the answers, ``"centred"`` for that and a term that
             ignores label bias, ``"kl"`` for the divergence from ICL's own distribution (after
-            LIVE), ``"kl+ce"`` for the mean of those two, or a function of the log-probabilities
-            and ``Targets``.
+            LIVE), ``"kl+ce"`` for the mean of ``"kl"`` and ``"ce"``, or a function of the
+            log-probabilities and ``Targets``.
         leave_one_out: Score each shot with the mean of the rotations in which it isn't the query.
         whole_answers: Score every token of an answer, not only its first.
         sampled_queries: Also train on up to this many queries that the model itself writes and
