@@ -1,0 +1,16 @@
+"""From examples to text and token ids: the template, its encoder, and the orders of shots."""
+
+from dyvec_tl.prompts.encoder import Encoder
+from dyvec_tl.prompts.orders import Prompt, rotations, shuffle_outputs
+from dyvec_tl.prompts.template import Template
+from dyvec_tl.prompts.tokens import Tokens, shared_start
+
+__all__ = [
+    "Encoder",
+    "Prompt",
+    "Template",
+    "Tokens",
+    "rotations",
+    "shared_start",
+    "shuffle_outputs",
+]

@@ -1,0 +1,88 @@
+"""A tokenizer that keeps users' text as text, and sequences of its tokens."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain, pairwise, takewhile
+from typing import Any
+
+Tokens = tuple[int, ...]
+
+HIDDEN = "\U0010fffd"
+"""A private-use character, which breaks up a special token's spelling."""
+
+_SPACE_MARKS = (" ", "Ġ", "▁")  # How plain, byte-level and SentencePiece vocabularies spell it.
+
+
+class Vocabulary:
+    """What an encoder needs of a Hugging Face tokenizer. Many texts go to it in one call."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        self.added = {i: token.content for i, token in added.items()}
+        self.special = {token.content: i for i, token in added.items() if token.special}
+        longest_first = sorted(self.special, key=len, reverse=True)
+        self._spelling = f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})"
+
+    def plain(self, texts: Sequence[str]) -> list[Tokens]:
+        """Each text's tokens, in which a special token's spelling is text."""
+        return self._tokenize(texts, special=False)
+
+    def marked_up(self, texts: Sequence[str]) -> list[Tokens]:
+        """Each text's tokens, in which special tokens count unless ``hide`` broke them up."""
+        whole = [text for text in texts if HIDDEN not in text]
+        found = dict(zip(whole, self._tokenize(whole, special=True), strict=True))
+        cut = {text: self.split(text) for text in texts if HIDDEN in text}
+        pieces = list({piece for parts in cut.values() for piece in parts})
+        restored = self.plain([piece.replace(HIDDEN, "") for piece in pieces])
+        known = dict(zip(pieces, restored, strict=True))
+        known |= {piece: (self.special[piece],) for piece in pieces if piece in self.special}
+        for text, parts in cut.items():
+            found[text] = tuple(chain.from_iterable(known[piece] for piece in parts))
+        return [found[text] for text in texts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    def hide(self, text: str) -> str:
+        """A user's text, made safe to put among markup."""
+        return re.sub(self._spelling, lambda found: HIDDEN.join(found[0]), text)
+
+    def split(self, text: str) -> list[str]:
+        """The special tokens' spellings, and the text around them, in order."""
+        return re.split(self._spelling, text)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than it is spelled with."""
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    @cached_property
+    def joins_spaces(self) -> bool:
+        """Whether a space can be one token with what follows it."""
+        spellings = map(self.tokenizer.convert_ids_to_tokens, range(len(self.tokenizer)))
+        return any(token and token[1:] and token.startswith(_SPACE_MARKS) for token in spellings)
+
+    def _tokenize(self, texts: Sequence[str], special: bool) -> list[Tokens]:
+        if not texts:
+            return []
+        encoded = self.tokenizer(
+            list(texts), add_special_tokens=False, split_special_tokens=not special, verbose=False
+        )
+        return list(map(tuple, encoded["input_ids"]))
+
+
+def shared_start(sequences: Sequence[Tokens]) -> Tokens:
+    """The tokens that all the sequences begin with."""
+    pairs = zip(min(sequences), max(sequences), strict=False)
+    return tuple(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def nested_pairs(sequences: Sequence[Tokens]) -> list[tuple[int, int]]:
+    """Places of a sequence and of one that begins with it. Empty only if there is no such pair.
+
+    In sorted order, a sequence that begins any other begins the next one.
+    """
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    return [(a, b) for a, b in pairwise(order) if sequences[b][: len(sequences[a])] == sequences[a]]
