@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-__all__ = ["StrPath", "atomic_write", "write_csv"]
+__all__ = ["StrPath", "atomic_write", "check_distinct", "write_csv"]
 
 StrPath = str | os.PathLike[str]
 
@@ -26,6 +26,24 @@ def check_writable(path: StrPath) -> Path:
     if not os.access(target.parent, os.W_OK):
         raise ValueError(f"Can't write {target}: the folder {target.parent} is read-only.")
     return target
+
+
+def check_distinct(output: StrPath, *inputs: StrPath | None) -> None:
+    """Refuse an output path that is one of the inputs, under any name or link.
+
+    Inputs that are ``None`` or don't exist are skipped.
+    """
+    # Resolved as ``atomic_write`` resolves it, so that "missing/../input" is caught too.
+    target = os.path.realpath(os.path.expanduser(output))
+    if not os.path.exists(target):
+        return
+    for given in inputs:
+        if given is None or not os.path.exists(path := os.path.expanduser(given)):
+            continue
+        if os.path.samefile(target, path):
+            raise ValueError(
+                f"Can't write {output}: that would overwrite the input {given}. Name another file."
+            )
 
 
 @contextmanager
