@@ -1,15 +1,14 @@
-"""The paper's twelve tasks: where each comes from, and fetching it once."""
+"""The named tasks: where each comes from, and fetching it once."""
 
-import http.client
 import json
 import random
 import textwrap
-import urllib.request
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import urljoin
 
 import platformdirs
 
@@ -93,22 +92,46 @@ WORD_TASKS = (
 )
 PAPER_TASKS = (*CLASSIFICATION_TASKS, *WORD_TASKS)
 
+FURTHER_TASKS = {
+    "capitalize_last_letter": "abstractive",
+    "country-currency": "abstractive",
+    "english-german": "abstractive",
+    "lowercase_first_letter": "abstractive",
+    "next_item": "abstractive",
+    "park-country": "abstractive",
+    "person-instrument": "abstractive",
+    "product-company": "abstractive",
+    "synonym": "abstractive",
+    "choose_first_of_3": "extractive",
+    "choose_last_of_3": "extractive",
+    "fruit_v_animal_3": "extractive",
+    "verb_v_adjective_3": "extractive",
+}
+"""More of Todd et al.'s tasks, each with its folder in their repository."""
+
+NAMED_TASKS = (*PAPER_TASKS, *FURTHER_TASKS)
+
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("dyvec") / "tasks"
 
 
+def cached_file(name: str) -> Path:
+    return cache_folder() / f"{name}.json"
+
+
 def fetch(name: str) -> dict[str, Any]:
     """A named task's ``train`` and ``test`` pairs and its ``dropped`` counts, downloaded once."""
-    path = cache_folder() / f"{name}.json"
+    path = cached_file(name)
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
         pass
     dropped: Counter[str] = Counter()
     try:
-        train, test = _words(name, dropped) if name in WORD_TASKS else _classes(name, dropped)
-    except (OSError, http.client.HTTPException) as error:
+        download = _classes if name in CLASSIFICATION_TASKS else _words
+        train, test = download(name, dropped)
+    except OSError as error:
         raise ValueError(
             f"Can't download the task {name!r} ({error}). Without a network, point --data-dir or "
             f"DYVEC_DATA at a folder that holds {name}/train.jsonl and {name}/test.jsonl."
@@ -146,16 +169,31 @@ def hub_answers() -> bool:
 
 
 def _words(name: str, dropped: Counter[str]) -> tuple[list[Example], list[Example]]:
+    import pooch
+
+    url = f"{WORD_TASKS_URL}/{name}.json"
+    if FURTHER_TASKS.get(name) == "extractive":
+        url = urljoin(WORD_TASKS_URL, f"extractive/{name}.json")
     with TemporaryDirectory() as folder:
         path = Path(folder, f"{name}.json")
-        url = f"{WORD_TASKS_URL}/{name}.json"
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-            path.write_bytes(response.read())
+        # No hash of these files is known, so only the commit in the address pins them.
+        pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)(url, str(path), None)
         try:
-            rows, _ = read_examples(read_json(path, ReadOptions())[0], ReadOptions(), dropped)
+            options = ReadOptions(["input"], "output")
+            rows, _ = read_examples(read_json(path, options)[0], options, dropped)
         except ValueError as error:
             raise OSError(f"{url} didn't answer with the task's rows") from error
+    if name in FURTHER_TASKS:
+        rows = _first_of_each_input(rows, dropped)
     return split_rows(rows, seed=0)
+
+
+def _first_of_each_input(rows: list[Example], dropped: Counter[str]) -> list[Example]:
+    first: dict[str, Example] = {}
+    for row in rows:
+        first.setdefault(row.input, row)
+    dropped["repeated"] += len(rows) - len(first)
+    return list(first.values())
 
 
 def _classes(name: str, dropped: Counter[str]) -> tuple[list[Example], list[Example]]:
