@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import warnings
 
 import datasets
 import openpyxl
@@ -9,7 +10,9 @@ import pandas as pd
 import pytest
 
 import dyvec_tl as dv
+from dyvec_tl.files import check_distinct
 from dyvec_tl.tasks.formats import text as text_format
+from dyvec_tl.tasks.loading import source_files
 
 ROWS = [("007", "1.50"), ("true", "NA"), ("None", "2024-01-02"), ("café, au lait", 'a "b"')]
 CSV = 'input,output\n007,1.50\ntrue,NA\nNone,2024-01-02\n"café, au lait","a ""b"""\n'
@@ -69,6 +72,7 @@ SAME_ROWS = {
     "wrapped.json": json.dumps({"name": "x", "examples": RECORDS}),
     "pairs.json": json.dumps(ROWS),
     "columns.json": FRAME.to_json(),
+    "flagged.json": FRAME.assign(train=True).to_json(),
     "split.json": FRAME.to_json(orient="split"),
     "frame.parquet": FRAME.set_axis([5, 7, 8, 1]).to_parquet(),
 }
@@ -229,3 +233,197 @@ def test_likely_slips_get_a_warning(saved):
         dv.load_task(saved("a.csv", f"text,label\n{lines}last,Good."))
     with pytest.warns(UserWarning, match="--no-header"):
         dv.load_task(saved("a.csv", lines), input_column=1, output_column=2)
+
+
+def table(labels, prefix="row", header="text,label"):
+    return header + "\n" + "".join(f"{prefix} {n},{label}\n" for n, label in enumerate(labels))
+
+
+def pairs(labels, prefix="row"):
+    return [(f"{prefix} {n}", label) for n, label in enumerate(labels)]
+
+
+def quietly(source, **options):
+    with warnings.catch_warnings(action="error"):
+        return dv.load_task(source, **options)
+
+
+def test_an_object_that_maps_inputs_to_outputs(saved):
+    words = {"sun": "soleil", "moon": "lune", "no": "non"}
+    assert rows_of(saved("a.json", json.dumps(words))) == sorted(words.items())
+    split = saved("a.json", json.dumps({"train": words, "dev": {"star": "étoile"}}))
+    assert quietly(split).test == [("star", "étoile")]
+    words |= {"text": "texte", "target": "cible"}
+    with pytest.raises(ValueError, match="could be one row"):
+        dv.load_task(saved("a.json", json.dumps(words)))
+    with pytest.warns(UserWarning, match="could be one row"):
+        dv.load_task(saved("a.jsonl", json.dumps(words)))
+    with pytest.warns(UserWarning, match="5 keys for columns"):
+        dv.load_task(saved("a.json", json.dumps({key: [word] for key, word in words.items()})))
+    words |= dict(pairs("abcdefghijklmnopqrst"))
+    assert rows_of(saved("a.json", json.dumps(words))) == sorted(words.items())
+
+
+def test_a_header_above_json_pairs(saved):
+    assert rows_of(saved("a.json", json.dumps([("sentence", "label"), *ROWS]))) == sorted(ROWS)
+    path = saved("a.json", json.dumps([("text", "texte"), *ROWS]))
+    with pytest.warns(UserWarning, match="--no-header"):
+        dv.load_task(path)
+    assert ("text", "texte") in rows_of(path, header=False)
+
+
+def test_json_nesting_has_a_limit(saved):
+    def nested(depth):
+        deep = "[" * (depth - 1) + "]" * (depth - 1)
+        return saved("a.jsonl", f'{{"input": "a", "output": "b", "x": {deep}}}\n' * 2)
+
+    assert rows_of(nested(100)) == [("a", "b")]
+    for depth in (101, 10**5):
+        with pytest.raises(ValueError, match="limit of 100 levels"):
+            dv.load_task(nested(depth))
+
+
+@pytest.fixture(params=["folder", "json", "workbook", "frames"])
+def in_parts(request, saved, workbook):
+    """Puts lists of labels into one source, as its files, lists, sheets or splits."""
+
+    def put(**parts):
+        rows = {name: pairs(labels, name) for name, labels in parts.items()}
+        frames = {name: pd.DataFrame(r, columns=["text", "label"]) for name, r in rows.items()}
+        if request.param == "folder":
+            paths = [saved(f"{n}.csv", f.to_csv(index=False)) for n, f in frames.items()]
+            return paths[0].parent
+        if request.param == "json":
+            return saved("a.json", json.dumps(rows))
+        if request.param == "workbook":
+            return workbook(**{name: [("text", "label"), *r] for name, r in rows.items()})
+        return frames
+
+    return put
+
+
+@pytest.mark.parametrize("name", ["val", "Valid", "dev", "eval", "test_set", "held-out"])
+def test_other_names_for_held_out_rows(in_parts, name):
+    assert quietly(in_parts(train="abab", **{name: "ba"})).test == pairs("ba", name)
+
+
+@pytest.mark.parametrize("name", ["val", "test_hard", "extra"])
+def test_an_unread_part_is_named(in_parts, name):
+    with pytest.warns(UserWarning, match=f"didn't read .*{name}"):
+        task = dv.load_task(in_parts(train="abab", test="ba", **{name: "ab"}))
+    assert task.test == pairs("ba", "test")
+
+
+@pytest.mark.parametrize("hidden", [-1, "-1.0", "?", None, "withheld"])
+def test_hidden_labels_give_way_in_any_format(in_parts, hidden):
+    with pytest.warns(UserWarning, match="missing or hidden"):
+        task = dv.load_task(in_parts(train="abab", test=[hidden] * 2, dev="ba"))
+    assert (task.test, task.labels) == (pairs("ba", "dev"), ("a", "b"))
+
+
+def test_what_else_a_folder_holds(saved):
+    folder = saved("train.csv", table("abab")).parent
+    for name in ("README.txt", "._test.csv", "fit.py"):
+        saved(name, "x")
+    quietly(folder)
+    saved("test.csv.gz", "x")
+    with pytest.warns(UserWarning, match=r"didn't read \['test.csv.gz'\]"):
+        dv.load_task(folder)
+
+
+@pytest.mark.parametrize("labels", ["ab" * 5, "abcdefghij"])
+@pytest.mark.parametrize("test", ["text\nx\ny\n", "id,text\n1,x\n", "Passenger,text\n1,x\n2,y\n"])
+def test_a_test_file_without_outputs_is_set_aside(saved, labels, test):
+    saved("train.csv", table(labels))
+    with pytest.warns(UserWarning, match="missing or hidden"):
+        assert rows_of(saved("test.csv", test).parent) == pairs(labels)
+
+
+def test_a_test_file_is_read_by_the_training_files_columns(saved):
+    saved("train.csv", table("abab", header="text,gold"))
+    assert quietly(saved("test.csv", "label,gold,text\nb,a,x\n").parent).test == [("x", "a")]
+    folder = saved("test.csv", "gold,text\na,x\n").parent
+    assert quietly(folder, input_column=1, output_column=2).test == [("x", "a")]
+    with pytest.raises(ValueError, match="has 3 cells"):
+        dv.load_task(saved("test.csv", "text,truth\nx,a\ny,z,b\n").parent)
+    with pytest.warns(UserWarning, match="same names"):
+        assert dv.load_task(saved("test.csv", "text,truth\nx,a\n").parent).test == [("x", "a")]
+
+
+def test_test_labels_are_checked_against_the_training_labels(in_parts):
+    with pytest.raises(ValueError, match="none of the training rows'"):
+        dv.load_task(in_parts(train="abab", test="01"))
+    with pytest.warns(UserWarning, match="left out 1 rows"):
+        assert dv.load_task(in_parts(train="abab", test="a?")).labels == ("a", "b")
+    with pytest.warns(UserWarning, match=r"no training row has the test labels \['c'\]"):
+        dv.load_task(in_parts(train="abab", test="acc"))
+    with pytest.warns(UserWarning, match="every test row has the label 'a'"):
+        dv.load_task(in_parts(train="abab", test="a" * 10))
+    assert quietly(in_parts(train=[1, -1] * 2, test=["-1.0", "1.0"])).labels == ("-1", "1")
+
+
+def test_a_whole_number_is_one_label_however_it_is_spelled(saved):
+    path = saved("a.csv", table(["1", "1.0", "0.00", "0e0"] * 2))
+    assert rows_of(path) == pairs("11001100")
+    assert rows_of(path, label_map={0: "n", 1: "y"}) == pairs("yynnyynn")
+    assert rows_of(path, classification=False)[1] == ("row 1", "1.0")
+    with pytest.warns(UserWarning, match=r"\['.5', '0.50'\] differ only"):
+        dv.load_task(saved("a.csv", table([".5", "0.50", "5"] * 2)))
+
+
+@pytest.mark.parametrize("strays", [["NaN"] * 2, ["n/a"] * 2, ["about 1"], ["#REF!"] * 2])
+def test_a_label_that_is_no_class_gets_a_warning(saved, strays):
+    with pytest.warns(UserWarning, match="look like missing values"):
+        dv.load_task(saved("a.csv", table([*"01" * 4, *strays])))
+
+
+def test_a_workbooks_errors_and_totals(workbook):
+    with pytest.warns(UserWarning, match="left out 1 rows"):
+        assert rows_of(workbook(a=[("text", "label"), ("x", "#N/A"), ("y", 1)])) == [("y", "1")]
+    with pytest.warns(UserWarning, match="holds totals"):
+        dv.load_task(workbook(a=[("text", "label"), ("x", 1), ("y", 2), ("Total", 3)]))
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"text": ["2 +"] * 4, "b": [1, 2, 3, 4]}, "'b' tells them apart"),
+        ({"story": [f"It rained for {n} days" for n in range(4)]}, "'story' isn't read"),
+        ({"故事": [f"那年夏天一连下了{n}天的大雨" for n in range(4)]}, "'故事' isn't read"),
+        ({"choice_a": list("pqrs")}, "'choice_a' isn't read"),
+        ({"part": ["train", "test"] * 2}, "'part' marks rows"),
+    ],
+)
+def test_an_unread_column_that_the_task_needs_is_named(extra, message):
+    plain = pd.DataFrame({"text": list("wxyz"), "label": list("3456")})
+    quietly(plain.assign(user_id=range(4), day="2024-01-02", site=["a.org/b/c", "d"] * 2))
+    with pytest.warns(UserWarning, match=message):
+        dv.load_task(plain.assign(**extra))
+    if "part" not in extra:
+        quietly(plain.assign(**extra), input_column=list(dict.fromkeys(["text", *extra])))
+
+
+def test_ids_taken_for_outputs_get_a_warning(saved):
+    with pytest.warns(UserWarning, match="looks like the rows' ids"):
+        dv.load_task(saved("a.csv", table("123", header="text,TweetId")))
+
+
+def test_an_output_may_not_be_an_input(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    task, other = saved("a.csv", CSV), saved("b.csv", CSV)
+    (tmp_path / "soft").symlink_to(task)
+    (tmp_path / "hard").hardlink_to(task)
+    for output in (task, "a.csv", "~/a.csv", "soft", "hard"):
+        with pytest.raises(ValueError, match="overwrite the input"):
+            check_distinct(output, None, "missing", other, "~/a.csv")
+    check_distinct(other, None, "missing", task)
+    check_distinct("missing", "missing")
+
+
+def test_the_files_of_a_source(saved, tmp_path):
+    val, train, _ = (saved(name, CSV) for name in ("val.csv", "train.csv", "other.csv"))
+    assert source_files(tmp_path) == source_files(tmp_path.name, tmp_path.parent) == [train, val]
+    assert source_files(str(val)) == [val]
+    assert [path.name for path in source_files("demo-antonym")] == ["antonym.csv"]
+    assert source_files(FRAME) == source_files("lab/set") == source_files("ade", tmp_path) == []

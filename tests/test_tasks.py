@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import dyvec_tl as dv
 from dyvec_tl.tasks import named
-from dyvec_tl.tasks.loading import DEMO_TASKS
+from dyvec_tl.tasks.loading import DEMO_TASKS, source_files
 from dyvec_tl.tasks.task import input_key, split_rows
 
 
@@ -219,3 +219,29 @@ def test_classes_are_mapped_by_name(hub, name, classes, word):
 def test_an_unreachable_hub_gives_the_remedy(hub):
     with pytest.raises(ValueError, match="--data-dir or DYVEC_DATA"):
         dv.load_task("trec6")
+
+
+def test_further_tasks_come_from_their_folders_with_each_input_once(site, monkeypatch):
+    monkeypatch.setattr(named, "WORD_TASKS_URL", f"{named.WORD_TASKS_URL}/abstractive")
+    pairs = [("b", "first"), ("b", "second"), ("B", "upper"), ("c", "other")]
+    for path in ("abstractive/synonym", "extractive/choose_last_of_3", "abstractive/antonym"):
+        (file := site / f"{path}.json").parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps([{"input": x, "output": y} for x, y in pairs]))
+        assert source_files(file.stem) == []
+        task = dv.load_task(file.stem)
+        wanted = pairs if file.stem == "antonym" else [pairs[0], *pairs[2:]]
+        assert sorted(task.train + task.test) == sorted(wanted)
+        assert source_files(file.stem) == [site / "cache" / file.name]
+    assert (len(named.PAPER_TASKS), len(set(named.NAMED_TASKS))) == (12, 25)
+
+
+def test_a_folder_that_has_a_tasks_name(site, monkeypatch):
+    monkeypatch.chdir(site)
+    for name in ("synonym", "antonym"):
+        (site / name).mkdir()
+        frame("a").to_csv(site / name / "train.csv")
+        (site / f"{name}.json").write_text('[["x", "X"], ["y", "Y"]]')
+    assert dv.load_task("synonym").train == [("row 0", "a")]
+    with pytest.warns(UserWarning, match="write ./antonym"):
+        task = dv.load_task("antonym")
+    assert sorted(task.train + task.test) == [("x", "X"), ("y", "Y")]

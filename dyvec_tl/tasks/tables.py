@@ -13,11 +13,11 @@ from dyvec_tl.tasks.examples import Example
 MAX_CELL_LENGTH = 1_000_000
 HEADER_SEARCH_ROWS = 50
 
-_NAMES = {
+USUAL_NAMES = {
     "input": ("input", "text", "sentence", "question"),
     "output": ("output", "label", "answer", "target"),
 }
-_INDEX = re.compile(r"(|id|idx|index|no|row|unnamed\d*|indexlevel\d+|(row|example|item)id)")
+INDEX_NAME = re.compile(r"(|id|idx|index|no|row|unnamed\d*|indexlevel\d+|(row|example|item)id)")
 _MAX_TITLE_ROWS = 3
 
 Column = str | int
@@ -93,7 +93,7 @@ def find_columns(table: Table, options: ReadOptions) -> Columns:
             return Columns(["1", "2"], [0], 1)
         return _choose(table.source, [str(n + 1) for n in range(width)], options)
     # A title may fill two cells. Far down, though, "question, answer" is a row of antonyms.
-    named = [n for n in wide[: _MAX_TITLE_ROWS + 1] if _is_header(head[n], options)]
+    named = [n for n in wide[: _MAX_TITLE_ROWS + 1] if is_header(head[n], options)]
     start = (named or wide)[0]
     if start != wide[0]:
         warnings.warn(
@@ -122,7 +122,7 @@ def read_examples(
             dropped["the header again"] += 1
         else:
             examples.append(example)
-    is_unusual = columns.first_row and plain_name(header[1]) not in _NAMES["output"]
+    is_unusual = columns.first_row and plain_name(header[1]) not in USUAL_NAMES["output"]
     if is_unusual and any(example.output == header[1] for example in examples):
         warnings.warn(
             f"{table.source}: the header's {header[1]!r} is also an output. If that row is data, "
@@ -150,10 +150,11 @@ def _example(row: Sequence[Any], columns: Columns, width: int) -> Example:
     return Example(text, output)
 
 
-def _is_header(row: Sequence[str], options: ReadOptions) -> bool:
+def is_header(row: Sequence[str], options: ReadOptions) -> bool:
+    """Whether a row names both an input and an output."""
     asked = {"input": options.input_column, "output": [options.output_column or ""]}
     names = set(map(plain_name, row)) - {""}
-    return all(names & {*_NAMES[role], *map(plain_name, asked[role])} for role in _NAMES)
+    return all(names & {*USUAL_NAMES[role], *map(plain_name, asked[role])} for role in USUAL_NAMES)
 
 
 def _choose(source: str, names: Sequence[str], options: ReadOptions, first_row: int = 0) -> Columns:
@@ -182,7 +183,7 @@ def _choose(source: str, names: Sequence[str], options: ReadOptions, first_row: 
     def free() -> list[int]:
         return [i for i in range(len(names)) if i not in chosen["input"] + chosen["output"]]
 
-    for role, usual in _NAMES.items():
+    for role, usual in USUAL_NAMES.items():
         if not chosen[role]:
             chosen[role] = [i for i in free() if plain[i] in usual]
             if len(chosen[role]) > 1:
@@ -190,8 +191,8 @@ def _choose(source: str, names: Sequence[str], options: ReadOptions, first_row: 
                 raise ValueError(
                     f"{source}: {rivals} could each be the {role}. Choose with --{role}-column."
                 )
-    rest = [i for i in free() if not _INDEX.fullmatch(plain[i])]
-    missing = [role for role in _NAMES if not chosen[role]]
+    rest = [i for i in free() if not INDEX_NAME.fullmatch(plain[i])]
+    missing = [role for role in USUAL_NAMES if not chosen[role]]
     if len(missing) == len(rest) == 1:
         chosen[missing[0]] = rest
     elif missing:

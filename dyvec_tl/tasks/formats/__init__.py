@@ -23,7 +23,7 @@ READERS: dict[str, Callable[[Path, ReadOptions], list[Table]]] = {
 
 
 def read_file(path: Path, options: ReadOptions) -> list[Table]:
-    """The file's one table, or its training and test tables."""
+    """The file's one table, or its training table and then its held-out ones, best first."""
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise ValueError(

@@ -10,7 +10,8 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from dyvec_tl.tasks.formats.text import check_size
-from dyvec_tl.tasks.tables import ReadOptions, Table, find_columns, plain_name
+from dyvec_tl.tasks.splits import in_order, mentions_split, warn_of_unread
+from dyvec_tl.tasks.tables import ReadOptions, Table, find_columns
 
 _FIXED_POINT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
@@ -21,20 +22,31 @@ def read_workbook(path: Path, options: ReadOptions) -> list[Table]:
         if options.sheet not in sheets:
             raise ValueError(f"{path} has no sheet {options.sheet!r}; choose from {list(sheets)}.")
         return [sheets[options.sheet]]
-    splits = {plain_name(name): table for name, table in sheets.items()}
-    if {"train", "test"} <= splits.keys():
-        return [splits["train"], splits["test"]]
     filled = {name: table for name, table in sheets.items() if any(map(any, table.rows))}
     if not filled:
         raise ValueError(f"{path} is empty.")
+    chosen = in_order(filled)
+    if len(chosen) < 2:
+        chosen = [_only_table(path, filled, options)]
+    data = [name for name, table in sheets.items() if mentions_split(name) or _has_rows(table)]
+    warn_of_unread(path, data, chosen)
+    return [filled[name] for name in chosen]
+
+
+def _has_rows(sheet: Table) -> bool:
+    """Whether a sheet holds a table, and not just notes."""
+    return sum(sum(map(bool, row)) >= 2 for row in sheet.rows) >= 2
+
+
+def _only_table(path: Path, filled: dict[str, Table], options: ReadOptions) -> str:
     usable = []
-    for table in filled.values():
+    for name, table in filled.items():
         with suppress(ValueError), warnings.catch_warnings(action="ignore"):
             find_columns(table, options)
-            usable.append(table)
+            usable.append(name)
     if len(usable) != 1 and len(filled) > 1:
         raise ValueError(f"{path} has the sheets {list(filled)}. Choose one with --sheet.")
-    return usable or list(filled.values())
+    return (usable or list(filled))[0]
 
 
 def _sheets(path: Path) -> dict[str, Table]:
@@ -60,7 +72,7 @@ def _shown(cell: Any) -> str:
     """A cell as the spreadsheet shows it, so that 007 and 1.50 keep their zeros."""
     from openpyxl.utils.escape import unescape
 
-    value = cell.value
+    value = None if cell.data_type == "e" else cell.value  # An error, such as #N/A, is no value.
     if value is None or isinstance(value, str):
         return unescape(value or "").replace("\r\n", "\n")
     if isinstance(value, bool):

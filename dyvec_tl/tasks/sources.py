@@ -1,0 +1,164 @@
+"""From whatever a user names to its tables."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dyvec_tl.files import HUB_ID, StrPath
+from dyvec_tl.tasks import named
+from dyvec_tl.tasks.formats import READERS, read_file
+from dyvec_tl.tasks.formats.frames import from_dataframe, from_dataset
+from dyvec_tl.tasks.splits import TRAINING, in_order, mentions_split, split_of, warn_of_unread
+from dyvec_tl.tasks.tables import ReadOptions, Table, plain_name
+
+_DEMO_FOLDER = Path(__file__).parent / "demo"
+DEMO_TASKS = tuple(sorted(f"demo-{path.stem}" for path in _DEMO_FOLDER.glob("*.csv")))
+
+_DATA_SUFFIXES = {*READERS, ".xls", ".xlsm", ".ods", ".arrow", ".feather", ".xml", ".gz", ".zip"}
+_NOT_DATA = ("readme", "license", "licence", "notice", "datasetinfo", "datasetinfos")
+
+
+class Part(NamedTuple):
+    """A table that is read only if it is needed."""
+
+    name: str
+    read: Callable[[], Table]
+
+
+def find_parts(
+    source: Any,
+    name: str,
+    options: ReadOptions,
+    data_dir: StrPath | None,
+    config: str | None,
+    dropped: Counter[str],
+) -> list[Part]:
+    """The training table, and then any held-out ones, best first."""
+    if not isinstance(source, str | os.PathLike):
+        return _in_memory(name, source)
+    given, path = Path(source).expanduser(), _local_path(source, data_dir)
+    if name and given.exists() and not (path and path.exists() and path.samefile(given)):
+        warnings.warn(
+            f"Took {name!r} for the named task. For the one in this folder, write ./{name}.",
+            stacklevel=3,
+        )
+    if name in DEMO_TASKS:
+        options = ReadOptions()
+    if path is not None:
+        is_file = path.exists() and not path.is_dir()
+        return _parts(read_file(path, options)) if is_file else _folder(path, options)
+    if isinstance(source, str) and name in named.NAMED_TASKS:
+        task = named.fetch(name)
+        dropped.update(task["dropped"])
+        return _parts([Table(name, task[side], ["input", "output"]) for side in ("train", "test")])
+    is_local = given.suffix.lower() in READERS or given.parent.is_dir()
+    if isinstance(source, str) and HUB_ID.fullmatch(name) and not is_local:
+        try:
+            return _in_memory(name, named.load_from_hub(name, config))
+        except OSError as error:
+            raise ValueError(
+                f"{name!r} is neither a file here nor a hub data set that can be loaded: {error}"
+            ) from error
+    raise ValueError(
+        f"There is no file, folder or task called {name!r}. The named tasks are "
+        f"{', '.join(DEMO_TASKS + named.NAMED_TASKS)}."
+    )
+
+
+def source_files(source: Any, data_dir: StrPath | None = None) -> list[Path]:
+    """The local files that ``load_task`` would read, found without reading or downloading any.
+
+    For a folder these are its training file and all its held-out files.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return []
+    path = _local_path(source, data_dir)
+    if path is None and isinstance(source, str) and source in named.NAMED_TASKS:
+        path = named.cached_file(source)
+    if path is None or not path.exists():
+        return []
+    return _split_files(path) if path.is_dir() else [path]
+
+
+def _local_path(source: StrPath, data_dir: StrPath | None) -> Path | None:
+    """The file or folder that a name stands for, unless it has to be downloaded."""
+    name, path = str(source), Path(source).expanduser()
+    if name in DEMO_TASKS:
+        return _DEMO_FOLDER / f"{name.removeprefix('demo-')}.csv"
+    is_named = isinstance(source, str) and name in named.NAMED_TASKS
+    # Only the paper's names come before a path: the others were free for users' folders first.
+    if name and path.exists() and not (is_named and name in named.PAPER_TASKS):
+        return path
+    if data_dir := data_dir or os.environ.get("DYVEC_DATA"):
+        folder = Path(data_dir, name).expanduser()
+        if is_named or folder.is_dir():
+            return folder
+    return None
+
+
+def _parts(tables: list[Table]) -> list[Part]:
+    def part(table: Table) -> Part:
+        return Part(table.source, lambda: table)
+
+    return list(map(part, tables))
+
+
+def _split_files(folder: Path) -> list[Path]:
+    files = [path for path in _entries(folder) if path.suffix.lower() in READERS]
+    stems = in_order(dict.fromkeys(path.stem.lower() for path in files))
+    return [path for stem in stems for path in files if path.stem.lower() == stem]
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What a folder holds, less the hidden files and the locks of open workbooks."""
+    return [path for path in sorted(folder.glob("*")) if not path.name.startswith((".", "~$"))]
+
+
+def _folder(folder: Path, options: ReadOptions) -> list[Part]:
+    files = _split_files(folder)
+    if not files:
+        raise ValueError(f"{folder} isn't a folder with a training file, such as train.jsonl.")
+    data = [path.name for path in _entries(folder) if _may_hold_rows(path)]
+    warn_of_unread(folder, data, [path.name for path in files])
+
+    def read(path: Path) -> Table:
+        if twins := [f for f in files if f != path and f.stem.lower() == path.stem.lower()]:
+            raise ValueError(f"{folder} has both {path.name} and {twins[0].name}; keep one.")
+        tables = read_file(path, options)
+        # A file may have splits of its own.
+        chosen = tables[0] if split_of(path.stem) in TRAINING else tables[:2][-1]
+        warn_of_unread(folder, [table.source for table in tables], [chosen.source])
+        return chosen
+
+    return [Part(path.name, partial(read, path)) for path in files]
+
+
+def _may_hold_rows(path: Path) -> bool:
+    is_data = path.suffix.lower() in _DATA_SUFFIXES and plain_name(path.stem) not in _NOT_DATA
+    return is_data or mentions_split(path.name)
+
+
+def _in_memory(name: str, data: Any) -> list[Part]:
+    if not isinstance(data, Mapping) or not data:
+        return [Part(name, partial(_frame, name, data))]
+    if len(data) == 1:
+        return _in_memory(name, next(iter(data.values())))
+    if not (splits := in_order(data)):
+        raise ValueError(f"{name} has no train split, only {list(data)}. Pass one of them.")
+    warn_of_unread(name, data, splits)
+    return [Part(str(key), partial(_frame, f"{name} ({key})", data[key])) for key in splits]
+
+
+def _frame(name: str, data: Any) -> Table:
+    if hasattr(data, "features") and hasattr(data, "column_names"):
+        return from_dataset(name, data)
+    if hasattr(data, "notna") and hasattr(data, "columns"):
+        return from_dataframe(name, data)
+    raise ValueError(
+        f"Can't make a task from a {type(data).__name__}. Give a name, a path, a Dataset or a "
+        "DataFrame; plain (input, output) pairs go straight to fit."
+    )
