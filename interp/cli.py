@@ -10,7 +10,9 @@ import dyvec_tl as dv
 import interp
 from dyvec_tl.files import atomic_write
 from dyvec_tl.terminal import Parser, print_table, printable, run
+from interp.studies.checks import overridden_defaults
 from interp.studies.definition import STUDIES
+from interp.studies.outputs import same_file
 
 _LABELS = {"mask": "mask", "probs": "probability", "norms": "latent norm"}
 _FORMATS = ("png", "svg", "pdf", "html")
@@ -36,11 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("study", help=f"a TOML file, or one of {', '.join(STUDIES)}")
     add("--out", metavar="DIR", required=True, help="the study's folder")
     add("--model", action="append", help="repeatable; the built-in default is the paper's models")
-    add("--tasks", nargs="+", metavar="TASK")
-    add("--shots", nargs="+", metavar="N", type=int)
+    add("--tasks", action="extend", nargs="+", metavar="TASK")
+    add("--shots", action="extend", nargs="+", metavar="N", type=int)
     add("--seeds", metavar="N", type=int, help="how many")
     add("--limit", metavar="N", type=int, help="test rows a task")
-    add("--arms", nargs="+", metavar="ARM", help="run only these, and the first")
+    add("--arms", action="extend", nargs="+", metavar="ARM", help="run only these, and the first")
     add("--search", help="for the arms that don't name their own")
     add("--steps", metavar="N", type=int, help="for the arms that don't give their own")
     add("--data-dir", metavar="DIR", help="a folder of named tasks, used instead of downloading")
@@ -63,8 +65,10 @@ def _map(options: Namespace) -> None:
         raise ValueError(
             f"Can't tell the format of {options.out}; end it with .{', .'.join(_FORMATS)}."
         )
+    if same_file(options.out, options.vector):
+        raise ValueError(f"--out {options.out} would overwrite the vector; name another file.")
     vector = dv.load_vector(options.vector)
-    title = f"{Path(vector.fingerprint.name).name}, {vector.site.upper()}"
+    title = f"{printable(Path(vector.fingerprint.name).name)}, {vector.site.upper()}"
     title += f", alpha = {vector.alpha:g}, beta = {vector.beta:g}"
     drawing = interp.position_map(vector, options.kind), _LABELS[options.kind], title
     with atomic_write(options.out) as scratch:
@@ -77,16 +81,24 @@ def _map(options: Namespace) -> None:
 
 def _study(options: Namespace) -> None:
     """Run a study, or resume it."""
+    from interp.studies.folder import has_cells, protect_inputs
+
+    fit = {key: value for key in ("search", "steps") if (value := vars(options)[key]) is not None}
     study = interp.load_study(
         options.study,
         arms=_listed(options.arms),
         models=_listed(options.model),
         tasks=_listed(options.tasks),
-        fit={
-            key: value for key in ("search", "steps") if (value := vars(options)[key]) is not None
-        },
+        fit=fit,
         **{key: vars(options)[key] for key in ("shots", "seeds", "limit", "dtype")},
     )
+    unused = [key for key in overridden_defaults(study) if key in fit]
+    if unused and not has_cells(options.out):
+        raise ValueError(
+            f"--{unused[0]} would have no effect, since every arm that is fitted gives its own. "
+            "Leave it out, or change the arms."
+        )
+    protect_inputs(options.out, [options.study])
     where = ("workers", "scheduler", "data_dir", "device", "device_map")
     results = interp.run_study(
         study, options.out, on_cell=_announce, **{k: vars(options)[k] for k in where}
@@ -113,6 +125,8 @@ def _print(results: Any, against: str | None) -> None:
     }.items():
         if len(table):
             print_table(table.itertuples(index=False), list(table), title)
+    for note in results.notes:
+        print(printable(note))
 
 
 def _announce(record: dict[str, Any], number: int, total: int) -> None:

@@ -1,10 +1,13 @@
 """Running one cell of a study. A job carries its own rows, so a worker needs no files of ours."""
 
+import gc
 import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+import torch
 
 import dyvec_tl as dv
 from interp.studies.definition import HEAD_MULTIPLE, Arm, FitSettings, Study
@@ -12,7 +15,7 @@ from interp.studies.sources import other_latents
 
 # A fit hooks the model, so a worker's threads take turns with it.
 _lock = threading.Lock()
-_loaded: dict[Any, Any] = {}
+_loaded: dict[Any, tuple[Any, str]] = {}
 
 
 class Cell(NamedTuple):
@@ -26,23 +29,33 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """A cell, with all that running it takes."""
+    """A cell, with all that running it takes.
+
+    Attributes:
+        run: Differs for each ``run_study``. A worker outlives a run, and the model that it holds
+            may no longer be the one on disk.
+        identify_only: Give the model's digest, and run nothing.
+    """
 
     study: Study
     cell: Cell
     task: dv.Task
     other_task: dv.Task
     placement: dict[str, Any]
+    run: str
+    identify_only: bool
 
 
 def run_cell(job: Job) -> dict[str, Any]:
     """The cell's record: each arm's result, or why the cell failed."""
     with _lock:
         try:
-            outcome = _run_arms(job, _model(job))
+            model, digest = _model(job)
+            outcome = {} if job.identify_only else _run_arms(job, model)
         except Exception as error:  # Whatever goes wrong, the other cells go on.
             return failure(job.cell, error)
-    return job.cell._asdict() | {"classification": bool(job.task.labels)} | outcome
+    facts = {"model_digest": digest, "classification": bool(job.task.labels)}
+    return job.cell._asdict() | facts | outcome
 
 
 def failure(cell: Cell, error: BaseException) -> dict[str, Any]:
@@ -50,15 +63,28 @@ def failure(cell: Cell, error: BaseException) -> dict[str, Any]:
 
 
 def release_model() -> None:
-    _loaded.clear()
+    """Free this process's model now. It has reference cycles, so dropping it isn't enough."""
+    if _loaded:
+        _loaded.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
-def _model(job: Job) -> Any:
-    key = job.cell.model, job.study.dtype, *job.placement.values()
+def _model(job: Job) -> tuple[Any, str]:
+    """The job's model and its digest."""
+    key = job.run, job.cell.model
     if key not in _loaded:
         release_model()  # First, so that two large models are never in memory together.
-        _loaded[key] = dv.load_model(job.cell.model, dtype=job.study.dtype, **job.placement)
+        model = dv.load_model(job.cell.model, dtype=job.study.dtype, **job.placement)
+        _loaded[key] = model, _model_digest(model)
     return _loaded[key]
+
+
+def _model_digest(model: Any) -> str:
+    from dyvec_tl.models import lens_of
+    from dyvec_tl.store import _model_key
+
+    return _model_key(lens_of(model))
 
 
 def _run_arms(job: Job, model: Any) -> dict[str, Any]:

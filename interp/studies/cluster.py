@@ -7,29 +7,34 @@ from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
-from interp.studies.cells import Cell, Job, failure, run_cell
+from interp.studies.cells import Job, failure, release_model, run_cell
 
 
 def run_on_cluster(
     jobs: Sequence[Job], workers: int | None, scheduler: str | None
-) -> Generator[tuple[Cell, dict[str, Any]], None, None]:
-    """Each cell's record as it ends. Dask runs a dead worker's cell again elsewhere."""
+) -> Generator[tuple[Job, dict[str, Any]], None, None]:
+    """Each job's record as it ends. Dask runs a dead worker's cell again elsewhere."""
     try:
         from distributed import Client, as_completed
     except ImportError:
         raise ValueError("Workers need Dask, which the 'cluster' extra installs.") from None
     with ExitStack() as stack:
-        address = scheduler or stack.enter_context(local_cluster(workers or 1))
+        address = scheduler or stack.enter_context(local_cluster(min(workers or 1, len(jobs))))
         client = stack.enter_context(Client(address, timeout=15, set_as_default=False))
         # One model at a time, so that no worker has to load a model twice.
         for _, group in groupby(jobs, key=lambda job: job.cell.model):
-            cells = {client.submit(run_cell, job, pure=False): job.cell for job in group}
-            for future in as_completed(cells, loop=client.loop):
+            waiting = {client.submit(run_cell, job, pure=False): job for job in group}
+            for future in as_completed(waiting, loop=client.loop):
+                job = waiting.pop(future)
                 try:
                     record = future.result()
                 except Exception as error:  # The cell killed every worker that tried it.
-                    record = failure(cells[future], error)
-                yield cells[future], record
+                    record = failure(job.cell, error)
+                # While a future is held, Dask computes it again if the worker that has it dies.
+                future.release()
+                yield job, record
+        if scheduler:  # Its workers outlive the study.
+            client.run(release_model, on_error="ignore")
 
 
 def local_cluster(workers: int) -> Any:

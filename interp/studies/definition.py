@@ -1,11 +1,13 @@
 """What a study is, and reading one from TOML."""
 
 import re
-import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+
+from interp.studies.toml_file import read_toml
 
 _BUILTIN = Path(__file__).parent / "builtin"
 STUDIES = tuple(sorted(path.stem for path in _BUILTIN.glob("*.toml")))
@@ -49,6 +51,11 @@ class Arm(FitSettings):
     baseline: str | None = None
     paper: dict[int, str] = {}
 
+    @property
+    def fits(self) -> bool:
+        """Whether the arm runs a search of its own."""
+        return not (self.baseline or self.transfer)
+
 
 class Study(_Settings):
     """Arms to compare in every cell of a grid of models, tasks, numbers of shots and seeds.
@@ -74,10 +81,15 @@ class Study(_Settings):
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     timed: bool = False
 
+    @property
+    def cell_count(self) -> int:
+        return len(self.models) * len(self.tasks) * len(self.shots) * self.seeds
+
+    # Stored studies pass through this too, so a new rule belongs in ``checks`` or ``limits``.
     @model_validator(mode="after")
     def _check(self) -> Self:
         name, first = next(iter(self.arms.items()))
-        if first.baseline or first.transfer:
+        if not first.fits:
             raise ValueError(f"the first arm, {name!r}, must fit a vector of its own")
         for axis in (self.models, self.tasks, self.shots):
             if len(set(axis)) < len(axis):
@@ -95,10 +107,7 @@ def load_study(source: str | Path, *, arms: list[str] | None = None, **changes: 
     path = _BUILTIN / f"{source}.toml" if source in STUDIES else Path(source).expanduser()
     if not path.is_file():
         raise ValueError(f"{source} is neither a file nor one of the studies {', '.join(STUDIES)}.")
-    try:
-        given = {"name": path.stem} | tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{path} isn't valid TOML in UTF-8: {error}") from error
+    given = {"name": path.stem} | read_toml(path)
     fit = changes.pop("fit", {})
     study = _validated(path, given | {key: new for key, new in changes.items() if new is not None})
     if unknown := sorted(set(arms or ()) - study.arms.keys()):
@@ -115,8 +124,31 @@ def load_study(source: str | Path, *, arms: list[str] | None = None, **changes: 
 
 def _validated(path: Path, settings: dict[str, Any]) -> Study:
     try:
-        return Study(**settings)
+        study = Study(**settings)
     except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "the study"
-        raise ValueError(f"{path.name}: {where}: {problem['msg']}.") from error
+        raise ValueError(f"{path.name}: {_explained(error)}.") from error
+    if place := next(_truths_read_as_numbers(settings, study.model_dump()), None):
+        raise ValueError(f"{path.name}: {place}: give a number, not true or false.")
+    return study
+
+
+def _explained(error: ValidationError) -> str:
+    """The first problem. A misspelt key comes before the missing one that it was meant to be."""
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    place, message = problem["loc"], problem["msg"]
+    if problem["type"] == "extra_forbidden":
+        table = Study if len(place) == 1 else Arm if place[0] == "arms" else FitSettings
+        message = f"there is no such key; choose from {', '.join(table.model_fields)}"
+    return f"{'.'.join(map(str, place)) or 'the study'}: {message}"
+
+
+def _truths_read_as_numbers(given: Any, read: Any, place: str = "") -> Iterator[str]:
+    """The places at which pydantic took ``true`` for 1, as it would in ``budget = true``."""
+    if isinstance(given, bool) and not isinstance(read, bool):
+        yield place.removeprefix(".")
+    elif isinstance(given, dict) and isinstance(read, dict):
+        for key in filter(read.__contains__, given):
+            yield from _truths_read_as_numbers(given[key], read[key], f"{place}.{key}")
+    elif isinstance(given, list):
+        for item, read_item in zip(given, read, strict=True):
+            yield from _truths_read_as_numbers(item, read_item, place)

@@ -1,26 +1,32 @@
 """A study's report: one HTML page that needs no other file, and its tables as CSV and LaTeX."""
 
 import base64
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import jinja2
 import pandas as pd
 
 from dyvec_tl.files import StrPath, atomic_write, write_csv
+from dyvec_tl.terminal import printable
 from interp.plots.style import PALETTE, Figure, literal
-from interp.studies.results import StudyResults
+from interp.studies.outputs import check_report_files
+from interp.studies.results import StudyResults, as_text
 
 _LATEX = str.maketrans(
     {c: rf"\{c}" for c in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}
+    | {"[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}"}
 )
+_LONGEST_LABEL = 40
 
 
 def write_report(folder: StrPath, against: str | None = None) -> Path:
     """Write ``report.html``, ``summary.csv``, ``summary.tex`` and ``cells.csv`` into the folder."""
     results, path = StudyResults.load(folder), Path(folder).expanduser()
+    check_report_files(path, results.study.tasks)
     summary = results.summary(against=against)
     against = against or next(iter(results.study.arms))
     keys = ["model", "kind", "shots"]
@@ -33,18 +39,18 @@ def write_report(folder: StrPath, against: str | None = None) -> Path:
         for (model, kind, shots), group in (summary.groupby(keys) if len(summary) else ())
     ]
     source = (Path(__file__).parent / "report.html.jinja").read_text("utf-8")
-    page = jinja2.Template(source, autoescape=True).render(
+    page = jinja2.Template(source, autoescape=True, finalize=_shown).render(
         results=results,
         sections=sections,
         by_task=readable(results.summary(by_task=True, against=against), against),
         problems=results.problems(),
     )
-    texts = {"report.html": page, "summary.tex": _latex(readable(summary, against))}
+    texts = {"report.html": page, "summary.tex": _latex(readable(summary, against), results.notes)}
     for name, text in texts.items():
         with atomic_write(path / name) as scratch:
             scratch.write_text(text, "utf-8")
     for name, table in {"summary.csv": summary, "cells.csv": results.cells()}.items():
-        cells = table.astype(object).where(table.notna(), "")
+        cells = as_text(table).astype(object).where(table.notna(), "")
         write_csv(path / name, [table.columns, *cells.itertuples(index=False)])
     return path / "report.html"
 
@@ -71,6 +77,7 @@ def readable(summary: pd.DataFrame, against: str) -> pd.DataFrame:
             "fit (s)": number(row["fit_seconds"]),
             "ms a row": number(row["ms_per_row"]),
             "paper": row["paper"],
+            "note": row["note"],
         }
         for row in summary.to_dict("records")
     ]
@@ -91,20 +98,39 @@ def plot_summary(summary: pd.DataFrame, against: str) -> Figure:
         axes.plot(value, rows, "o", color=PALETTE[0])
     difference.axvline(0, color="grey", linewidth=1)
     cost.barh(rows, summary["fit_seconds"].fillna(0), 0.6, color=PALETTE[1])
-    accuracy.set_yticks(rows, map(literal, summary["arm"]))
+    marks = ["* " if note else "" for note in summary["note"]]
+    labels = [mark + _label(arm) for mark, arm in zip(marks, summary["arm"], strict=True)]
+    accuracy.set_yticks(rows, labels)
+    if any(marks):
+        figure.supxlabel("* Lacks some cells, so isn't comparable with the others.", size="medium")
     accuracy.set(xlabel="accuracy (%)", ylabel="arm", ylim=(len(summary) - 0.5, -0.5))
-    difference.set_xlabel(literal(f"minus {against} (points)"))
+    difference.set_xlabel(f"minus {_label(against)} (points)")
     cost.set_xlabel("fitting time (s)")
     return figure
 
 
-def _latex(table: pd.DataFrame) -> str:
+def _label(name: str) -> str:
+    text = printable(name)
+    return literal(text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…")
+
+
+def _shown(value: object) -> object:
+    """What the page prints for a value. Only the template's own macros give HTML."""
+    return value if hasattr(value, "__html__") else printable(value)
+
+
+def _latex_text(text: str) -> str:
+    escaped = printable(text).translate(_LATEX)
+    return re.sub("-(?=-)", "-{}", escaped)  # Two hyphens would join into a dash.
+
+
+def _latex(table: pd.DataFrame, notes: Iterable[str]) -> str:
     """A booktabs table. pandas' escaping leaves <, >, | and a row's leading [ to LaTeX."""
     head, *body = (
-        " & ".join(cell.translate(_LATEX) for cell in row) + r" \\"
+        " & ".join(map(_latex_text, row)) + r" \\"
         for row in [table.columns, *table.itertuples(index=False)]
     )
     opening = rf"\begin{{tabular}}{{{'l' * max(1, table.shape[1])}}}"
-    return "\n".join(
-        [opening, r"\toprule", head, r"\midrule", *body, r"\bottomrule", "\\end{tabular}\n"]
-    )
+    lines = [opening, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    lines += [rf"\par{{\footnotesize {_latex_text(note)}}}" for note in notes]
+    return "\n".join(lines) + "\n"

@@ -1,13 +1,16 @@
 """A study's results, as tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from html import escape
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from dyvec_tl.files import StrPath
+from dyvec_tl.terminal import printable
+from interp.studies.checks import unused_settings
 from interp.studies.definition import Study
 from interp.studies.folder import StudyFolder
 from interp.studies.statistics import mean_interval
@@ -17,18 +20,26 @@ _CELL = ["model", "task", "shots", "seed"]
 
 @dataclass(frozen=True, repr=False)
 class StudyResults:
-    """The records of a study's cells, and how many haven't run."""
+    """The records of a study's cells, and how many haven't run.
+
+    Attributes:
+        pending: The cells that haven't run, or whose files are damaged.
+        notes: What a reader of the numbers has to know, such as that a limit dropped a class.
+    """
 
     study: Study
     records: list[dict[str, Any]]
     pending: int
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def load(cls, folder: StrPath) -> Self:
         """Read a study's folder, finished or not."""
         opened = StudyFolder.open(folder)
-        found = [record for cell in opened.cells if (record := opened.read(cell))]
-        return cls(opened.study, found, len(opened.cells) - len(found))
+        study, records = opened.study, list(opened.records().values())
+        pending = study.cell_count - len(records)
+        notes = *opened.notes, *unused_settings(study), *_notes_on_cells(study, records)
+        return cls(study, records, pending, notes)
 
     def cells(self) -> pd.DataFrame:
         """A row for each arm of each finished cell."""
@@ -47,6 +58,7 @@ class StudyResults:
         """Each arm's mean over tasks and seeds, with 95% intervals.
 
         ``difference`` is the arm less ``against`` (or the first arm), paired by cell and row.
+        ``note`` is empty unless the row lacks cells, and so isn't comparable with the others.
         """
         if against is not None and against not in self.study.arms:
             raise ValueError(
@@ -54,8 +66,14 @@ class StudyResults:
             )
         against = next(iter(self.study.arms)) if against is None else against
         scores, rows = self._scores(against), []
+        if scores.empty:
+            return pd.DataFrame()
+        tasks_of_kind = scores.groupby("kind")["task"].nunique()
+        # A task's kind is known only from its cells, so one with none may belong in any row.
+        unseen = len(self.study.tasks) - scores["task"].nunique()
+        absent = [f"no results for {unseen} of the study's tasks"] if unseen else []
         keys = ["model", "task" if by_task else "kind", "shots", "arm"]
-        for key, group in scores.groupby(keys, sort=False) if len(scores) else ():
+        for key, group in scores.groupby(keys, sort=False):
             row: dict[str, Any] = dict(zip(keys, key, strict=True)) | {"cells": len(group)}
             mean, low, high = _over_tasks(group, "correct")
             row |= {"accuracy": mean, "low": max(low, 0), "high": min(high, 1)}
@@ -71,14 +89,21 @@ class StudyResults:
             row["collapsed"] = int(group["collapsed"].sum())
             row["paper"] = self.study.arms[row["arm"]].paper.get(row["shots"], "")
             row["paper"] = row["paper"] if row.get("kind") == "classification" else ""
+            tasks = 1 if by_task else tasks_of_kind[row["kind"]]
+            gaps = _gaps(group, len(paired), tasks, self.study.seeds)
+            row["note"] = "; ".join([*gaps, *([] if by_task else absent)])
             rows.append(row)
         return pd.DataFrame(rows)
 
     def __repr__(self) -> str:
-        return repr(self.summary().round(3))
+        table = as_text(self.summary().round(3)).to_string()
+        return "\n".join([table, *map(printable, self.notes)])
 
     def _repr_html_(self) -> str:
-        return self.summary().round(3).to_html(na_rep="")
+        table = as_text(self.summary().round(3)).to_html(na_rep="")
+        notes = "".join(f"<p>{escape(printable(note))}</p>" for note in self.notes)
+        # The classes keep a notebook from reading dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
 
     def _scores(self, against: str | None = None) -> pd.DataFrame:
         rows = []
@@ -94,6 +119,37 @@ class StudyResults:
                 gain = right - correct[against] if against in correct else None
                 rows.append(row | {"correct": right, "gain": gain})
         return pd.DataFrame(rows)
+
+
+def as_text(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with the control characters in its text spelled out."""
+    spelled = table.map(lambda cell: printable(cell) if isinstance(cell, str) else cell)
+    return spelled.rename(columns=printable)
+
+
+def _gaps(group: pd.DataFrame, paired: int, tasks: int, seeds: int) -> Iterator[str]:
+    """How the cells behind one row of a summary fall short of the whole grid."""
+    if len(group) < tasks * seeds:
+        yield f"only {len(group)} of {tasks * seeds} cells"
+    if (covered := group["task"].nunique()) < tasks:
+        yield f"only {covered} of {tasks} tasks"
+    if paired < len(group):
+        yield f"difference on {paired} of its {len(group)} cells"
+
+
+def _notes_on_cells(study: Study, records: list[dict[str, Any]]) -> Iterator[str]:
+    finished = [record for record in records if "arms" in record]
+    total = study.cell_count
+    if pending := total - len(records):
+        yield f"{pending} of {total} cells haven't run, or are damaged. Repeat the study's command."
+    if failed := len(records) - len(finished):
+        yield f"{failed} of {total} cells failed."
+    for name in study.arms:
+        if skipped := sum(name in record["skipped"] for record in finished):
+            yield f"The arm {name!r} was skipped in {skipped} of {total} cells."
+    for model in study.models:
+        if len({r.get("model_digest") for r in finished if r["model"] == model}) > 1:
+            yield f"Some cells don't record which model {model!r} was, so it may have changed."
 
 
 def _over_tasks(group: pd.DataFrame, column: str) -> Iterable[float]:

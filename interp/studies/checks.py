@@ -1,0 +1,47 @@
+"""Ways in which a study wouldn't measure what its settings say."""
+
+from collections.abc import Iterator
+
+import dyvec_tl as dv
+from interp.studies.definition import Study
+
+
+def unused_settings(study: Study) -> Iterator[str]:
+    """A sentence for each arm that is given settings which it has no use for."""
+    first = next(iter(study.arms))
+    for name, arm in study.arms.items():
+        if arm.baseline == "":
+            yield f"The arm {name!r} has an empty baseline, and so is none. Name one, or remove it."
+        if arm.fits:
+            continue
+        kind = "baseline" if arm.baseline else "transfer"
+        given = arm.model_dump(exclude_defaults=True, exclude={kind, "paper"})
+        if given:
+            yield (
+                f"The {kind} arm {name!r} doesn't use {', '.join(given)}, since it runs no search "
+                f"of its own. Settings for the vector belong on the first arm, {first!r}."
+            )
+
+
+def overridden_defaults(study: Study) -> list[str]:
+    """The keys of ``fit`` that reach no arm, because each gives its own."""
+    fitted = [arm.model_dump(exclude_none=True) for arm in study.arms.values() if arm.fits]
+    defaults = study.fit.model_dump(exclude_none=True)
+    return [key for key in defaults if all(key in own for own in fitted)]
+
+
+def missing_classes(task: "dv.Task", limit: int | None) -> Iterator[str]:
+    """A sentence if the test rows in use have one class, or the limit drops any."""
+    if not task.labels:
+        return
+    rows = task.test[:limit]
+    kept = {row.output for row in rows}
+    dropped = sorted({row.output for row in task.test} - kept)
+    if dropped:
+        left = "only one class" if len(kept) == 1 else f"only {len(kept)} classes"
+        yield (
+            f"{task.name}: limit={limit} leaves {left} in the test rows, and drops the labels "
+            f"{dropped[:6]}. Raise the limit, or shuffle the test file."
+        )
+    elif len(kept) == 1:
+        yield f"{task.name}: all {len(rows)} test rows have the same label."

@@ -1,0 +1,368 @@
+"""What keeps a study from misleading: its settings, cells, model, tables and files."""
+
+import csv
+import gc
+import json
+import os
+import shutil
+import time
+import weakref
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import tiny
+
+import dyvec_tl as dv
+import interp
+from interp.cli import main
+from interp.studies import cells, running
+from interp.studies.folder import StudyFolder
+from interp.studies.report import plot_summary
+
+FIXTURE = Path(__file__).parent / "fixtures" / "study-v1"
+HEAD = """
+models = ["tiny"]
+tasks = ["demo-sentiment"]
+shots = [4]
+seeds = 2
+limit = 8
+fit = { search = "soft", steps = 1 }
+arms.v = {}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _here(tmp_path, monkeypatch, model_folder):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model_folder, "tiny")
+
+
+@pytest.fixture
+def no_model(monkeypatch):
+    """Cells that finish at once, with no model."""
+    monkeypatch.setattr(cells, "_model", lambda job: (None, "digest"))
+    monkeypatch.setattr(cells, "_run_arms", lambda job, _: outcome(v="1" * len(job.task.test)))
+
+
+@pytest.fixture
+def released(monkeypatch):
+    """A folder that release 0.1 wrote."""
+    monkeypatch.setattr(running, "version", lambda _: "0.1.0")
+    return Path(shutil.copytree(FIXTURE, "out"))
+
+
+@pytest.fixture
+def cluster():
+    from distributed import LocalCluster
+
+    with LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        processes=False,
+        dashboard_address=None,
+        host="127.0.0.1",
+        protocol="tcp://",
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    ) as started:
+        yield started
+
+
+def define(extra="", **changes):
+    Path("s.toml").write_text(HEAD + extra)
+    return interp.load_study("s.toml", **changes)
+
+
+def outcome(skipped=(), **correct):
+    score = {"balanced_accuracy": 0.5, "collapsed": False, "prompt_tokens": 9.0}
+    score |= {"fit_seconds": 1.0, "inference_seconds": None}
+    arms = {name: score | {"correct": digits} for name, digits in correct.items()}
+    return {"arms": arms, "skipped": dict.fromkeys(skipped, "too long")}
+
+
+def store(study, outcome_of):
+    folder = StudyFolder.claim("out", study, {}, [])
+    for cell in folder.cells:
+        if found := outcome_of(cell):
+            folder.write(cell, cell._asdict() | {"classification": True} | found)
+
+
+def seeds_run(study, **options):
+    ran = []
+    interp.run_study(study, "out", on_cell=lambda r, *_: ran.append(r["seed"]), **options)
+    return ran
+
+
+def write_rows(path, labels):
+    Path(path).parent.mkdir(exist_ok=True)
+    with open(path, "w", newline="") as file:
+        rows = [(f"{path} {n}", label) for n, label in enumerate(labels)]
+        csv.writer(file).writerows([("text", "label"), *rows])
+
+
+REFUSALS = [
+    ("arms.t = {transfer = 4, budget = 2, latents = 'noise'}", "", "doesn't use budget, latents"),
+    ("arms.t = {baseline = 'tv', site = 'aha'}", "", "doesn't use site"),
+    ("arms.t = {baseline = 'icl', transfer = 4}", "", "doesn't use transfer"),
+    ("arms.t = {baseline = ''}", "", "empty baseline"),
+    ("arms.t = {budget = true}", "", "arms.t.budget: give a number"),
+    ("arms.t = {bugdet = 2}", "", "selection, budget, steer"),
+    ("seed = 2", "", "shots, seeds, limit"),
+    ("", "--scheduler=", "scheduler's address"),
+    ("", "--workers 100000", "from 1 to 128"),
+    ("", "--seeds 1000000000", "1,000,000,000 cells, and the limit is 10,000"),
+    ("", "--steps 100001", "fit.steps is over the limit"),
+    ("", "--shots 1001", "shots is over the limit"),
+    ("arms.t = {latents = 'random-10001'}", "", "arms.t.latents is over the limit"),
+    (f"arms.t = {{segments = '{'9' * 5000}H'}}", "", "arms.t.segments is over the limit"),
+    ("".join(f"arms.a{n} = {{}}\n" for n in range(200)), "", "201 arms"),
+    ("x = " + "[" * 10**5 + "]" * 10**5, "", "nests deeper"),
+    ("x = " + "{a=" * 10**4, "", "nests deeper"),
+    ("x" + ".'x'" * 10**5 + " = 1", "", "nests deeper"),
+    ("#" * 10**6, "", "limit of 1,000,000 bytes"),
+]
+
+
+@pytest.mark.parametrize(("extra", "flags", "message"), REFUSALS, ids=range(len(REFUSALS)))
+def test_a_refusal_is_one_line_and_writes_nothing(extra, flags, message, capsys):
+    Path("s.toml").write_text(HEAD + extra)
+    assert main(["study", "s.toml", "--out", "out", *flags.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_brackets_and_dots_in_text_arent_nesting(quote):
+    text = "[{." * 40
+    assert define(f"question = {quote}{text}{quote} # {text}").question == text
+
+
+def test_flags_are_used_or_refused(no_model, capsys):
+    assert main(["study", "search", "--out", "out", "--search", "soft"]) == 2
+    assert "--search would have no effect" in capsys.readouterr().err
+    define()
+    flags = ["--shots", "4", "--shots", "6", "--data-dir", "nowhere"]
+    assert main(["study", "s.toml", "--out", "out", *flags]) == 0
+    assert "nowhere has no effect" in capsys.readouterr().err
+    assert interp.StudyResults.load("out").study.shots == [4, 6]
+
+
+def test_a_started_study_with_an_unused_setting_reports_and_resumes(no_model, monkeypatch):
+    study = define("arms.t = {transfer = 4, budget = 2}")
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "unused_settings", lambda _: ())
+        interp.run_study(study, "out")
+    Path("out/cells/model0-task0-shots4-seed1.json").unlink()
+    assert "doesn&#39;t use budget" in interp.write_report("out").read_text("utf-8")
+    with pytest.warns(UserWarning, match="doesn't use budget"):
+        assert seeds_run(study) == [1]
+
+
+def test_a_folder_with_a_billion_cells_opens():
+    StudyFolder.claim("out", define(seeds=10**9), {}, [])
+    assert interp.StudyResults.load("out").pending == 10**9
+    assert main(["report", "out"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"), [(4, r"only one class.*\['b', 'c'\]"), (8, r"only 2 classes.*\['c'\]")]
+)
+def test_a_limit_that_drops_classes_warns_and_the_report_repeats_it(limit, message, no_model):
+    write_rows("d/train.csv", "abc" * 5)
+    write_rows("d/test.csv", "aaaabbbbcccc")
+    with pytest.warns(UserWarning, match=message):
+        interp.run_study(define(tasks=["d"], limit=limit), "out")
+    assert f"limit={limit} leaves" in interp.write_report("out").read_text("utf-8")
+
+
+def test_any_changed_character_makes_a_cell_run_again(no_model):
+    seeds_run(study := define())
+    path = Path("out/cells/model0-task0-shots4-seed1.json")
+    good, folder = path.read_text(), StudyFolder.open("out")
+    for place in (n for n, character in enumerate(good) if character.isalnum()):
+        path.write_text(good[:place] + ("1" if good[place] == "0" else "0") + good[place + 1 :])
+        assert [cell.seed for cell in folder.records()] == [0]
+    assert seeds_run(study) == [1]
+    assert path.read_text() == good
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda cell: cell["arms"]["icl"].update(correct="91011111"),
+        lambda cell: cell["arms"]["icl"].update(correct="1101111"),
+        lambda cell: cell["arms"]["icl"].update(balanced_accuracy=7.0),
+        lambda cell: cell["arms"]["icl"].update(fit_seconds=float("nan")),
+        lambda cell: cell["arms"]["icl"].update(collapsed="no"),
+        lambda cell: cell["arms"]["plain"].pop("beta"),
+        lambda cell: cell["arms"].pop("icl"),
+        lambda cell: [arm.update(correct="11") for arm in cell["arms"].values()],
+        lambda cell: cell.pop("skipped"),
+        lambda cell: cell.update(seed=0),
+        lambda cell: cell.update(classification=False),
+        lambda cell: cell.update(arms=[]),
+    ],
+)
+def test_a_damaged_cell_with_no_checksum_isnt_reported(damage, released):
+    path = released / "cells" / "model0-task0-shots4-seed1.json"
+    damage(cell := json.loads(path.read_text()))
+    path.write_text(json.dumps(cell))
+    results = interp.StudyResults.load(released)
+    assert (results.pending, set(results.cells()["seed"])) == (1, {0})
+
+
+def test_a_released_folder_resumes_and_says_that_its_model_is_unknown(released):
+    (released / "cells" / "model0-task0-shots4-seed1.json").unlink()
+    with pytest.warns(UserWarning, match="don't record which model"):
+        assert seeds_run(interp.StudyResults.load(released).study) == [1]
+    results = interp.StudyResults.load(released)
+    assert list(results.summary()["cells"]) == [2, 2, 2]
+    assert "may have changed" in results.notes[0]
+
+
+def test_a_changed_model_is_refused_whether_or_not_cells_are_left():
+    seeds_run(study := define())
+    assert seeds_run(study) == []
+    tiny.save("tiny", seed=1)
+    with pytest.raises(ValueError, match="isn't the one that ran"):
+        seeds_run(study)
+    Path("out/cells/model0-task0-shots4-seed1.json").unlink()
+    with pytest.raises(ValueError, match="isn't the one that ran"):
+        seeds_run(study)
+    # The other model's cell has the same settings and stamp.
+    interp.run_study(study, "other")
+    shutil.copy("other/cells/model0-task0-shots4-seed1.json", "out/cells")
+    assert interp.StudyResults.load("out").pending == 1
+
+
+def test_workers_with_different_models_are_refused(no_model, monkeypatch):
+    monkeypatch.setattr(cells, "_model", lambda job: (None, f"digest {job.cell.seed}"))
+    with pytest.raises(ValueError, match="isn't the one that ran"):
+        seeds_run(define())
+    assert len(list(Path("out/cells").iterdir())) == 1
+
+
+def test_a_worker_that_outlives_a_run_loads_the_model_again(cluster, monkeypatch):
+    # As after an interrupted run, the workers are left holding the model.
+    monkeypatch.setattr(running, "release_model", lambda: None)
+    monkeypatch.setattr("interp.studies.cluster.release_model", dict)
+    seeds_run(study := define(seeds=1), scheduler=cluster.scheduler_address)
+    tiny.save("tiny", seed=1)
+    with pytest.raises(ValueError, match="isn't the one that ran"):
+        seeds_run(study, scheduler=cluster.scheduler_address)
+    cells.release_model()
+
+
+def test_dask_forgets_finished_cells_so_a_dead_worker_repeats_none(cluster, no_model):
+    held = []
+
+    def count_finished_tasks(_, number, total):
+        deadline = time.monotonic() + 1
+        while len(cluster.scheduler.tasks) > total - number and time.monotonic() < deadline:
+            time.sleep(0.01)
+        held.append(max(0, len(cluster.scheduler.tasks) - (total - number)))
+
+    interp.run_study(
+        define(seeds=4), "out", scheduler=cluster.scheduler_address, on_cell=count_finished_tasks
+    )
+    assert held == [0, 0, 0, 0]
+
+
+def test_a_model_is_freed_before_the_next_loads_and_at_the_end(monkeypatch):
+    load, weights, alive = dv.load_model, [], []
+
+    def watched(*arguments, **options):
+        alive.append(sum(weight() is not None for weight in weights))
+        model = load(*arguments, **options)
+        weights.extend(map(weakref.ref, model.parameters()))
+        return model
+
+    monkeypatch.setattr(dv, "load_model", watched, raising=False)
+    gc.disable()
+    try:
+        interp.run_study(define(seeds=1, models=["tiny", "./tiny"]), "out")
+        alive.append(sum(weight() is not None for weight in weights))
+    finally:
+        gc.enable()
+    assert alive == [0, 0, 0]
+
+
+def test_an_arm_on_fewer_cells_is_marked_everywhere(capsys):
+    study = define("arms.icl = {baseline = 'icl'}", tasks=["easy", "hard"])
+    by_task = {"easy": outcome(v="1110", icl="1100"), "hard": outcome(["icl"], v="0000")}
+    store(study, lambda cell: by_task[cell.task])
+    results, note = interp.StudyResults.load("out"), "only 2 of 4 cells; only 1 of 2 tasks"
+    summary = results.summary()
+    assert list(summary["accuracy"]) == [0.375, 0.5]
+    assert summary["difference"][1] == -0.25
+    assert list(summary["note"]) == ["", note]
+    assert results.summary(against="icl")["note"][0] == "difference on 2 of its 4 cells"
+
+    assert main(["report", "out"]) == 0
+    written = (Path("out", name) for name in ("report.html", "summary.csv", "summary.tex"))
+    shown = [capsys.readouterr().out, repr(results), results._repr_html_()]
+    assert all(note in text for text in [*shown, *(path.read_text("utf-8") for path in written)])
+    labels = plot_summary(summary, "v").axes[0].get_yticklabels()
+    assert [label.get_text() for label in labels] == ["v", "* icl"]
+
+
+def test_a_task_that_is_missing_for_one_number_of_shots_or_all_is_marked():
+    study = define(tasks=["a", "b", "c"], shots=[4, 8])
+    done = {("a", 4), ("a", 8), ("b", 4)}
+    store(study, lambda cell: (cell.task, cell.shots) in done and outcome(v="10"))
+    absent = "no results for 1 of the study's tasks"
+    assert list(interp.StudyResults.load("out").summary()["note"]) == [
+        absent,
+        f"only 2 of 4 cells; only 1 of 2 tasks; {absent}",
+    ]
+
+
+def test_control_characters_are_spelled_out_in_every_output(capsys):
+    text = "\x1b[31m\x00\r\x9b\u202e"
+    arms = {text: {"paper": {4: text}}, f"{text}2": {}}
+    study = interp.Study(
+        name=text, question=text, models=[text], tasks=[text], shots=[4], arms=arms
+    )
+    store(study, lambda _: outcome([f"{text}2"], **{text: "10"}))
+    assert main(["report", "out"]) == 0
+    results = interp.StudyResults.load("out")
+    names = ("report.html", "summary.csv", "summary.tex", "cells.csv")
+    outputs = [Path("out", name).read_bytes().decode().replace("\r\n", "\n") for name in names]
+    outputs += [capsys.readouterr().out, repr(results), results._repr_html_()]
+    outputs.append(plot_summary(results.summary(), text).axes[0].get_yticklabels()[0].get_text())
+    for output in outputs:
+        assert not set(output) & set("\x1b\x00\r\x9b\u202e")
+        assert "x1b" in output
+    assert pd.read_csv("out/cells.csv")["arm"][0] == r"\x1b[31m\x00\r\x9b\u202e"
+
+
+@pytest.mark.parametrize("name", ["cells.csv", "summary.csv", "summary.tex", "report.html"])
+def test_a_report_replaces_only_its_own_files(name, released, capsys):
+    write_rows(released / name, "abab")
+    before = {path: path.read_bytes() for path in released.glob("*.*")}
+    assert main(["report", "out"]) == 2
+    assert "would overwrite" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in released.glob("*.*")} == before
+    (released / name).unlink()
+    assert [main(["report", "out"]), main(["report", "out"])] == [0, 0]
+
+
+def test_a_study_overwrites_no_input(no_model, capsys):
+    seeds_run(study := define())
+    cell = Path("out/cells/model0-task0-shots4-seed1.json")
+    shutil.copy("s.toml", cell)
+    assert main(["study", str(cell), "--out", "out"]) == 2
+    assert "would overwrite its input" in capsys.readouterr().err
+    cell.unlink()
+    cell.symlink_to(Path("s.toml").resolve())
+    assert seeds_run(study) == [1]
+    assert Path("s.toml").read_text() == HEAD
+
+
+def test_a_map_doesnt_overwrite_its_vector(vector):
+    vector.save("v.safetensors")
+    before = Path("v.safetensors").read_bytes()
+    os.symlink("v.safetensors", "map.png")
+    assert main(["map", "v.safetensors", "--out", "map.png"]) == 2
+    assert Path("v.safetensors").read_bytes() == before
