@@ -3,6 +3,7 @@
 import json
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,16 +15,18 @@ import pandas as pd
 
 from dyvec_tl import baselines
 from dyvec_tl.baselines.names import check_name
-from dyvec_tl.evaluation import Evaluation, evaluate_each
-from dyvec_tl.evaluation.results import warn_of_collapse
+from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.errors import NotApplicableError
+from dyvec_tl.evaluation.evaluate import score_methods, warn_of_leaks
+from dyvec_tl.evaluation.methods import Method, Prompted
+from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
 from dyvec_tl.files import StrPath, atomic_write, check_writable, write_csv
-from dyvec_tl.models import Model, lens_of
-from dyvec_tl.store import StoreOption
-from dyvec_tl.tasks.examples import Pairs, as_examples
-from dyvec_tl.tasks.task import Task, warn_of_overlap
-from dyvec_tl.vector import DyVec
+from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.tasks.examples import Example, Pairs, as_examples
+from dyvec_tl.tasks.task import Task
+from dyvec_tl.vector.intervention import Intervention
 
-_HAVE_A_LAYER = ("tv", "tv-eqr", "fv")
+Rivals = str | Method | Iterable[str | Method] | Mapping[str, str | Method]
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,59 +121,103 @@ class Comparison:
 
 def compare(
     model: Model,
-    vector: DyVec,
+    vector: Intervention,
     rows: Task | Pairs,
-    against: str | Iterable[str] = ("zero-shot", "icl"),
+    against: Rivals = ("zero-shot", "icl"),
     *,
     oracle: bool = False,
     store: StoreOption = True,
+    tokenizer: Any = None,
 ) -> Comparison:
     """Evaluate a vector and baselines that are fitted on its shots, with its template and seed.
 
     Args:
         rows: Test rows, or a task, whose training rows then give ``majority`` its label.
-        against: Baselines' names, or ``"all"``. One that can't run is skipped, with the reason.
+        against: Baselines' names, ``"all"``, and other interventions or methods, which a mapping
+            gives names to. One that doesn't apply is skipped, with the reason.
         oracle: Also give TV and FV at the layer that is best on ``rows``, as ``tv-oracle`` and so
             on. That is choosing on test rows.
     """
-    names, lens = baseline_names(against), lens_of(model)
+    rivals, adapter = named_rivals(against), adapt(model, tokenizer)
     train, test = (rows.train, rows.test) if isinstance(rows, Task) else (None, as_examples(rows))
-    warn_of_overlap(vector.shots, test, "the shots")
-    results = evaluate_each(lens, {"dyvec": vector}, test)
-    comparison = Comparison(results, {"dyvec": vector.fit_seconds}, {"dyvec": {}}, {})
+    if not test:
+        raise ValueError("There are no rows to evaluate on.")
+    vector.check(adapter)
+    methods: dict[str, Any] = {"dyvec": vector}
+    seconds = {"dyvec": getattr(vector, "fit_seconds", None)}
+    skipped: dict[str, str] = {}
 
-    def add(name: str, fit: Callable[[], Any]) -> Any:
+    def add(name: str, fit: Callable[[], Method]) -> None:
+        start = time.perf_counter()
         try:
-            start = time.perf_counter()
-            method = fit()
-            seconds = time.perf_counter() - start
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The rows' outputs")  # Said once, for the vector.
-                results.update(evaluate_each(lens, {name: method}, test))
-        except ValueError as error:
-            comparison.skipped[name] = str(error)
-            return None
-        comparison.fit_seconds[name] = seconds
-        comparison.settings[name] = getattr(method, "settings", {})
-        return method
+            methods[name] = fit()
+        except NotApplicableError as error:
+            skipped[name] = str(error)
+        seconds[name] = time.perf_counter() - start
 
-    for name in names:
-        method = add(name, partial(baselines.by_name, name, lens, vector, train=train, store=store))
-        if oracle and method and name in _HAVE_A_LAYER:
-            add(f"{name}-oracle", partial(baselines.oracle, lens, method, test))
+    for name, rival in rivals.items():
+        if isinstance(rival, str):
+            add(name, partial(baselines.by_name, rival, adapter, vector, train=train, store=store))
+        else:
+            methods[name], seconds[name] = rival, getattr(rival, "fit_seconds", None)
+        if oracle and "layer" in getattr(methods.get(name), "settings", {}):
+            add(f"{name}-oracle", partial(baselines.oracle, adapter, methods[name], test))
+
+    warn_of_leaks(methods.values(), test)
+    results = _score(adapter, methods, test, skipped)
     for name, result in results.items():
-        if name != "majority":
+        if rivals.get(name) != "majority":
             warn_of_collapse(name, result)
-    return comparison
+    settings = {name: getattr(methods[name], "settings", {}) for name in results}
+    return Comparison(results, {name: seconds[name] for name in results}, settings, skipped)
 
 
-def baseline_names(against: str | Iterable[str]) -> list[str]:
-    asked = [name.strip() for name in against.split(",")] if isinstance(against, str) else against
-    names = [name for name in dict.fromkeys(asked) if name not in ("", "none", "dyvec")]
-    for name in names:
-        if name != "all":
-            check_name(name)
-    return list(baselines.NAMES) if "all" in names else names
+def _score(
+    adapter: Adapter, methods: dict[str, Any], rows: list[Example], skipped: dict[str, str]
+) -> dict[str, Evaluation]:
+    """Methods with the same prompts run together. If the prompts don't fit, they are skipped."""
+    groups: dict[Any, dict[str, Any]] = defaultdict(dict)
+    for name, method in methods.items():
+        is_prompt = isinstance(method, Intervention | Prompted)
+        shown = tuple(map(tuple, getattr(method, "demonstrations", ())))
+        groups[(method.template, shown) if is_prompt else name][name] = method
+    results: dict[str, Evaluation] = {}
+    for group in groups.values():
+        try:
+            with warnings.catch_warnings():
+                if results:  # What is wrong with the rows is said once, for the vector.
+                    warnings.filterwarnings("ignore", r"The rows' outputs|\d+ of \d+ rows have")
+                results |= score_methods(adapter, group, rows)
+        except NotApplicableError as error:
+            if "dyvec" in group:
+                raise
+            skipped |= dict.fromkeys(group, str(error))
+    return {name: results[name] for name in methods if name in results}
+
+
+def named_rivals(against: Rivals) -> dict[str, str | Method]:
+    """Each baseline's name, and each method, under the name that it is reported by."""
+    if isinstance(against, Mapping):
+        if "dyvec" in against:
+            raise ValueError("The name 'dyvec' is the vector's own; give the other another.")
+        rivals = dict(against)
+    else:
+        if isinstance(against, str):
+            against = [name.strip() for name in against.split(",")]
+        asked = list(against) if isinstance(against, Iterable) else [against]
+        names = [n for n in asked if isinstance(n, str) and n not in ("", "none", "dyvec", "all")]
+        everything = baselines.NAMES if "all" in asked else ()
+        others = [rival for rival in asked if not isinstance(rival, str)]
+        rivals = {name: name for name in [*everything, *names]}
+        rivals |= {
+            "other" if len(others) == 1 else f"other-{n}": m for n, m in enumerate(others, 1)
+        }
+    for rival in rivals.values():
+        if isinstance(rival, str):
+            check_name(rival)
+        elif not hasattr(rival, "answer"):
+            raise ValueError(f"{rival!r:.60} is neither a baseline's name nor a method.")
+    return rivals
 
 
 def check_predictions_path(path: StrPath) -> Path:

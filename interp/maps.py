@@ -12,7 +12,7 @@ import dyvec_tl as dv
 Kind = Literal["mask", "probs", "norms"]
 
 
-def position_map(vector: dv.DyVec, kind: Kind = "mask") -> Float[Tensor, "layer segment"]:
+def position_map(vector: dv.Intervention, kind: Kind = "mask") -> Float[Tensor, "layer segment"]:
     """The mask, the search's probabilities, or the length of each segment of the latents."""
     if kind == "norms":
         pattern = "layer (segment width) -> layer segment width"

@@ -39,9 +39,15 @@ class Reference:
             else:
                 if site == "block":
                     module = block
+                elif site == "mlp":
+                    module = getattr(block, "post_feedforward_layernorm", block.mlp)
                 elif self.kind == "gemma2":
                     module = block.post_attention_layernorm
-                handle = module.register_forward_hook(lambda _, __, y, i=layer: function(i, y))
+                handle = module.register_forward_hook(
+                    lambda _, __, y, i=layer: (
+                        (function(i, y[0]), *y[1:]) if isinstance(y, tuple) else function(i, y)
+                    )
+                )
             handles.append(handle)
         try:
             yield

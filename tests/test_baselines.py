@@ -12,8 +12,7 @@ from sklearn.linear_model import LogisticRegression
 
 import dyvec_tl as dv
 from dyvec_tl.baselines.lora import _answer_loss, adapted
-from dyvec_tl.models import lens_of
-from dyvec_tl.models.fingerprint import digest
+from dyvec_tl.models.state import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.CollapseWarning")
 SHOTS = dv.Shots(tiny.REVIEWS, tiny.LABELS)
@@ -170,20 +169,24 @@ def test_lora_equals_peft_on_the_plain_model(build, architecture):
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox"])
 def test_lora_learns_and_leaves_the_model_as_it_was(build, architecture):
-    lens = lens_of(build(architecture))
-    encoder = lens.encoder(None)
+    adapter = dv.adapt(build(architecture))
+    encoder = adapter.encoder(None)
     rows = [(encoder.prompt(x), encoder.answer(x, y)) for x, y in SHOTS]
     before = (
-        digest(lens.parameters),
+        digest(adapter.parameters),
         torch.get_rng_state().tolist(),
-        _answer_loss(lens, rows).item(),
+        _answer_loss(adapter, rows).item(),
     )
-    method = dv.baselines.lora(lens.model, SHOTS, rate=0.03)
-    with adapted(lens, method.adapters):
-        assert _answer_loss(lens, rows) < before[2] - 0.5
-    after = digest(lens.parameters), torch.get_rng_state().tolist(), _answer_loss(lens, rows).item()
+    method = dv.baselines.lora(adapter.model, SHOTS, rate=0.03)
+    with adapted(adapter, method.adapters):
+        assert _answer_loss(adapter, rows) < before[2] - 0.5
+    after = (
+        digest(adapter.parameters),
+        torch.get_rng_state().tolist(),
+        _answer_loss(adapter, rows).item(),
+    )
     assert after == before
-    assert not lens.user_hooks()
+    assert not adapter.user_hooks()
 
 
 def test_lora_is_skipped_without_its_extra(model, classifier, monkeypatch):

@@ -10,9 +10,9 @@ from reference import edit_of
 from sklearn import metrics
 
 import dyvec_tl as dv
+from dyvec_tl.engine import memory
 from dyvec_tl.evaluation.intervals import accuracy_interval, paired_difference
 from dyvec_tl.prompts import Encoder
-from dyvec_tl.runners import memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.CollapseWarning")
 ROWS = dv.load_task("demo-sentiment").test[:12]

@@ -1,4 +1,4 @@
-"""The engine against the plain reference, on every architecture and at both sites."""
+"""The engine against the plain reference, on every architecture and at every site."""
 
 import warnings
 
@@ -11,6 +11,7 @@ from reference import Reference, edit_of
 
 import dyvec_tl as dv
 from dyvec_tl.prompts import Encoder
+from dyvec_tl.sites import SITES
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")
 
@@ -33,13 +34,15 @@ def check_against(reference, model, shots, site):
     return scorer, vector
 
 
-@pytest.mark.parametrize("site", ["sar", "aha"])
+@pytest.mark.parametrize("site", SITES)
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_tiny_models(build, architecture, site):
     model, plain = build(architecture), tiny.hugging_face(architecture)
     reference = Reference(tiny.hugging_face(architecture), tiny.tokenizer())
     scorer, vector = check_against(reference, model, tiny.WORDS, site)
-    assert scorer.fast == (architecture != "mistral")
+    fused = ("gpt2", "llama", "qwen2", "qwen3")
+    others = "plain" if architecture == "mistral" else "cached"
+    assert scorer.backend == ("fused" if architecture in fused else others)
 
     inputs = ["a", "a much longer input than the other"]
     encoder = Encoder(tiny.tokenizer(), dv.Template(), tiny.CONTEXT)

@@ -10,7 +10,6 @@ from reference import edit_of
 import dyvec_tl as dv
 from dyvec_tl.fitting import selection, training
 from dyvec_tl.fitting.queries import sample_examples
-from dyvec_tl.models import lens_of
 from dyvec_tl.search import Gradient, Paper, Reinforce, Soft, Step, round_probs
 
 QUICK = [Reinforce(steps=3, samples=4), Paper(steps=3), Gradient(steps=3), Soft(steps=3)]
@@ -181,9 +180,11 @@ def test_a_budget_holds(model, search, invented):
 
 @pytest.mark.real
 def test_gpt2_writes_queries_and_learns_the_task(gpt2):
-    task, lens = dv.load_task("demo-capitalize"), lens_of(gpt2)
+    task, adapter = dv.load_task("demo-capitalize"), dv.adapt(gpt2)
     shots = task.sample(8)
-    written = sample_examples(lens, lens.encoder(None), shots, 8, torch.Generator().manual_seed(0))
+    written = sample_examples(
+        adapter, adapter.encoder(None), shots, 8, torch.Generator().manual_seed(0)
+    )
     assert len({x for x, _ in written} - {x for x, _ in shots}) == len(written) >= 4
     comparison = dv.compare(gpt2, dv.fit(gpt2, shots, search="soft"), task, "zero-shot")
     assert comparison["dyvec"].minus(comparison["zero-shot"]).interval[0] > 0.3
@@ -207,7 +208,7 @@ def test_the_plug_ins_in_the_docs_run(model):
         ({"shots": tiny.WORDS[:2], "selection": "cv"}, "at least 3"),
         ({"labels": ["cold", "late"]}, "aren't among the labels"),
         ({"segments": 5}, "divisors: 1, 2, 4, 8, 16, 32"),
-        ({"site": "block"}, "'sar' or 'aha'"),
+        ({"site": "head"}, "sar, aha, mlp, block"),
         ({"search": "best"}, "reinforce, paper, gradient, soft"),
         ({"search": "paper", "objective": "kl"}, "as printed"),
         ({"search": fixed, "segments": 4, "budget": 1}, "ignored budget"),

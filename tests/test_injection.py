@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from reference import edit_of
 
 import dyvec_tl as dv
-from dyvec_tl.injection import inject
-from dyvec_tl.models import host_of
+from dyvec_tl.interventions.batch import EditBatch, Places
 
 TEXTS = ["Q: a\nA:", "Q: a much longer one\nA:", "Q: <|endoftext|>\nA:"]
 
@@ -107,18 +106,18 @@ def test_batched_generation_on_a_hugging_face_model(vector, reference, steer, ca
     assert out[:, -5:].tolist() == [
         reference.generate(row, 5, edit_of(vector), steer) for row in rows
     ]
-    assert host_of(plain).user_hooks() == []
+    assert dv.adapt(plain).user_hooks() == []
 
 
 def state_of(model):
-    host = host_of(model)
+    adapter = dv.adapt(model)
     return (
-        host.user_hooks(),
-        [module.training for module in host.modules],
-        [(weight.requires_grad, weight.grad) for weight in host.parameters],
+        adapter.user_hooks(),
+        [module.training for module in adapter.modules],
+        [(weight.requires_grad, weight.grad) for weight in adapter.parameters],
         [
             name in vars(module)
-            for module in host.modules
+            for module in adapter.modules
             for name in ("generate", "apply_causal_mask")
         ],
         "forward" in vars(model),
@@ -177,7 +176,7 @@ def test_a_hook_that_never_fires_is_an_error(build, vector):
     )
     with pytest.raises(ValueError, match=r"blocks\.1\.hook_attn_out never fired"):
         dv.extract_latents(model, tiny.WORDS)
-    with pytest.raises(ValueError, match="layer 1 never fired"), vector.apply(model):
+    with pytest.raises(ValueError, match=r"layer 1, .* never fired"), vector.apply(model):
         model(vector.tokens(model, "hot"))
 
 
@@ -185,5 +184,7 @@ def test_a_hook_that_never_fires_is_an_error(build, vector):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_latents_follow_each_activation(device, dtype):
     act = torch.ones(2, 8, device=device, dtype=dtype)
-    edited = inject(act, torch.ones(8), torch.ones(4), torch.zeros(1), torch.ones(1))
+    edits = EditBatch.of_masks("sar", torch.ones(1, 1, 4), torch.ones(1, 8), 0, 1)
+    first = torch.zeros(2, dtype=torch.long)
+    edited = edits.editors(Places(first, first, first.bool()))["sar"](0, act)
     assert (edited.device, edited.dtype, edited.shape) == (act.device, dtype, act.shape)

@@ -10,9 +10,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers.initialization import no_init_weights
 
 import dyvec_tl as dv
-from dyvec_tl.models import lens_of
-from dyvec_tl.runners import memory
-from dyvec_tl.runners.cached import CachedRunner
+from dyvec_tl.engine import memory
+from dyvec_tl.engine.fused import FusedBackend
 
 
 def llama(width, heads, mlp, key_heads=None):
@@ -58,7 +57,7 @@ def test_two_layers_of_the_papers_shapes(name):
 @pytest.mark.parametrize("where", [{"device": "cpu"}, {"device_map": {"": "cpu"}}])
 def test_half_precision_is_loaded_without_a_second_copy(tmp_path, where):
     model = dv.load_model(tiny.save(tmp_path, "llama"), dtype="bfloat16", **where)
-    weights = lens_of(model).parameters
+    weights = dv.adapt(model).parameters
     assert {weight.dtype for weight in weights} == {torch.bfloat16}
     assert sum(weight.numel() for weight in weights) == tiny.hugging_face("llama").num_parameters()
 
@@ -73,14 +72,14 @@ def test_batches_follow_the_free_memory(model, monkeypatch):
 
 def test_answering_goes_on_after_running_out_of_memory(model, classifier, monkeypatch):
     inputs = [row.input for row in dv.load_task("demo-sentiment").test]
-    wanted, logits = classifier.predict(model, inputs), CachedRunner.logits
+    wanted, logits = classifier.predict(model, inputs), FusedBackend.predict
 
     def cramped(runner, injection):
         if len(runner.prompts) > 4:
             raise torch.OutOfMemoryError
         return logits(runner, injection)
 
-    monkeypatch.setattr(CachedRunner, "logits", cramped)
+    monkeypatch.setattr(FusedBackend, "predict", cramped)
     assert classifier.predict(model, inputs) == wanted
 
 
@@ -105,5 +104,5 @@ def test_the_scorer_reads_no_value_back_either(model):
     scorer, masks = dv.MaskScorer(model, tiny.WORDS, torch.ones(3, 32)), random_masks(4, 3, 4)
     with Watch():
         scorer(masks)
-    assert "gather" in seen
-    assert not seen & {"_local_scalar_dense", "nonzero", "equal", "is_nonzero"}
+    assert "logsumexp" in seen
+    assert not seen & {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "lift_fresh"}

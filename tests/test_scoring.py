@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from reference import Reference
 
 import dyvec_tl as dv
-from dyvec_tl.runners.cached import CachedRunner
-from dyvec_tl.segments import divisors, merge, split
+from dyvec_tl.engine.cached import CachedBackend
+from dyvec_tl.engine.fused import FusedBackend
+from dyvec_tl.engine.predictions import FromLogits
+from dyvec_tl.interventions.segments import divisors, merge, split
 
 
 @pytest.fixture(scope="module")
@@ -108,8 +110,18 @@ def test_labels_that_share_a_first_token_are_scored_whole(model, reference, late
 
 def test_a_wrong_fast_path_is_caught_and_reported_once(model, scorer, latents, monkeypatch):
     masks = random_masks(3, 3, 4)
-    wanted, right = scorer(masks), CachedRunner.logits
-    monkeypatch.setattr(CachedRunner, "logits", lambda *args: right(*args) * 1.001)
+    wanted = scorer(masks)
+
+    def spoil(backend):
+        right = backend.predict
+        monkeypatch.setattr(
+            backend, "predict", lambda *args: FromLogits(None, right(*args).logits * 1.001)
+        )
+
+    spoil(FusedBackend)
+    with warnings.catch_warnings(action="error"):
+        assert dv.MaskScorer(model, tiny.WORDS, latents.mean(0)).backend == "cached"
+    spoil(CachedBackend)
     with warnings.catch_warnings(record=True, action="always") as caught:
         slow = dv.MaskScorer(model, tiny.WORDS, latents.mean(0))
         slow(masks)
@@ -139,7 +151,7 @@ def test_the_prefixes_follow_later_hooks_and_edits(build, latents):
 
 
 def test_batches_shrink_after_running_out_of_memory(model, scorer, latents, monkeypatch):
-    masks, right, sizes = random_masks(12, 3, 4), CachedRunner.logits, []
+    masks, right, sizes = random_masks(12, 3, 4), FusedBackend.predict, []
     wanted, cramped = scorer(masks), dv.MaskScorer(model, tiny.WORDS, latents.mean(0))
 
     def logits(runner, injection):
@@ -148,7 +160,7 @@ def test_batches_shrink_after_running_out_of_memory(model, scorer, latents, monk
             raise torch.OutOfMemoryError
         return right(runner, injection)
 
-    monkeypatch.setattr(CachedRunner, "logits", logits)
+    monkeypatch.setattr(FusedBackend, "predict", logits)
     assert_close(cramped(masks), wanted, 1e-4)
     assert sizes == [12, 6, 3, 3, 3, 3]
     assert cramped.batch_size == 3
@@ -161,5 +173,5 @@ def test_bad_shapes_are_named(model, scorer, latents):
         scorer(torch.ones(3, 4))
     with pytest.raises(ValueError, match=r"needs \[3, 32\]"):
         dv.MaskScorer(model, tiny.WORDS, latents[:3])
-    with pytest.raises(ValueError, match="'mlp' is unknown"):
-        dv.MaskScorer(model, tiny.WORDS, latents[0], site="mlp")
+    with pytest.raises(ValueError, match="'head' is unknown"):
+        dv.MaskScorer(model, tiny.WORDS, latents[0], site="head")

@@ -6,9 +6,8 @@ import torch
 from conftest import assert_close, quick_fit
 
 import dyvec_tl as dv
-from dyvec_tl import extraction
-from dyvec_tl.models import lens_of
-from dyvec_tl.store import Shelf
+from dyvec_tl.engine import extraction
+from dyvec_tl.engine.store import ModelStore
 
 
 @pytest.fixture
@@ -19,8 +18,8 @@ def store(tmp_path):
 @pytest.fixture
 def passes(monkeypatch):
     """The prompts that extraction has run."""
-    seen, run = [], extraction._Walker.run
-    monkeypatch.setattr(extraction._Walker, "run", lambda *args: seen.append(args) or run(*args))
+    seen, run = [], extraction._run
+    monkeypatch.setattr(extraction, "_run", lambda *args: seen.extend(args[1]) or run(*args))
     return seen
 
 
@@ -71,7 +70,7 @@ def test_a_damaged_entry_is_recomputed(model, store, passes, damage):
 
 
 def test_writers_and_readers_share_a_store(model, store):
-    shelves, value = [Shelf(store, lens_of(model)) for _ in range(4)], torch.arange(50_000.0)
+    shelves, value = [ModelStore(store, dv.adapt(model)) for _ in range(4)], torch.arange(50_000.0)
 
     def work(shelf):
         return all(

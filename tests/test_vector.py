@@ -154,7 +154,8 @@ def test_a_very_fine_mask_is_drawn_with_fewer_columns(vector):
     wide = replace(vector.fingerprint, d_model=960)
     parts = {"latents": torch.zeros(3, 960), "mask": fine, "probs": fine}
     html = replace(vector, fingerprint=wide, **parts)._repr_html_()
-    assert html.count("opacity=") == html.count('opacity="0.25"') == 3 * 240
+    assert html.count("opacity=") == html.count('opacity="0.25"') == 3 * 48
+    assert "pooled into 48" in html
 
 
 def test_a_round_trip_through_a_mock_hub(vector, tmp_path, monkeypatch):

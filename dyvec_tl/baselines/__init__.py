@@ -1,7 +1,7 @@
 """The methods that a vector is compared with.
 
-Each function takes a model and shots, and returns a method that ``evaluate`` scores. One that
-doesn't apply raises ``ValueError`` with the reason.
+Each function takes a model and shots, and returns a method that ``evaluate`` scores. Those that
+edit activations return an ``Intervention``. One that doesn't apply raises ``NotApplicableError``.
 """
 
 from dyvec_tl.baselines.calibrated_icl import calibrated_icl

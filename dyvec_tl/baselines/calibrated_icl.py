@@ -1,23 +1,26 @@
 """Contextual calibration (Zhao et al., 2021)."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from dyvec_tl.answering import Prompted
 from dyvec_tl.baselines.icl import icl
-from dyvec_tl.models import Model
+from dyvec_tl.evaluation.methods import Prompted
+from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 CONTENT_FREE = ("N/A", "", "[MASK]")
 
 
-def calibrated_icl(model: Model, shots: Pairs, *, template: Template | None = None) -> Prompted:
+def calibrated_icl(
+    model: Model, shots: Pairs, *, template: Template | None = None, tokenizer: Any = None
+) -> Prompted:
     """ICL, with each label's probability divided by its mean on content-free queries."""
     shots = Shots(shots)
     shots.require_labels()
     method = icl(model, shots, template=template)
-    answers = method.answer(model, CONTENT_FREE, max_new_tokens=1)
+    answers = method.answer(adapt(model, tokenizer), CONTENT_FREE, max_new_tokens=1)
     prior = torch.tensor([answer.label_log_probs for answer in answers]).logsumexp(0)
     return replace(method, label_prior=tuple(prior.log_softmax(0).tolist()))

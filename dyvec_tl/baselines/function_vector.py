@@ -1,21 +1,22 @@
 """Function Vector (Todd et al., 2024)."""
 
 import random
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.answering import Prompted
 from dyvec_tl.baselines.layers import at_best_layer
-from dyvec_tl.extraction import extract_latents, leave_one_out
-from dyvec_tl.models import Model, lens_of
+from dyvec_tl.engine.extraction import extract_latents, leave_one_out
+from dyvec_tl.engine.mask_scorer import MaskScorer
+from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.interventions.segments import split
+from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.prompts import Template, rotations, shuffle_outputs
-from dyvec_tl.scoring import MaskScorer
-from dyvec_tl.segments import split
-from dyvec_tl.store import StoreOption
 from dyvec_tl.tasks.examples import Pairs, Shots
+from dyvec_tl.vector.intervention import Intervention, intervention
 
 
 @torch.no_grad()
@@ -26,43 +27,67 @@ def indirect_effects(
     *,
     template: Template | None = None,
     seed: int = 0,
+    tokenizer: Any = None,
 ) -> Float[Tensor, "layer head"]:
     """Each head's causal indirect effect.
 
     That is the mean gain in the answer's probability, on rotations whose demonstrations have
     shuffled outputs, when the head alone is replaced by its mean.
     """
-    lens, shots, rng = lens_of(model), Shots(shots), random.Random(seed)
+    adapter, shots, rng = adapt(model, tokenizer), Shots(shots), random.Random(seed)
     corrupted = [shuffle_outputs(demonstrations, rng) for demonstrations, _ in rotations(shots)]
-    scorer = MaskScorer(lens, shots, head_means, "aha", template=template, demonstrations=corrupted)
-    n = lens.n_layers * lens.n_heads
-    each_head_then_none = torch.eye(n + 1)[:, :n].reshape(-1, lens.n_layers, lens.n_heads)
+    scorer = MaskScorer(
+        adapter, shots, head_means, "aha", template=template, demonstrations=corrupted
+    )
+    n = adapter.n_layers * adapter.n_heads
+    each_head_then_none = torch.eye(n + 1)[:, :n].reshape(-1, adapter.n_layers, adapter.n_heads)
     probs = scorer.log_probs(each_head_then_none, alpha=0, beta=1).exp().mean(-1)
-    return (probs[:-1] - probs[-1]).view(lens.n_layers, lens.n_heads)
+    return (probs[:-1] - probs[-1]).view(adapter.n_layers, adapter.n_heads)
 
 
 def function_vector(
     model: Model,
     shots: Pairs,
     *,
-    heads: int = 10,
+    heads: int | Sequence[tuple[int, int]] = 10,
     template: Template | None = None,
     seed: int = 0,
     store: StoreOption = True,
-) -> Prompted:
-    """Add the summed mean outputs of the ``heads`` most effective heads to one block's output."""
-    if heads < 1:
+    tokenizer: Any = None,
+) -> Intervention:
+    """Add the summed mean outputs of the most effective heads to one block's output.
+
+    Args:
+        heads: How many to choose on the shots, or the ``(layer, head)`` pairs themselves. Todd et
+            al. choose one set for all tasks, by the mean of ``indirect_effects`` over them.
+    """
+    if isinstance(heads, int) and heads < 1:
         raise ValueError(f"heads={heads} must be at least 1.")
-    lens, shots = lens_of(model), Shots(shots)
-    latents = extract_latents(lens, shots, "aha", template=template, store=store)
-    effects = indirect_effects(lens, shots, latents.mean(0), template=template, seed=seed)
-    top = effects.flatten().argsort(descending=True, stable=True)[:heads].tolist()
-    chosen = [divmod(index, lens.n_heads) for index in top]
-    z = split(latents, lens.n_heads)
-    by_prompt = sum(
-        z[:, layer, head] @ lens.output_weights(layer)[head].to(z) for layer, head in chosen
+    adapter, shots = adapt(model, tokenizer), Shots(shots)
+    latents = extract_latents(adapter, shots, "aha", template=template, store=store)
+    if isinstance(heads, Sequence):
+        chosen = _checked(adapter, heads)
+    else:
+        effects = indirect_effects(adapter, shots, latents.mean(0), template=template, seed=seed)
+        top = effects.flatten().argsort(descending=True, stable=True)[:heads].tolist()
+        chosen = [divmod(index, adapter.n_heads) for index in top]
+    z = split(latents, adapter.n_heads)
+    weights = {layer: adapter.output_weights(layer).to(z) for layer in {n for n, _ in chosen}}
+    outputs = torch.stack([z[:, layer, head] @ weights[layer][head] for layer, head in chosen])
+    by_prompt = outputs.sum(0)[:, None].expand(-1, adapter.n_layers, -1)
+    everywhere = intervention(
+        adapter, "block", None, by_prompt.mean(0), alpha=1, template=template, shots=shots
     )
-    assert isinstance(by_prompt, Tensor)
-    everywhere = by_prompt[:, None].expand(-1, lens.n_layers, -1)
-    method = at_best_layer(lens, shots, template, everywhere.mean(0), 1, leave_one_out(everywhere))
-    return replace(method, settings={**method.settings, "heads": chosen})
+    return at_best_layer(adapter, everywhere, shots, leave_one_out(by_prompt), heads=chosen)
+
+
+def _checked(adapter: Adapter, heads: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    chosen = list(dict.fromkeys((int(layer), int(head)) for layer, head in heads))
+    if not chosen or not all(
+        0 <= n < adapter.n_layers and 0 <= h < adapter.n_heads for n, h in chosen
+    ):
+        raise ValueError(
+            f"heads={heads!r:.80} must list (layer, head) pairs, among {adapter.n_layers} layers "
+            f"of {adapter.n_heads} heads."
+        )
+    return chosen

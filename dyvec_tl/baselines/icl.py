@@ -1,6 +1,6 @@
 """In-context learning (Brown et al., 2020)."""
 
-from dyvec_tl.answering import Prompted
+from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.models import Model
 from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots

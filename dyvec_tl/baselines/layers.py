@@ -1,51 +1,56 @@
 """Choosing the layer at which a Task Vector or a Function Vector goes in."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.answering import Prompted
-from dyvec_tl.evaluation import evaluate_each
-from dyvec_tl.injection import Injection
-from dyvec_tl.models import Lens, Model
-from dyvec_tl.prompts import Template
-from dyvec_tl.scoring import MaskScorer
-from dyvec_tl.tasks.examples import Pairs, Shots
+from dyvec_tl.engine.mask_scorer import MaskScorer
+from dyvec_tl.errors import NotApplicableError
+from dyvec_tl.evaluation.evaluate import score_methods
+from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.tasks.examples import Pairs, Shots, as_examples
+from dyvec_tl.vector.intervention import Intervention
 
 
 @torch.no_grad()
 def at_best_layer(
-    lens: Lens,
+    adapter: Adapter,
+    vector: Intervention,
     shots: Shots,
-    template: Template | None,
-    latents: Float[Tensor, "layer d"],
-    alpha: float,
     scored_with: Float[Tensor, "*shot layer d"],
-) -> Prompted:
-    """Inject at the block where ``scored_with`` gives the shots the lowest cross-entropy."""
-    one_layer = torch.eye(lens.n_layers)[..., None]
-    losses = MaskScorer(lens, shots, scored_with, "block", template=template)(one_layer, alpha, 1)
-    candidates = Injection.of("block", one_layer, latents, alpha, 1)
-    method = Prompted(template or Template(), shots.labels, candidates=candidates)
-    return _at_layer(method, int(losses.argmin()))
+    **settings: Any,
+) -> Intervention:
+    """The vector at the one block where ``scored_with`` gives the shots the lowest loss."""
+    scorer = MaskScorer(adapter, shots, scored_with, "block", template=vector.template)
+    losses = scorer(torch.eye(adapter.n_layers)[..., None], vector.alpha, 1)
+    if not losses.isfinite().any():
+        raise ValueError(f"No layer's loss is finite in {adapter.dtype}. Try bfloat16 or float32.")
+    return _at_layer(vector, int(losses.nan_to_num(torch.inf).argmin()), **settings)
 
 
-def oracle(model: Model, method: Prompted, rows: Pairs) -> Prompted:
+def oracle(
+    model: Model, method: Intervention, rows: Pairs, *, tokenizer: Any = None
+) -> Intervention:
     """The same method, at the layer that is best on ``rows``, as in the paper's Appendix C.
 
     Its accuracy on those rows is an upper bound, not an estimate.
     """
-    if getattr(method, "candidates", None) is None:
-        raise ValueError("Only a Task Vector or a Function Vector has a layer to choose.")
-    layers = {layer: _at_layer(method, layer) for layer in range(len(method.candidates or ()))}
-    results = evaluate_each(model, layers, rows)
-    best = layers[max(results, key=lambda layer: results[layer].accuracy)]
-    return replace(best, settings={**best.settings, "oracle": True})
+    if not isinstance(method, Intervention) or "layer" not in method.settings:
+        raise NotApplicableError("Only a Task Vector or a Function Vector has a layer to choose.")
+    layers = {layer: _at_layer(method, layer, oracle=True) for layer in range(len(method.mask))}
+    results = score_methods(
+        adapt(model, tokenizer), layers, as_examples(rows), stop_when_wrong=True
+    )
+    return layers[max(results, key=lambda layer: results[layer].accuracy)]
 
 
-def _at_layer(method: Prompted, layer: int) -> Prompted:
-    assert method.candidates is not None
-    injection = method.candidates[layer : layer + 1]
-    return replace(method, injection=injection, settings={**method.settings, "layer": layer})
+def _at_layer(vector: Intervention, layer: int, **settings: Any) -> Intervention:
+    """It keeps every layer's latent, and its mask picks one."""
+    (edit,) = vector.edits
+    mask = torch.eye(len(edit.mask))[layer, :, None]
+    edits = [replace(edit, mask=mask, latents=edit.latents.cpu())]
+    settings = {**vector.settings, "layer": layer, **settings}
+    return Intervention(edits, vector.template, vector.shots, vector.fingerprint, settings)

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyvec_tl.answering import Answer, Prompted
-from dyvec_tl.models import Lens, Model, lens_of
+from dyvec_tl.engine.answering import Answer
+from dyvec_tl.errors import NotApplicableError
+from dyvec_tl.evaluation.methods import OnAdapter, Prompted
+from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template, Tokens
 from dyvec_tl.tasks.examples import Pairs, Shots
@@ -23,15 +25,16 @@ _BATCH, _DROPOUT, _WARM_UP = 4, 0.2, 0.2
 
 
 @dataclass(frozen=True, eq=False)
-class Lora:
+class Lora(OnAdapter):
     template: Template
     labels: tuple[str, ...] | None
     adapters: nn.ModuleDict
+    shots: Shots
 
     def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
-        lens = lens_of(model)
-        with adapted(lens, self.adapters):
-            return Prompted(self.template, self.labels).answer(lens, inputs, max_new_tokens)
+        adapter = adapt(model)
+        with adapted(adapter, self.adapters):
+            return Prompted(self.template, self.labels).answer(adapter, inputs, max_new_tokens)
 
 
 def lora(
@@ -43,15 +46,16 @@ def lora(
     rate: float = 1e-3,
     template: Template | None = None,
     seed: int = 0,
+    tokenizer: Any = None,
 ) -> Lora:
     """Train adapters on the shots' answers. The model's own weights and modules are untouched."""
-    lens, shots = lens_of(model), Shots(shots)
-    encoder = lens.encoder(template)
+    adapter, shots = adapt(model, tokenizer), Shots(shots)
+    encoder = adapter.encoder(template)
     answers = [encoder.answer(*shot, ended=True) for shot in shots]
     prompts = [
         encoder.prompt(s.input, room=len(a) - 1) for s, a in zip(shots, answers, strict=True)
     ]
-    cuda = sorted({p.device.index for p in lens.parameters if p.is_cuda})
+    cuda = sorted({p.device.index for p in adapter.parameters if p.is_cuda})
     # peft's initial weights and dropout draw on the global generators.
     with torch.random.fork_rng(cuda), torch.enable_grad():
         for generator in (
@@ -59,20 +63,20 @@ def lora(
             *(torch.cuda.default_generators[i] for i in cuda),
         ):
             generator.manual_seed(seed)
-        adapters = _make_adapters(lens, rank)
-        with adapted(lens, adapters):
-            _train(lens, adapters, list(zip(prompts, answers, strict=True)), epochs, rate)
-    return Lora(encoder.template, shots.labels, adapters.eval().requires_grad_(False))
+        updates = _make_updates(adapter, rank)
+        with adapted(adapter, updates):
+            _train(adapter, updates, list(zip(prompts, answers, strict=True)), epochs, rate)
+    return Lora(encoder.template, shots.labels, updates.eval().requires_grad_(False), shots)
 
 
 @contextmanager
-def adapted(lens: Lens, adapters: nn.ModuleDict) -> Iterator[None]:
+def adapted(adapter: Adapter, updates: nn.ModuleDict) -> Iterator[None]:
     """Add the adapters' outputs to their projections' inside the block."""
 
     def add(name: str, source: Tensor, output: Tensor) -> Tensor:
-        return output + adapters[name](source.flatten(2).float()).view(output.shape).to(output)
+        return output + updates[name](source.flatten(2).float()).view(output.shape).to(output)
 
-    with _projection_hooks(lens, add):
+    with _projection_hooks(adapter, add):
         yield
 
 
@@ -88,28 +92,30 @@ class _Zero(nn.Linear):
         return x.new_zeros(*x.shape[:-1], self.out_features)
 
 
-def _make_adapters(lens: Lens, rank: int) -> nn.ModuleDict:
+def _make_updates(adapter: Adapter, rank: int) -> nn.ModuleDict:
     try:
         from peft import LoraConfig, inject_adapter_in_model
     except ImportError:
-        raise ValueError("LoRA needs peft, which the 'lora' extra installs.") from None
-    adapters = nn.ModuleDict()
+        raise NotApplicableError("LoRA needs peft, which the 'lora' extra installs.") from None
+    updates = nn.ModuleDict()
 
     def measure(name: str, source: Tensor, output: Tensor) -> None:
-        adapters[name] = _Zero(source, output)
+        updates[name] = _Zero(source, output)
 
-    with _projection_hooks(lens, measure), torch.no_grad():
-        lens.run(torch.zeros(1, 1, dtype=torch.long, device=lens.device), torch.tensor([0]))
-    if len(adapters) != 4 * lens.n_layers:
-        raise ValueError("This model doesn't expose separate q, k, v and o projections to adapt.")
+    with _projection_hooks(adapter, measure), torch.no_grad():
+        adapter.run(torch.zeros(1, 1, dtype=torch.long, device=adapter.device), torch.tensor([0]))
+    parts = [set(adapter.projections(layer)) for layer in range(adapter.n_layers)]
+    are_whole = all(found in (set("qkvo"), {"qkv", "o"}) for found in parts)
+    if not are_whole or len(updates) != sum(map(len, parts)):
+        raise NotApplicableError("This model doesn't expose q, k, v and o projections to adapt.")
     config = LoraConfig(
-        r=rank, lora_alpha=2 * rank, lora_dropout=_DROPOUT, target_modules=[*adapters]
+        r=rank, lora_alpha=2 * rank, lora_dropout=_DROPOUT, target_modules=[*updates]
     )
-    return inject_adapter_in_model(config, adapters).train()
+    return inject_adapter_in_model(config, updates).train()
 
 
 @contextmanager
-def _projection_hooks(lens: Lens, hook: Any) -> Iterator[None]:
+def _projection_hooks(adapter: Adapter, hook: Any) -> Iterator[None]:
     """Call ``hook(name, input, output)`` at every attention projection."""
     inputs: dict[str, Tensor] = {}
 
@@ -120,8 +126,8 @@ def _projection_hooks(lens: Lens, hook: Any) -> Iterator[None]:
         return hook(name, inputs.pop(name), output)
 
     with ExitStack() as stack:
-        for layer in range(lens.n_layers):
-            for part, (entry, exit_) in lens.projections(layer).items():
+        for layer in range(adapter.n_layers):
+            for part, (entry, exit_) in adapter.projections(layer).items():
                 name = f"{part}{layer}"
                 first = entry.register_forward_pre_hook(partial(before, name), with_kwargs=True)
                 stack.callback(first.remove)
@@ -130,31 +136,35 @@ def _projection_hooks(lens: Lens, hook: Any) -> Iterator[None]:
 
 
 def _train(
-    lens: Lens, adapters: nn.Module, rows: list[tuple[Tokens, Tokens]], epochs: int, rate: float
+    adapter: Adapter,
+    updates: nn.Module,
+    rows: list[tuple[Tokens, Tokens]],
+    epochs: int,
+    rate: float,
 ) -> None:
     from transformers import get_cosine_schedule_with_warmup
 
-    weights = [p for p in adapters.parameters() if p.requires_grad]
+    weights = [p for p in updates.parameters() if p.requires_grad]
     steps = [batch for _ in range(epochs) for batch in torch.randperm(len(rows)).split(_BATCH)]
     optimiser = torch.optim.AdamW(weights, lr=rate, betas=(0.9, 0.98), weight_decay=0.001)
     schedule = get_cosine_schedule_with_warmup(optimiser, int(_WARM_UP * len(steps)), len(steps))
     for batch in track(steps, "LoRA"):
         optimiser.zero_grad()
-        _answer_loss(lens, [rows[row] for row in batch]).backward()
+        _answer_loss(adapter, [rows[row] for row in batch]).backward()
         nn.utils.clip_grad_norm_(weights, 1.0)
         optimiser.step()
         schedule.step()
 
 
-def _answer_loss(lens: Lens, rows: list[tuple[Tokens, Tokens]]) -> Tensor:
+def _answer_loss(adapter: Adapter, rows: list[tuple[Tokens, Tokens]]) -> Tensor:
     """Cross-entropy on the answers. Padding comes after them, where they can't see it."""
     sequences = [torch.tensor(prompt + answer[:-1]) for prompt, answer in rows]
-    tokens = nn.utils.rnn.pad_sequence(sequences, batch_first=True).to(lens.device)
+    tokens = nn.utils.rnn.pad_sequence(sequences, batch_first=True).to(adapter.device)
     keep = [
         row * tokens.shape[1] + len(prompt) - 1 + depth
         for row, (prompt, answer) in enumerate(rows)
         for depth in range(len(answer))
     ]
-    logits = lens.run(tokens, torch.tensor(keep)).float()
+    logits = adapter.run(tokens, torch.tensor(keep)).logits.float()
     targets = torch.tensor([token for _, answer in rows for token in answer], device=logits.device)
     return nn.functional.cross_entropy(logits, targets)

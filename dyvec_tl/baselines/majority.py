@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dyvec_tl.answering import Answer
+from dyvec_tl.engine.answering import Answer
 from dyvec_tl.models import Model
 from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots

@@ -1,20 +1,24 @@
 """Multimodal Task Vector (Huang et al., 2024), on text."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.answering import Prompted
-from dyvec_tl.extraction import extract_latents
-from dyvec_tl.injection import Injection
-from dyvec_tl.models import Model, lens_of
+from dyvec_tl.engine.extraction import extract_latents
+from dyvec_tl.engine.scoring import RowScorer, scored_tokens
+from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.interventions.batch import EditBatch
+from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.models import Model, adapt
+from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.options import Precision, check_choice
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template
-from dyvec_tl.scoring import MaskScorer
-from dyvec_tl.store import StoreOption
 from dyvec_tl.tasks.examples import Pairs, Shots
+from dyvec_tl.vector.intervention import Intervention
 
 _INITIAL_LOGIT, _RATE, _CLAMP, _FINALISTS = -1.0, 0.1, 1e-3, 10
 
@@ -28,32 +32,38 @@ def multimodal_task_vector(
     template: Template | None = None,
     seed: int = 0,
     store: StoreOption = True,
-) -> Prompted:
-    """Replace the heads that REINFORCE picks by their means, learning from one shot a step."""
+    precision: Precision = "draft",
+    tokenizer: Any = None,
+) -> Intervention:
+    """Replace the heads that REINFORCE picks by their means, learning from one shot a step.
+
+    Args:
+        precision: How the steps' masks are scored, as in ``fit``. The finalists' are exact.
+    """
     if steps < 1 or samples < 2:
         raise ValueError(f"MTV needs at least 1 step and 2 samples, not {steps} and {samples}.")
-    lens, shots = lens_of(model), Shots(shots)
-    means = extract_latents(lens, shots, "aha", template=template, store=store).mean(0)
+    check_choice("precision", precision, Precision)
+    adapter, shots = adapt(model, tokenizer), Shots(shots)
+    means = extract_latents(adapter, shots, "aha", template=template, store=store).mean(0)
+    encoder = adapter.encoder(template)
     scorers = [
-        MaskScorer(lens, shots[n : n + 1], means, "aha", template=template)
-        for n in range(len(shots))
+        RowScorer(adapter, [encoder.prompt(shot.input, room=len(answer) - 1)], [answer], ["aha"])
+        for shot, answer in zip(shots, scored_tokens(encoder, shots, False), strict=True)
     ]
-    mask = choose_heads(
-        lambda masks, shot: scorers[shot](masks, alpha=0, beta=1).cpu(),
-        (lens.n_layers, lens.n_heads),
-        len(shots),
-        steps,
-        samples,
-        torch.Generator().manual_seed(seed),
-    )
-    injection = Injection.of("aha", mask[None], means, alpha=0, beta=1)
-    settings = {"heads": int(mask.sum())}
-    return Prompted(template or Template(), shots.labels, injection=injection, settings=settings)
+
+    def loss(masks: Tensor, shot: int, is_final: bool) -> Tensor:
+        edits = EditBatch.of_masks("aha", masks, means, alpha=0, beta=1)
+        return scorers[shot].losses(edits, draft=precision == "draft" and not is_final)[:, 0].cpu()
+
+    shape, generator = (adapter.n_layers, adapter.n_heads), torch.Generator().manual_seed(seed)
+    mask = choose_heads(loss, shape, len(shots), steps, samples, generator)
+    edit, settings = Edit("aha", mask, means.cpu(), 0, 1), {"heads": int(mask.sum())}
+    return Intervention([edit], encoder.template, shots, Fingerprint.of(adapter), settings)
 
 
 @torch.no_grad()
 def choose_heads(
-    loss: Callable[[Float[Tensor, "sample layer head"], int], Float[Tensor, " sample"]],
+    loss: Callable[[Float[Tensor, "sample layer head"], int, bool], Float[Tensor, " sample"]],
     shape: tuple[int, int],
     n_shots: int,
     steps: int,
@@ -69,10 +79,13 @@ def choose_heads(
 
     for step in track(range(steps), "MTV"):
         masks, probs = draw(samples)
-        losses = loss(masks, step % n_shots)
+        losses = loss(masks, step % n_shots, False)
         standardised = (losses - losses.mean()) / (losses.std() + 1e-8)
         unclamped = probs == logits.sigmoid()
         logits.grad = (standardised[:, None, None] * (masks - probs)).sum(0) * unclamped
         optimiser.step()
     finalists, _ = draw(_FINALISTS)
-    return finalists[torch.stack([loss(finalists, n) for n in range(n_shots)]).sum(0).argmin()]
+    totals = torch.stack([loss(finalists, n, True) for n in range(n_shots)]).sum(0)
+    if not (totals.isfinite().all() and logits.isfinite().all()):
+        raise ValueError("MTV's losses aren't finite. Try bfloat16 or float32.")
+    return finalists[totals.argmin()]

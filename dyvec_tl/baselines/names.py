@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from dyvec_tl.answering import Method
 from dyvec_tl.baselines.calibrated_icl import calibrated_icl
 from dyvec_tl.baselines.function_vector import function_vector
 from dyvec_tl.baselines.icl import icl
@@ -14,10 +14,12 @@ from dyvec_tl.baselines.probe import probe
 from dyvec_tl.baselines.random_mask import random_mask
 from dyvec_tl.baselines.task_vector import task_vector
 from dyvec_tl.baselines.zero_shot import zero_shot
-from dyvec_tl.models import Model
-from dyvec_tl.store import StoreOption
+from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.errors import NotApplicableError
+from dyvec_tl.evaluation.methods import Method
+from dyvec_tl.models import Model, adapt
 from dyvec_tl.tasks.examples import Pairs
-from dyvec_tl.vector import DyVec
+from dyvec_tl.vector.intervention import Intervention
 
 NAMES = (
     "zero-shot",
@@ -41,7 +43,13 @@ def check_name(name: str) -> None:
 
 
 def by_name(
-    name: str, model: Model, vector: DyVec, *, train: Pairs | None = None, store: StoreOption = True
+    name: str,
+    model: Model,
+    vector: Intervention,
+    *,
+    train: Pairs | None = None,
+    store: StoreOption = True,
+    tokenizer: Any = None,
 ) -> Method:
     """Fit a baseline on the vector's shots, with its template and seed.
 
@@ -49,7 +57,11 @@ def by_name(
         train: The rows whose commonest label ``majority`` answers.
     """
     check_name(name)
-    seed = vector.seed
+    seed = getattr(vector, "seed", 0)
+    if len(vector.shots) < 2 and name not in ("zero-shot", "random-mask"):
+        raise NotApplicableError(
+            "The intervention has no shots to fit a baseline on. Give dv.intervention shots=."
+        )
     if name == "random-mask":
         return random_mask(vector, seed=seed)
     if name == "majority":
@@ -65,4 +77,4 @@ def by_name(
         "lora": partial(lora, seed=seed),
         "probe": probe,
     }
-    return fitters[name](model, vector.shots, template=vector.template)
+    return fitters[name](adapt(model, tokenizer), vector.shots, template=vector.template)

@@ -1,11 +1,22 @@
 """A control for the search: would any mask of that size have done?"""
 
+from dataclasses import replace
+from typing import TypeVar
+
 import torch
 
-from dyvec_tl.vector import DyVec
+from dyvec_tl.vector.intervention import Intervention
+
+V = TypeVar("V", bound=Intervention)
 
 
-def random_mask(vector: DyVec, *, seed: int = 0) -> DyVec:
-    """The vector's latents and strategy, with its mask's values dealt to random positions."""
-    order = torch.randperm(vector.mask.numel(), generator=torch.Generator().manual_seed(seed))
-    return vector.replace(mask=vector.mask.flatten()[order].view_as(vector.mask))
+def random_mask(vector: V, *, seed: int = 0) -> V:
+    """The vector's latents and strategy, with its mask's values dealt to random positions.
+
+    In a sum, masks of one shape are dealt alike, so edits that shared positions still do.
+    """
+    edits = []
+    for edit in vector.edits:
+        order = torch.randperm(edit.mask.numel(), generator=torch.Generator().manual_seed(seed))
+        edits.append(replace(edit, mask=edit.mask.flatten()[order].view_as(edit.mask)))
+    return vector._copy(edits)

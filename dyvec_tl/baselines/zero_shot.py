@@ -1,6 +1,6 @@
 """The query alone."""
 
-from dyvec_tl.answering import Prompted
+from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.models import Model
 from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots

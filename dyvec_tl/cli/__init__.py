@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from dyvec_tl.cli import data, evaluate, fit, inspect, predict, store
+from dyvec_tl.cli import data, evaluate, fit, fit_map, inspect, predict, store
 from dyvec_tl.terminal import Parser, run
 
 
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     modules = {
         "fit": fit,
+        "fit-map": fit_map,
         "eval": evaluate,
         "predict": predict,
         "inspect": inspect,

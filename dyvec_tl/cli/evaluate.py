@@ -34,12 +34,13 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> None:
-    from dyvec_tl.comparison import baseline_names, check_predictions_path, compare
-    from dyvec_tl.vector import load_vector
+    from dyvec_tl.comparison import check_predictions_path, compare, named_rivals
+    from dyvec_tl.vector.file import load_vector
 
-    names, vector = baseline_names(options.against), load_vector(options.vector)
+    names, vector = named_rivals(options.against), load_vector(options.vector)
     if options.predictions:
         check_predictions_path(options.predictions)
+        shared.check_output(options.predictions, options, [options.task], options.vector)
     task = shared.task_from(options)
     rows = task.test[: options.limit]
     if not rows:

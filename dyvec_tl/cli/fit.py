@@ -1,10 +1,12 @@
 """Fit a vector on a few of a task's training rows."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from dyvec_tl.cli import options as shared
-from dyvec_tl.files import check_writable
+from dyvec_tl.cli.fit_flags import add_fit_options, fit_options_from
 from dyvec_tl.progress import show_progress
+from dyvec_tl.prompts import Template
 from dyvec_tl.terminal import print_table
 
 
@@ -13,16 +15,8 @@ def configure(parser: ArgumentParser) -> None:
     add("--out", metavar="FILE", required=True, help="where to save the vector")
     add("--shots", metavar="N", type=int, default=8, help="how many examples (default: 8)")
     add("--seed", metavar="N", type=int, default=0, help="draws the shots and drives the search")
-    add = parser.add_argument_group("the search").add_argument
-    add("--site", choices=("sar", "aha"), default="sar", help="attention's output, or its heads")
-    add("--segments", metavar="S", type=_segments, help="a divisor of the site's width, or auto")
-    add("--search", choices=("reinforce", "paper", "gradient", "soft"), default="reinforce")
-    add("--steps", metavar="N", type=shared.positive, help="default: the search's own")
-    add("--strategy", metavar="ALPHA,BETA", type=_strategy, action="append", help="repeatable")
-    add("--objective", choices=("ce", "centred", "kl", "kl+ce"), help="what the search minimises")
-    add("--selection", choices=("loss", "held-out", "cv"), help="how to pick among the strategies")
-    add("--budget", metavar="N", type=shared.positive, help="inject at most this many positions")
-    add("--steer", choices=("prompt", "all"), default="prompt", help="all: new tokens too")
+    add("--map", metavar="MAP", help="use a shared map with no search, or with --search refine it")
+    add_fit_options(parser)
     shared.add_model(parser, for_vector=False)
     shared.add_template(parser)
     shared.add_task(parser)
@@ -30,48 +24,25 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> None:
-    check_writable(options.out)
-    template = shared.template_from(options)
+    shared.check_output(options.out, options, [options.task], options.map)
+    settings, template = fit_options_from(options), shared.template_from(options)
+    if options.map and settings and "search" not in settings:
+        raise ValueError(
+            f"--map alone runs no search, so it can't use {min(settings)}. Add --search."
+        )
     shots = shared.task_from(options).sample(options.shots, options.seed)
 
-    from dyvec_tl.fitting import fit
-    from dyvec_tl.search import by_name
-    from dyvec_tl.vector.display import summary
+    from dyvec_tl.fitting.fit import fit
+    from dyvec_tl.vector.shared_map import load_map
 
-    changes = {"steps": options.steps} if options.steps else {}
-    model = shared.model_from(options)
+    start = load_map(options.map) if options.map else None
+    model = shared.model_from(options, processed=bool(start and start.fingerprint.processed))
+    common = {"template": None if template == Template() else template, "store": options.store}
     with show_progress():
-        vector = fit(
-            model,
-            shots,
-            site=options.site,
-            segments=options.segments,
-            search=by_name(options.search, classification=bool(shots.labels), **changes),
-            strategies=options.strategy,
-            objective=options.objective,
-            selection=options.selection,
-            budget=options.budget,
-            steer=options.steer,
-            template=template,
-            seed=options.seed,
-            store=options.store,
-        )
+        if start is not None and not settings:
+            vector = replace(start.vector(model, shots, **common), seed=options.seed)
+        else:
+            vector = fit(model, shots, seed=options.seed, start=start, **settings, **common)
     vector.save(options.out)
-    print_table(
-        summary(vector).items(), title=f"Fitted in {vector.fit_seconds:.0f} s: {options.out}"
-    )
-
-
-def _segments(text: str) -> int | str:
-    try:
-        return text if text == "auto" else int(text)
-    except ValueError:
-        raise ArgumentTypeError(f"{text!r} must be a whole number, or auto") from None
-
-
-def _strategy(text: str) -> tuple[float, float]:
-    try:
-        alpha, beta = map(float, text.split(","))
-    except ValueError:
-        raise ArgumentTypeError(f"{text!r} must be two numbers, as in 0,1") from None
-    return alpha, beta
+    title = f"Fitted in {vector.fit_seconds:.0f} s: {options.out}"
+    print_table(vector.summary().items(), title=title)

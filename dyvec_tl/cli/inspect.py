@@ -1,33 +1,68 @@
-"""Show what a vector holds."""
+"""Show what a vector or a shared map holds."""
 
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from dyvec_tl.terminal import print_json, print_table
 
 _SHADES = "·░▒▓█"
-_MAX_COLUMNS = 64
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("vector", help="a vector's file or hub id")
+    parser.add_argument("vector", help="a vector's file or hub id, or a shared map's file")
     parser.add_argument("--json", action="store_true", help="print its settings and mask as JSON")
 
 
 def execute(options: Namespace) -> None:
-    from dyvec_tl.vector import display, file, load_vector
+    from dyvec_tl.vector import container, file
 
-    vector = load_vector(options.vector)
+    try:
+        vector, version = file.read_vector(options.vector)
+    except container.OtherKindError:
+        _show_map(options)
+        return
     if options.json:
-        settings = file.describe(vars(vector)).model_dump(mode="json")
-        basics = {"format_version": file.FORMAT_VERSION, "model": vector.fingerprint.name}
-        print_json(basics | {"segments": vector.segments, "mask": vector.mask.tolist()} | settings)
+        print_json({"format_version": version} | _as_data(vector))
         return
     template = repr(vector.template.format) + (" as a chat" if vector.template.chat else "")
-    print_table([*display.summary(vector).items(), ("template", template)])
-    print_table(vector.shots, ("shot", "answer"))
+    print_table([*vector.summary().items(), ("template", template)])
+    if vector.shots:
+        print_table(vector.shots, ("shot", "answer"))
+    for edit in vector.edits:
+        _draw(edit.mask, edit.site, vector.fingerprint)
+
+
+def _show_map(options: Namespace) -> None:
+    from dyvec_tl.vector.shared_map import describe, load_map
+
+    shared = load_map(options.vector)
+    if options.json:
+        print_json(describe(shared).model_dump(mode="json") | {"mask": shared.mask.tolist()})
+        return
+    print_table(shared.summary().items())
+    _draw(shared.mask, shared.site, shared.fingerprint)
+
+
+def _as_data(vector: Any) -> dict[str, Any]:
+    """The file's settings, with the fit's and a lone edit's at the top level too."""
+    from dyvec_tl.vector.file import describe
+
+    data = describe(vector).model_dump(mode="json")
+    for described, edit in zip(data["edits"], vector.edits, strict=True):
+        described |= {"segments": edit.mask.shape[1], "mask": edit.mask.tolist()}
+    lone = data["edits"][0] if len(vector.edits) == 1 else {}
+    fit = data.pop("fit") or {}
+    return {"model": vector.fingerprint.name} | lone | fit | data
+
+
+def _draw(mask: Any, site: str, model: Any) -> None:
+    from dyvec_tl.vector.display import pooled, unit_name
+
+    shown = pooled(mask, model, columns=64)
+    heading = f"{site} {unit_name(site, mask.shape[1], model)}s"
+    heading += "" if shown.shape == mask.shape else f", pooled into {shown.shape[1]}"
     rows = []
-    for layer, gates in enumerate(vector.mask):
-        columns = gates.tensor_split(min(len(gates), _MAX_COLUMNS))
-        shades = "".join(_SHADES[round(4 * float(column.mean()))] for column in columns)
-        rows.append((layer, shades, f"{gates.sum():.3g}"))
-    print_table(rows, ("layer", "segments", "total"))
+    for layer, gates in enumerate(shown.clamp(0, 1).tolist()):
+        shades = "".join(_SHADES[round(4 * gate)] for gate in gates)
+        rows.append((layer, shades, f"{mask[layer].sum():.3g}"))
+    print_table(rows, ("layer", heading, "total"))

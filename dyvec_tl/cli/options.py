@@ -2,14 +2,18 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dyvec_tl.files import check_distinct, check_writable
 from dyvec_tl.prompts import Template
-from dyvec_tl.tasks.loading import load_task
+from dyvec_tl.tasks.loading import load_task, source_files
 from dyvec_tl.tasks.task import Task
 
 if TYPE_CHECKING:
-    from dyvec_tl.vector import DyVec
+    from dyvec_tl.vector.intervention import Intervention
+
+_MODEL_FILE = re.compile(r"^(adapter_|pytorch_)?model\b|config|token|vocab|merges")
 
 
 def positive(text: str) -> int:
@@ -18,8 +22,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_task(parser: ArgumentParser) -> None:
-    parser.add_argument("task", help="a task's name, a file, a folder or a hub data set")
+def check_output(path: str, options: Namespace, tasks: list[str], *inputs: str | None) -> None:
+    """Refuse, before any work, a path that can't be written or that the command reads."""
+    check_writable(path)
+    task_files = [file for task in tasks for file in source_files(task, options.data_dir)]
+    model_files = Path(options.model).expanduser().glob("*") if options.model else ()
+    # A vector may be kept in its model's folder, and written again.
+    weights = [file for file in model_files if _MODEL_FILE.search(file.name)]
+    check_distinct(path, *task_files, *weights, *inputs)
+
+
+def add_task(parser: ArgumentParser, *, several: bool = False) -> None:
+    meaning = "a task's name, a file, a folder or a hub data set"
+    parser.add_argument("task", nargs="+" if several else None, help=meaning)
     add = parser.add_argument_group("reading the task").add_argument
     add("--data-dir", metavar="DIR", help="a folder of named tasks, used instead of downloading")
     add(
@@ -40,9 +55,9 @@ def add_task(parser: ArgumentParser) -> None:
     add("--split-seed", metavar="N", type=int, default=0, help="picks a single file's test rows")
 
 
-def task_from(options: Namespace) -> Task:
+def task_from(options: Namespace, source: str | None = None) -> Task:
     return load_task(
-        options.task,
+        options.task if source is None else source,
         data_dir=options.data_dir,
         input_column=options.input_column,
         output_column=options.output_column,
@@ -74,6 +89,7 @@ def add_model(parser: ArgumentParser, *, for_vector: bool) -> None:
     if for_vector:
         add("--model", help="default: the one that the vector names")
         add("--rebind", action="store_true", help="accept a model that it wasn't fitted on")
+        add("--strength", metavar="X", type=float, default=1.0, help="0 is the unsteered model")
     else:
         add("--model", required=True, help="a hub id or a folder")
     add("--process-weights", action=BooleanOptionalAction, help="fold norms and centre weights")
@@ -98,9 +114,15 @@ def model_from(options: Namespace, name: str = "", processed: bool = False) -> A
     )
 
 
-def model_for(vector: "DyVec", options: Namespace) -> tuple[Any, "DyVec"]:
+def model_for(vector: "Intervention", options: Namespace) -> tuple[Any, "Intervention"]:
+    from dyvec_tl.vector.dyvec import DyVec
+
     model = model_from(options, vector.fingerprint.name, vector.fingerprint.processed)
-    return model, vector.rebind(model) if options.rebind else vector
+    vector = vector.rebind(model) if options.rebind else vector
+    if isinstance(vector, DyVec):  # So that it keeps its seed, for the baselines.
+        (edit,) = (options.strength * vector).edits
+        return model, vector.replace(alpha=float(edit.alpha), beta=float(edit.beta))
+    return model, options.strength * vector
 
 
 def add_store(parser: ArgumentParser) -> None:

@@ -25,11 +25,13 @@ def execute(options: Namespace) -> None:
         raise ValueError("Give the inputs either as arguments or in a --file.")
     inputs = options.text or _lines(options.file, options.encoding)
 
-    from dyvec_tl.vector import load_vector
+    from dyvec_tl.vector.file import load_vector
 
     model, vector = shared.model_for(load_vector(options.vector), options)
     with show_progress():
-        predictions = vector.predict(model, inputs)
+        answers = iter(vector.predict(model, [text for text in inputs if text or options.text]))
+    # A file's blank line gets a blank one, so that the answers line up with it.
+    predictions = [next(answers) if text or options.text else "" for text in inputs]
     if options.json:
         pairs = zip(inputs, predictions, strict=True)
         print_json([{"input": text, "prediction": answer} for text, answer in pairs])
@@ -44,4 +46,4 @@ def _lines(path: Path, encoding: str) -> list[str]:
             "task's test rows, use `dyvec eval --predictions`."
         )
     check_size(path, path.stat().st_size)
-    return [line.strip() for line in read_text(path, encoding).split("\n") if line.strip()]
+    return [line.strip() for line in read_text(path, encoding).removesuffix("\n").split("\n")]

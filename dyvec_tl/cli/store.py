@@ -13,7 +13,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> None:
-    from dyvec_tl.store import ActivationStore
+    from dyvec_tl.engine.store import ActivationStore
 
     store = ActivationStore(options.store) if options.store else ActivationStore.default()
     if store is None:
@@ -21,6 +21,5 @@ def execute(options: Namespace) -> None:
         return
     if options.clear:
         store.clear()
-    print_table(
-        [("folder", store.path), ("entries", store.count()), ("size", decimal(store.size()))]
-    )
+    size = f"{decimal(store.size())}, of at most {decimal(store.max_bytes)}"
+    print_table([("folder", store.path), ("entries", store.count()), ("size", size)])

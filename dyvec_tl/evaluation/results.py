@@ -1,26 +1,18 @@
-"""``evaluate``, and the metrics of its result."""
+"""One method's answers on some rows, and their metrics."""
 
-import time
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
-from dyvec_tl.answering import MIN_NEW_TOKENS, Answer, Method, Prompted, answer_together
+from dyvec_tl.errors import CollapseWarning
 from dyvec_tl.evaluation.intervals import Difference, Interval, accuracy_interval, paired_difference
-from dyvec_tl.models import Lens, Model, lens_of
-from dyvec_tl.tasks.examples import Example, Pairs, as_examples
-from dyvec_tl.vector import DyVec
+from dyvec_tl.tasks.examples import Example
 
 _COLLAPSED_SHARE = 0.95
-
-
-class CollapseWarning(UserWarning):
-    """A method gives nearly every row the same label."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,9 +21,10 @@ class Evaluation:
 
     Attributes:
         first_token_correct: For each row, whether the likeliest token of the whole vocabulary is
-            the answer's first. ``None`` for a method that doesn't predict tokens.
+            the answer's first. ``None`` for a method that doesn't predict tokens, and
+            if all the answers begin with the same one.
         prompt_tokens: The mean length of a row's prompt.
-        inference_seconds: The time to answer all the rows.
+        inference_seconds: The time to answer all the rows, shared prefixes included.
     """
 
     rows: list[Example]
@@ -120,37 +113,6 @@ class Evaluation:
         return f"Evaluation(accuracy={self.accuracy:.3f} [{low:.3f}, {high:.3f}], n={self.n})"
 
 
-def evaluate(model: Model, method: Method, rows: Pairs) -> Evaluation:
-    """Score a vector or a baseline on ``(input, output)`` rows.
-
-    Classification picks the label with the highest summed log-probability. An open answer is
-    decoded greedily to the end of its line, and has to match exactly.
-    """
-    (result,) = evaluate_each(model, {"": method}, rows).values()
-    warn_of_collapse("The method", result)
-    return result
-
-
-def evaluate_each(
-    model: Model, methods: Mapping[Any, Method], rows: Pairs
-) -> dict[Any, Evaluation]:
-    """``evaluate`` several methods. Those with the same prompts run the prefixes once.
-
-    That makes each further vector nearly free. Methods that ran together share their time equally.
-    """
-    lens, examples = lens_of(model), as_examples(rows)
-    if not examples:
-        raise ValueError("There are no rows to evaluate on.")
-    groups: dict[Any, dict[Any, Any]] = defaultdict(dict)
-    for name, given in methods.items():
-        method = given._method(lens) if isinstance(given, DyVec) else given
-        groups[method.prompt_key if isinstance(method, Prompted) else id(method)][name] = method
-    results: dict[Any, Evaluation] = {}
-    for group in groups.values():
-        results |= dict(zip(group, _evaluate_group(lens, [*group.values()], examples), strict=True))
-    return {name: results[name] for name in methods}
-
-
 def warn_of_collapse(name: str, result: Evaluation) -> None:
     if (label := result.collapsed) is not None:
         warnings.warn(
@@ -160,34 +122,3 @@ def warn_of_collapse(name: str, result: Evaluation) -> None:
             CollapseWarning,
             stacklevel=3,
         )
-
-
-def _evaluate_group(lens: Lens, methods: Sequence[Any], rows: list[Example]) -> list[Evaluation]:
-    labels, encoder = methods[0].labels, lens.encoder(methods[0].template)
-    if labels and (unknown := sorted({row.output for row in rows} - set(labels))):
-        message = f"The rows' outputs {unknown[:6]} aren't among the labels {list(labels)}"
-        if not any(row.output in labels for row in rows):
-            raise ValueError(f"{message}. Is this the right task, with the same label map?")
-        warnings.warn(f"{message}, so those rows count as wrong.", stacklevel=4)
-    wanted = [encoder.answer(*row) for row in rows]
-    # The limit is only there to stop rambling, so every right answer fits within it.
-    limit = max(MIN_NEW_TOKENS, *(len(tokens) + 2 for tokens in wanted))
-    inputs, start = [row.input for row in rows], time.perf_counter()
-    if isinstance(methods[0], Prompted):
-        answered = answer_together(lens, methods, inputs, limit)
-    else:
-        answered = [method.answer(lens.model, inputs, limit) for method in methods]
-    seconds = (time.perf_counter() - start) / len(methods)
-
-    def result(answers: list[Answer]) -> Evaluation:
-        firsts = [a.first_token == tokens[0] for a, tokens in zip(answers, wanted, strict=True)]
-        return Evaluation(
-            rows,
-            [answer.text for answer in answers],
-            labels,
-            None if answers[0].first_token is None else firsts,
-            fmean(answer.prompt_tokens for answer in answers),
-            seconds,
-        )
-
-    return list(map(result, answered))

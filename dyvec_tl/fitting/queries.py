@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dyvec_tl.answering import Prompted, batches
-from dyvec_tl.models import Lens
+from dyvec_tl.engine.answering import Question, answer_each
+from dyvec_tl.engine.backend import UNEDITED, Node
+from dyvec_tl.engine.core import Engine
+from dyvec_tl.engine.predictions import check_finite
+from dyvec_tl.models import Adapter
 from dyvec_tl.prompts import Encoder
-from dyvec_tl.runners import Node, Runners
 from dyvec_tl.tasks.examples import Example, Shots
 from dyvec_tl.tasks.task import input_key
 
@@ -17,7 +19,7 @@ _DRAWS_PER_QUERY = 1.5  # Some draws repeat, or never end.
 
 @torch.no_grad()
 def sample_examples(
-    lens: Lens, encoder: Encoder, shots: Shots, n: int, generator: torch.Generator
+    adapter: Adapter, encoder: Encoder, shots: Shots, n: int, generator: torch.Generator
 ) -> list[Example]:
     """Up to ``n`` new inputs, sampled after the shots, each with the answer that ICL gives it."""
     opening = encoder.opening(shots)
@@ -31,24 +33,19 @@ def sample_examples(
         return len(tokens) >= input_limit or encoder.read(tokens, "input")[1]
 
     def choose(logits: Tensor) -> Tensor:
-        return torch.multinomial(logits.float().softmax(-1).cpu(), 1, generator=generator)[:, 0]
+        check_finite(logits, adapter.dtype)
+        return torch.multinomial(logits.softmax(-1).cpu(), 1, generator=generator)[:, 0]
 
-    prompts = [opening] * round(n * _DRAWS_PER_QUERY)
-    runners, known = Runners(lens, prompts, input_limit), {input_key(s.input) for s in shots}
-    inputs: dict[str, str] = {}
-    for batch in batches(lens, prompts, len(opening) - 1, 1, input_limit):
-        runner = runners.make(prompts[: len(batch)], map(Node, range(len(batch))))
-        for tokens in runner.decode(None, finished, choose):
-            text, ended = encoder.read(tokens, "input")
-            if (
-                text
-                and ended
-                and input_key(text) not in known
-                and len(encoder.prompt(text)) <= longest + 3
-            ):
-                inputs.setdefault(input_key(text), text)
-    texts = list(inputs.values())[:n]
-    answers = Prompted(encoder.template, shots.labels, tuple(shots)).answer(
-        lens, texts, answer_limit
-    )
-    return [Example(text, a.text) for text, a in zip(texts, answers, strict=True) if a.text]
+    engine = Engine(adapter, [opening] * round(n * _DRAWS_PER_QUERY), input_limit)
+    known, texts = {input_key(shot.input) for shot in shots}, []
+    for batch in engine.batches():
+        backend = engine.prepare(batch, map(Node, range(len(batch))))
+        for tokens in backend.decode(UNEDITED, finished, choose):
+            text, has_ended = encoder.read(tokens, "input")
+            is_new = text and has_ended and input_key(text) not in known
+            if is_new and len(encoder.prompt(text)) <= longest + 3:
+                known.add(input_key(text))
+                texts.append(text)
+    icl = Question(encoder.template, shots.labels, tuple(shots))
+    (answers,) = answer_each(adapter, icl, [()], texts[:n], answer_limit)
+    return [Example(text, a.text) for text, a in zip(texts[:n], answers, strict=True) if a.text]

@@ -1,24 +1,29 @@
 """Turning shots and an objective into the loss function that a search sees."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.extraction import leave_one_out, read
-from dyvec_tl.fitting.objectives import IMITATIONS, Objective, Targets, centred_ce
+from dyvec_tl.config import FitConfig
+from dyvec_tl.engine.backend import answer_nodes
+from dyvec_tl.engine.core import Engine
+from dyvec_tl.engine.extraction import leave_one_out, read
+from dyvec_tl.engine.predictions import Teacher
+from dyvec_tl.engine.scoring import NodeLoss, RowScorer, scored_tokens
+from dyvec_tl.engine.store import ModelStore
 from dyvec_tl.fitting.queries import sample_examples
-from dyvec_tl.injection import Steer
-from dyvec_tl.models import Lens, Site
-from dyvec_tl.prompts import Encoder, rotations
-from dyvec_tl.runners import Runners, answer_nodes
-from dyvec_tl.scoring import Masks, MaskScorer, TokenLoss, scored_tokens
+from dyvec_tl.interventions.batch import EditBatch
+from dyvec_tl.models import Adapter
+from dyvec_tl.objectives import node_loss
+from dyvec_tl.options import Steer
+from dyvec_tl.prompts import rotations
 from dyvec_tl.search import Examples
-from dyvec_tl.store import Shelf
+from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example, Shots, as_examples
 
 Strategies = Float[Tensor, "sample 2"]
@@ -29,21 +34,29 @@ _BATCH_SIZE = 8
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A few examples, and the loss on them: cross-entropy, unless there is another."""
+    """A few examples with their latents, and the loss on them: by default, cross-entropy."""
 
-    scorer: MaskScorer
-    loss: TokenLoss | None = None
+    scorer: RowScorer
+    site: Site
+    steer: Steer
+    latents: Float[Tensor, "*example layer d"]
+    loss: NodeLoss | None = None
 
-    def __call__(self, masks: Masks, strategies: Strategies) -> Float[Tensor, " sample"]:
+    def __call__(self, masks: Tensor, strategies: Strategies) -> Float[Tensor, " sample"]:
         return self.losses(masks, strategies).mean(-1)
 
-    def losses(self, masks: Masks, strategies: Strategies) -> Float[Tensor, "sample example"]:
-        return self.scorer.losses(masks, *strategies.T, loss=self.loss)
+    def losses(
+        self, masks: Tensor, strategies: Strategies, draft: bool = False
+    ) -> Float[Tensor, "sample example"]:
+        alphas, betas = strategies.T
+        edits = EditBatch.of_masks(self.site, masks, self.latents, alphas, betas, self.steer)
+        return self.scorer.losses(edits, self.loss, draft=draft)
 
-    def for_runs(self, strategies: Strategies) -> Examples:
+    def as_examples(self, strategies: Strategies, draft: bool) -> Examples:
         """The batch as a search sees it, which knows a strategy only by its number."""
         return Examples(
-            len(self.scorer.shots), lambda masks, runs: self.losses(masks, strategies[runs])
+            len(self.scorer.answers),
+            lambda masks, runs: self.losses(masks, strategies[runs], draft),
         )
 
 
@@ -56,64 +69,65 @@ class TrainingSet:
     held_out: Batch | None
 
 
-@dataclass(frozen=True, eq=False)
-class Setup:
-    """What stays the same for every set of shots that one fit trains on."""
+class TrainingSetBuilder:
+    """Holds what stays the same for every set of shots that one fit trains on."""
 
-    lens: Lens
-    encoder: Encoder
-    site: Site
-    steer: Steer
-    objective: Objective
-    shelf: Shelf
+    def __init__(self, adapter: Adapter, config: FitConfig, store: ModelStore) -> None:
+        self.adapter, self.config, self.store = adapter, config, store
+        self.encoder, self.objective = adapter.encoder(config.template), config.objective
 
-    def training_set(
-        self, shots: Shots, seed: int, hold_out: bool, given: Tensor | None = None
-    ) -> TrainingSet:
+    def build(self, shots: Shots, hold_out: bool, given: Tensor | None = None) -> TrainingSet:
         """Extract the shots' latents, unless they are ``given``, and prepare their batches."""
-        objective, encoder = self.objective, self.encoder
-        latents, logits = given, []
-        if given is None or objective.needs_icl:
-            answers = [
-                scored_tokens(encoder, s, shots.labels, objective.whole_answers) for s in shots
-            ]
-            prompts = [
-                encoder.prompt(query.input, shown, room=len(answer) - 1)
-                for (shown, query), answer in zip(rotations(shots), answers, strict=True)
-            ]
-            wanted = answers if objective.needs_icl else None
-            reading = read(self.lens, prompts, self.site, self.shelf, wanted)
-            latents, logits = reading.latents if given is None else given, reading.logits
-        assert latents is not None
+        latents, teacher = self._read(shots, None if given is None else self._checked(given))
         mean = latents.mean(0) if latents.ndim == 3 else latents
-        is_per_shot = objective.leave_one_out and latents.shape[:-2] == (len(shots),)
-        scorer = self.scorer(shots, leave_one_out(latents) if is_per_shot else mean)
-        batches = [self._batch(scorer, lambda: torch.cat(logits))]
-        if objective.sampled_queries:
-            batches += self._sampled_batches(shots, self._sampled(shots, seed), mean)
+        is_per_shot = self.objective.leave_one_out and latents.shape[:-2] == (len(shots),)
+        first = self.plain_batch(shots, leave_one_out(latents) if is_per_shot else mean)
+        batches = [replace(first, loss=node_loss(self.objective, teacher))]
+        if self.objective.sampled_queries:
+            batches += self._sampled_batches(shots, self._sampled(shots), mean)
         held_out = batches.pop() if hold_out and len(batches) > 1 else None
         return TrainingSet(mean, batches, held_out)
 
-    def scorer(self, shots: Shots, latents: Tensor) -> MaskScorer:
-        return MaskScorer(
-            self.lens,
-            shots,
-            latents,
-            self.site,
-            template=self.encoder.template,
-            whole_answers=self.objective.whole_answers,
-            steer=self.steer,
-        )
+    def plain_batch(self, rows: Shots, latents: Tensor) -> Batch:
+        """The rows, scored by cross-entropy."""
+        site, whole = self.config.site, self.objective.whole_answers
+        scorer = RowScorer.of_rows(self.adapter, self.encoder, rows, [site], whole_answers=whole)
+        return Batch(scorer, site, self.config.steer, latents)
 
-    def _sampled(self, shots: Shots, seed: int) -> list[Example]:
-        count, generator = self.objective.sampled_queries, torch.Generator().manual_seed(seed)
+    def _checked(self, latents: Tensor) -> Tensor:
+        wanted = self.adapter.n_layers, self.adapter.width(self.config.site)
+        if latents.ndim > 3 or latents.shape[-2:] != wanted or not latents.isfinite().all():
+            raise ValueError(
+                f"The latents have shape {list(latents.shape)}, but the {self.config.site!r} site "
+                f"needs finite ones of {list(wanted)}, or one such for each prompt."
+            )
+        return latents.detach().to(self.adapter.device, torch.float32)
+
+    def _read(self, shots: Shots, given: Tensor | None) -> tuple[Tensor, Teacher | None]:
+        """The rotations' latents and, if the objective reads them, their predictions."""
+        needs_icl = self.objective.needs_icl
+        if given is not None and not needs_icl:
+            return given, None
+        answers = scored_tokens(self.encoder, shots, self.objective.whole_answers)
+        prompts = [
+            self.encoder.prompt(query.input, shown, room=len(answer) - 1)
+            for (shown, query), answer in zip(rotations(shots), answers, strict=True)
+        ]
+        wanted = answers if needs_icl else None
+        reading = read(self.adapter, prompts, self.config.site, self.store, wanted)
+        teacher = Teacher(torch.cat(reading.logits)) if needs_icl else None
+        return reading.latents if given is None else given, teacher
+
+    def _sampled(self, shots: Shots) -> list[Example]:
+        count, seed = self.objective.sampled_queries, self.config.seed
 
         def as_bytes() -> Tensor:
-            examples = sample_examples(self.lens, self.encoder, shots, count, generator)
+            generator = torch.Generator().manual_seed(seed)
+            examples = sample_examples(self.adapter, self.encoder, shots, count, generator)
             return torch.tensor(list(json.dumps(examples).encode()), dtype=torch.uint8)
 
-        prompt = self.encoder.prompt(shots[0].input), shots, shots.labels, self.encoder.template
-        stored = self.shelf.fetch(as_bytes, "sampled examples", prompt, count, seed)
+        prompt = self.encoder.prompt(shots[0].input), shots, shots.labels, self.config.template
+        stored = self.store.fetch(as_bytes, "sampled examples", prompt, count, seed)
         return as_examples(json.loads(bytes(stored.tolist())))
 
     def _sampled_batches(
@@ -122,29 +136,23 @@ class Setup:
         n_batches = round(len(examples) / _BATCH_SIZE)
         if not n_batches:
             return []
+        groups = [Shots(examples[n::n_batches], shots.labels) for n in range(n_batches)]
+        batches = [self.plain_batch(group, latents) for group in groups]
+        if not self.objective.needs_icl:
+            return [replace(batch, loss=node_loss(self.objective, None)) for batch in batches]
         prompts = [self.encoder.prompt(example.input, shots) for example in examples]
-        scorers = [
-            self.scorer(Shots(examples[n::n_batches], shots.labels), latents)
-            for n in range(n_batches)
-        ]
-        room = max(len(answer) for scorer in scorers for answer in scorer.answers)
-        runners = Runners(self.lens, prompts, room)
-
-        def icl_logits(n: int) -> Tensor:
-            answers = enumerate(scorers[n].answers)
+        room = max(len(answer) for batch in batches for answer in batch.scorer.answers)
+        engine, taught = Engine(self.adapter, prompts, room), []
+        for n, batch in enumerate(batches):
+            answers = enumerate(batch.scorer.answers)
             nodes = [node for row, answer in answers for node in answer_nodes(row, answer)]
-            asked = prompts[n::n_batches]
-            run = torch.no_grad()(lambda: runners.make(asked, nodes).logits(None)[0])
-            return self.shelf.fetch(run, "logits", asked, nodes)
+            run = partial(_icl_logits, engine, range(n, len(prompts), n_batches), nodes)
+            logits = self.store.fetch(run, "logits", prompts[n::n_batches], nodes)
+            teacher = Teacher(logits.to(self.adapter.device))
+            taught.append(replace(batch, loss=node_loss(self.objective, teacher)))
+        return taught
 
-        return [self._batch(scorer, partial(icl_logits, n)) for n, scorer in enumerate(scorers)]
 
-    def _batch(self, scorer: MaskScorer, icl_logits: Callable[[], Tensor]) -> Batch:
-        loss, tokens = self.objective.loss, scorer.targets
-        if loss == "ce":
-            return Batch(scorer)
-        if loss == "centred":
-            return Batch(scorer, lambda logits: centred_ce(logits.log_softmax(-1), tokens))
-        targets = Targets(tokens, icl_logits().to(tokens.device, torch.float32).log_softmax(-1))
-        function = IMITATIONS[loss] if isinstance(loss, str) else loss
-        return Batch(scorer, lambda logits: function(logits.log_softmax(-1), targets))
+@torch.no_grad()
+def _icl_logits(engine: Engine, prompts: range, nodes: list) -> Float[Tensor, "node vocab"]:
+    return engine.prepare(prompts, nodes).predict().logits[0]

@@ -2,41 +2,39 @@
 
 from typing import Any
 
-from dyvec_tl.models.base import Host, Model, Site
+from dyvec_tl.models.adapter import Adapter, Model
 from dyvec_tl.models.huggingface import HuggingFace
-from dyvec_tl.models.lens import Lens
 
-__all__ = ["Host", "Lens", "Model", "Site", "host_of", "lens_of"]
+__all__ = ["Adapter", "Model", "adapt"]
 
 
-def host_of(model: Any) -> Host:
-    """The adapter for ``model``. An adapter is its own, so internal calls can share one."""
-    if isinstance(model, Host):
-        return model
+def adapt(model: Model, tokenizer: Any = None) -> Adapter:
+    """One interface to a model of any class. Every function that takes a model takes it too.
+
+    Args:
+        model: A ``TransformerBridge``, a ``HookedTransformer``, a Hugging Face causal model or a
+            ``PeftModel``, compiled or not.
+        tokenizer: For a Hugging Face model whose tokenizer can't be found by its name.
+    """
+    if isinstance(model, Adapter):
+        if tokenizer is None:
+            return model
+        model = model.model
     # Classes are told by name, since even asking TransformerLens 4 for HookedTransformer raises.
     classes = {cls.__name__ for cls in type(model).__mro__}
+    if "OptimizedModule" in classes:
+        return adapt(model._orig_mod, tokenizer)
     if "TransformerBridge" in classes:
         from dyvec_tl.models.bridge import Bridge
 
-        return Bridge(model)
+        return Bridge(model, tokenizer)
     if "HookedTransformer" in classes:
         from dyvec_tl.models.hooked import Hooked
 
-        return Hooked(model)
-    if {"PreTrainedModel", "GenerationMixin"} <= classes:
-        return HuggingFace(model)
+        return Hooked(model, tokenizer)
+    if "PeftModel" in classes or {"PreTrainedModel", "GenerationMixin"} <= classes:
+        return HuggingFace(model, tokenizer)
     raise ValueError(
-        f"Got a {type(model).__name__} for a model. Pass a TransformerBridge or a "
-        "HookedTransformer, such as dyvec_tl.load_model('gpt2')."
+        f"Got a {type(model).__name__} for a model. Pass a TransformerBridge, a HookedTransformer "
+        "or a Hugging Face causal model, such as dyvec_tl.load_model('gpt2')."
     )
-
-
-def lens_of(model: Any) -> Lens:
-    """The adapter for a model that has to be a TransformerLens one."""
-    host = host_of(model)
-    if not isinstance(host, Lens):
-        raise ValueError(
-            "A plain Hugging Face model works only with vector.apply and vector.tokens. "
-            "For the rest, load it with dyvec_tl.load_model."
-        )
-    return host

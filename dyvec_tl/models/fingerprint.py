@@ -1,27 +1,30 @@
 """Telling models apart: loosely, for a vector, and to the last bit, for the store."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import xxhash
 from torch import Tensor
 
-from dyvec_tl.models.base import Host
+from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.models.state import describe, digest, sample_digest, tokenizer_digest
+from dyvec_tl.sites import Site, site_width
 
 _remembered: WeakKeyDictionary[Any, tuple[Any, "Fingerprint"]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Which weights a vector was fitted on.
+    """Which model a vector was fitted on.
 
     A hash would change with the dtype and with the way that each class lays its weights out. So
     ``sketch`` holds two numbers for each part of the model that depend on neither: the sum of
-    its weights over their norm, and the norm's logarithm.
+    its weights over their norm, and the norm's logarithm. ``behaviour`` holds a few logits on
+    fixed tokens, which show what the weights don't: the configuration, and adapters.
+
+    The last three fields are ``None`` where they aren't known, and then aren't compared.
     """
 
     name: str
@@ -32,21 +35,47 @@ class Fingerprint:
     d_head: int
     d_model: int
     sketch: dict[str, tuple[float, float]]
+    behaviour: tuple[float, ...] | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
 
-    @classmethod
-    def of(cls, host: Host) -> Self:
-        # Edits through .data leave no version behind, so a sample of each weight is compared too.
-        samples = (p.detach().flatten()[:: p.numel() // 251 + 1] for p in host.parameters)
-        state = (host.versions(), digest(samples))
-        known, fingerprint = _remembered.get(host.model, (None, None))
-        if known != state or not isinstance(fingerprint, cls):
-            dtype = str(host.dtype).removeprefix("torch.")
-            shape = host.n_layers, host.n_heads, host.d_head, host.d_model
-            fingerprint = cls(str(host.name), host.processed, dtype, *shape, _sketch(host))
-            _remembered[host.model] = state, fingerprint
-        return fingerprint
+    @staticmethod
+    def of(adapter: Adapter, *, with_tokenizer: bool = True) -> "Fingerprint":
+        state = adapter.refresh()[0], sample_digest(adapter.parameters)
+        known, found = _remembered.get(adapter.model, (None, None))
+        if found is None or known != state:
+            behaviour = adapter.inspection.behaviour
+            found = Fingerprint(
+                str(adapter.name),
+                adapter.processed,
+                str(adapter.dtype).removeprefix("torch."),
+                adapter.n_layers,
+                adapter.n_heads,
+                adapter.d_head,
+                adapter.d_model,
+                _sketch(adapter),
+                behaviour if math.isfinite(sum(behaviour)) else None,
+            )
+            _remembered[adapter.model] = state, found
+        tokenizer = adapter.known_tokenizer() if with_tokenizer else None
+        if tokenizer is None:
+            return found
+        chat_template = digest([], repr(tokenizer.chat_template))
+        return replace(found, tokenizer=tokenizer_digest(tokenizer), chat_template=chat_template)
 
-    def mismatch(self, other: "Fingerprint") -> str | None:
+    def width(self, site: Site) -> int:
+        return site_width(site, self.n_heads, self.d_head, self.d_model)
+
+    def require(self, wanted: "Fingerprint", *, chat: bool = False, what: str = "vector") -> None:
+        """Raise, with the reason, unless this is the model that a vector or a map was made for."""
+        if reason := wanted.mismatch(self, chat=chat):
+            flag = " or pass --rebind" if what == "vector" else ""
+            raise ValueError(
+                f"The {what} was fitted on another model ({wanted.name}) than this one "
+                f"({self.name}): {reason}. To use it all the same, call its rebind(model){flag}."
+            )
+
+    def mismatch(self, other: "Fingerprint", *, chat: bool = False) -> str | None:
         """Why a vector fitted on this model doesn't belong on ``other``, if it doesn't."""
         if self._shape != other._shape:
             return f"it has {other._shape}, not {self._shape}"
@@ -65,6 +94,14 @@ class Fingerprint:
             for mine, theirs in zip(ours, other.sketch.get(part, ours), strict=True):
                 if not abs(mine - theirs) <= tolerance * max(1, abs(mine) / 10):
                     return f"its weights differ (first in: {part})"
+        if _differ(self.tokenizer, other.tokenizer):
+            return "its tokenizer differs"
+        if chat and _differ(self.chat_template, other.chat_template):
+            return "its chat template differs"
+        if self.behaviour and other.behaviour:
+            gap = math.dist(self.behaviour, other.behaviour)
+            if gap > (0.25 if half else 0.01) * math.hypot(*self.behaviour):
+                return "it computes other logits, as with another configuration or an adapter"
         return None
 
     @property
@@ -74,23 +111,31 @@ class Fingerprint:
         )
 
 
-def digest(tensors: Iterable[Tensor], text: str = "") -> str:
-    """A hash of some text, and of the tensors' shapes, types and every bit of their values."""
-    state = xxhash.xxh3_128(text.encode())
-    for tensor in tensors:
-        state.update(f"{list(tensor.shape)}{tensor.dtype}".encode())
-        flat = tensor.detach().cpu().contiguous().view(-1)
-        state.update(flat.as_strided([len(flat)], [1]).view(torch.uint8).numpy().data)
-    return state.hexdigest()
+def model_digest(model: Model, *, tokenizer: Any = None) -> str:
+    """A hash of all that decides a model's answers: weights, configuration, adapters, tokenizer.
+
+    Unlike a vector's fingerprint, it changes with a single bit, with the dtype and with the class.
+    """
+    adapter = adapt(model, tokenizer)
+    adapter.refresh()
+    buffers = [b for module in adapter.modules for b in module._buffers.values() if b is not None]
+    text = describe(adapter.modules, adapter.config)
+    if (found := adapter.known_tokenizer()) is not None:
+        text += f"{tokenizer_digest(found)}{found.chat_template!r}{sorted(found.get_added_vocab())}"
+    return digest([*adapter.parameters, *buffers], text)
 
 
-def _sketch(host: Host) -> dict[str, tuple[float, float]]:
-    parts = host.matrices()
+def _differ(ours: str | None, theirs: str | None) -> bool:
+    return None not in (ours, theirs) and ours != theirs
+
+
+def _sketch(adapter: Adapter) -> dict[str, tuple[float, float]]:
+    parts = adapter.matrices()
     # Biases and norms are stored differently by each class, so they are compared only within one.
     vectors = [
-        p for p in host.parameters if p.ndim == 1 or (p.ndim == 2 and len(p) <= host.n_heads)
+        p for p in adapter.parameters if p.ndim == 1 or (p.ndim == 2 and len(p) <= adapter.n_heads)
     ]
-    parts[f"biases and norms ({type(host).__name__}, {len(vectors)})"] = vectors
+    parts[f"biases and norms ({type(adapter).__name__}, {len(vectors)})"] = vectors
     sketch = {}
     for part, weights in parts.items():
         total, square = map(sum, zip(*map(_moments, weights), (0.0, 1e-30), strict=True))
@@ -103,7 +148,7 @@ def _sketch(host: Host) -> dict[str, tuple[float, float]]:
 
 def _moments(weight: Tensor) -> tuple[float, float]:
     """The sum and the sum of squares, by rows, since one long float32 sum drifts."""
-    weight = weight.detach()
+    weight = weight.detach() if weight.is_floating_point() else weight.float()
     axis = min(range(weight.ndim), key=lambda i: (weight.shape[i] == 1, weight.stride(i)))
     sums = weight.sum(axis, dtype=torch.float32)
     norms = torch.linalg.vector_norm(weight, dim=axis).float()

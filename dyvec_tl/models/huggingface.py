@@ -1,94 +1,190 @@
-"""A plain Hugging Face causal model, which a finished vector can be applied to."""
+"""A plain Hugging Face causal model, or a ``PeftModel`` around one."""
 
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from dyvec_tl.models.base import Host, Model, Site, SiteHook
+from dyvec_tl.models import transformers_parts as parts
+from dyvec_tl.models.adapter import Adapter, Layout, Model, Past
+from dyvec_tl.models.inspection import Location
+from dyvec_tl.models.patching import shadowing, without_user_hooks
+from dyvec_tl.models.weights import Weights
+from dyvec_tl.sites import ATTENTION, SITES, Site
 
-_ATTENTION = ("self_attn", "attn", "attention", "self_attention")
-_PROJECTION = ("o_proj", "c_proj", "out_proj", "dense")
+_FINAL_NORM = r"norm|ln_f|norm_f|final_layer_?norm"
+_PROJECTIONS = {
+    "q": "q_proj",
+    "k": "k_proj",
+    "v": "v_proj",
+    "qkv": "c_attn|query_key_value|qkv_proj|Wqkv",
+    "o": "o_proj|c_proj|out_proj|dense",
+}
 
 
-class HuggingFace(Host):
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        config = model.config.get_text_config()
-        self.n_layers, self.n_heads = config.num_hidden_layers, config.num_attention_heads
-        self.d_model = config.hidden_size
-        self.d_head = getattr(config, "head_dim", None) or self.d_model // self.n_heads
-        self.name, self.processed = config.name_or_path, False
-        self.context = getattr(config, "max_position_embeddings", sys.maxsize)
-        stacks = [m for m in self.modules if isinstance(m, nn.ModuleList)]
-        self.blocks = next((stack for stack in stacks if len(stack) == self.n_layers), [model])
-        if any("fwd_hooks" in vars(module) for module in self.modules):
+class HuggingFace(Adapter):
+    def __init__(self, model: Model, tokenizer: Any = None) -> None:
+        self._inner = _without_peft(model)
+        if any("fwd_hooks" in vars(module) for module in model.modules()):
             raise ValueError("This model is inside a TransformerBridge; pass the bridge instead.")
+        config = self._inner.config.get_text_config()
+        self.name, self.processed = self._inner.config.name_or_path, False
+        self.n_layers, self.n_heads = config.num_hidden_layers, _heads(config)
+        self.d_model, self.d_vocab = config.hidden_size, config.vocab_size
+        self.d_head = config.to_dict().get("head_dim") or self.d_model // self.n_heads
+        self.context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self._decoder = self._inner.get_decoder()
+        stacks = [m for m in self._decoder.modules() if isinstance(m, nn.ModuleList)]
+        stacks = [stack for stack in stacks if len(stack) == self.n_layers]
+        if not stacks or self._inner.config.is_encoder_decoder:
+            raise ValueError(f"{type(self._inner).__name__} isn't a decoder-only transformer.")
+        self.blocks = stacks[0]
+        roots = [model, self._inner, self._inner.base_model, self._decoder]
+        super().__init__(model, tokenizer, list(dict.fromkeys(roots)))
 
     @property
     def tokenizer(self) -> Any:
-        try:
-            return _load_tokenizer(self.name)
-        except (OSError, ValueError) as error:
-            raise ValueError(
-                f"No tokenizer is found for {self.name!r}; pass tokenizer=."
-            ) from error
+        if self._tokenizer is None:
+            self._tokenizer = _load_tokenizer(self.name)
+        return self._tokenizer
+
+    @property
+    def final_norm(self) -> nn.Module:
+        found = _matching(self._decoder, _FINAL_NORM)
+        if not found:
+            raise ValueError(f"{type(self._inner).__name__} has no final norm that can be found.")
+        return self._decoder.get_submodule(found[0])
+
+    @property
+    def unembedding(self) -> Tensor:
+        return self._inner.get_output_embeddings().weight.detach()
+
+    def output_weights(self, layer: int) -> Tensor:
+        projection = self.blocks.get_submodule(self._locations("aha")[layer].name)
+        like = next(projection.parameters()).new_empty(0, dtype=self.dtype)
+        with self.frozen(), without_user_hooks(projection.modules()):
+            matrix = parts.matrix_of(projection, self.n_heads * self.d_head, like)
+        return matrix.unflatten(0, (self.n_heads, self.d_head))
+
+    @torch.no_grad()
+    def attention_patterns(self, tokens: Tensor) -> Tensor:
+        config = self._inner.config.get_text_config()
+        with self.frozen(), shadowing(config, "_attn_implementation_internal", "eager"):
+            output = self._decoder(tokens, output_attentions=True, use_cache=False)
+        return torch.stack(
+            [pattern.to(self.device, torch.float32) for pattern in output.attentions]
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return self._inner.config.get_text_config().to_dict()
+
+    def matrices(self) -> dict[str, list[Tensor]]:
+        found = {
+            "embed": [self._inner.get_input_embeddings().weight],
+            "unembed": [self.unembedding],
+        }
+        for layer, block in enumerate(self.blocks):
+            for name, pattern in {"attention": ATTENTION, "mlp": "mlp"}.items():
+                modules = map(block.get_submodule, _matching(block, pattern)[:1])
+                weights = [weight for module in modules for weight in module.parameters()]
+                found[f"{name} {layer}"] = [weight for weight in weights if weight.ndim == 2]
+        return found
+
+    def fused_weights(self) -> Weights:
+        return parts.read_weights(self._inner, self.n_heads, self.d_head)
+
+    def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
+        block, found = self.blocks[layer], {}
+        for name, pattern in _PROJECTIONS.items():
+            for path in _matching(block, rf"{ATTENTION}\.({pattern})"):
+                found[name] = block.get_submodule(path), block.get_submodule(path)
+        return found
+
+    def candidates(self, site: Site, layer: int) -> list[Location]:
+        paths = _matching(self.blocks[layer], "|".join(f"({p})" for p in SITES[site].modules))
+        return [Location(f"{layer}.{path}".rstrip("."), may_scale=True) for path in paths]
 
     @contextmanager
-    def hooks(self, site: Site, hook: SiteHook) -> Iterator[None]:
-        def before(layer: int, _: nn.Module, args: tuple[Tensor, ...]) -> Any:
-            edited = hook(layer, args[0])
-            return None if edited is None else (edited, *args[1:])
-
-        def after(layer: int, _: nn.Module, args: Any, output: Tensor) -> Tensor | None:
-            return hook(layer, output)
-
-        if site == "block":
-            raise ValueError("Block outputs can be edited only on a TransformerLens model.")
+    def hooks_at(
+        self, site: Site, places: Iterable[tuple[Location, Callable[[Tensor], Tensor | None]]]
+    ) -> Iterator[None]:
         with ExitStack() as stack:
-            for layer, block in enumerate(self.blocks):
-                projection = _child(_child(block, _ATTENTION), _PROJECTION)
-                if site == "aha":
-                    handle = projection.register_forward_pre_hook(partial(before, layer))
+            for location, function in places:
+                module = self.blocks.get_submodule(location.name)
+                hook = partial(_edit_first, function, location.scale)
+                if SITES[site].is_input:
+                    handle = module.register_forward_pre_hook(hook)
                 else:
-                    # With a norm after each sublayer, as in Gemma-2, it is the norm's output that
-                    # joins the residual stream. Elsewhere that name is the norm before the MLP.
-                    sandwiched = hasattr(block, "post_feedforward_layernorm")
-                    last = (
-                        _child(block, ("post_attention_layernorm",)) if sandwiched else projection
-                    )
-                    handle = last.register_forward_hook(partial(after, layer))
+                    handle = module.register_forward_hook(hook)
                 stack.callback(handle.remove)
             yield
 
-    def matrices(self) -> dict[str, list[Tensor]]:
-        parts = {
-            "embed": [self.model.get_input_embeddings().weight],
-            "unembed": [self.model.get_output_embeddings().weight],
-        }
-        for layer, block in enumerate(self.blocks):
-            modules = {"attention": _child(block, _ATTENTION), "mlp": getattr(block, "mlp", None)}
-            for name, module in modules.items():
-                weights = module.parameters() if module is not None else []
-                parts[f"{name} {layer}"] = [weight for weight in weights if weight.ndim == 2]
-        return parts
+    def _final_hook(self, hook: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+        head = self._inner.get_output_embeddings()
+        return head.register_forward_pre_hook(lambda _, args: (hook(args[0]), *args[1:]))
+
+    def _unembedding_with(self, product: Callable[..., Tensor]) -> AbstractContextManager[Any]:
+        return parts.unembedding_with(self._inner.get_output_embeddings(), product)
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        return self._logits(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+
+    def _resume(self, tokens: Tensor, past: Past, layout: Layout | None) -> tuple[Tensor, Past]:
+        with parts.quick_gelus(self.modules):
+            return parts.resume(self._logits, tokens, past, layout, self.dtype)
+
+    def _logits(self, tokens: Tensor, **options: Any) -> Tensor:
+        return self.model(input_ids=tokens, return_dict=True, **options).logits
 
 
-@cache
+def _edit_first(function: Any, scale: float, _: nn.Module, *values: Any) -> Any:
+    """Edit a module's input or output, or the first part of it if it is a tuple."""
+    value = values[-1]
+    act, *rest = value if isinstance(value, tuple | list) else [value]
+    batched = act if act.ndim > 2 else act[None]
+    edited = function(batched if scale == 1 else batched * scale)
+    if edited is None:
+        return None
+    edited = (edited if scale == 1 else edited / scale).view_as(act)
+    return (edited, *rest) if isinstance(value, tuple | list) else edited
+
+
+def _matching(module: nn.Module, pattern: str) -> list[str]:
+    return [path for path, _ in module.named_modules() if re.fullmatch(pattern, path)]
+
+
+def _heads(config: Any) -> int:
+    if not isinstance(heads := getattr(config, "num_attention_heads", None), int):
+        raise ValueError(f"A {config.model_type} model has no one number of attention heads.")
+    return heads
+
+
+def _without_peft(model: Model) -> Any:
+    if not hasattr(type(model), "get_base_model"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError(
+            "This PeftModel adds virtual tokens to each prompt, so positions can't be followed. "
+            "Adapters on weights, such as LoRA, do work."
+        )
+    return model.get_base_model()
+
+
+@lru_cache(maxsize=8)
 def _load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(name)
-
-
-def _child(module: nn.Module, names: tuple[str, ...]) -> nn.Module:
-    for name in names:
-        if isinstance(child := getattr(module, name, None), nn.Module):
-            return child
-    raise ValueError(
-        f"{type(module).__name__} has none of the submodules {', '.join(names)}. "
-        "Load the model with dyvec_tl.load_model instead."
-    )
+    missing = f"No tokenizer is found for the model {name!r}; pass tokenizer=."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(missing) from error
+    # For a folder with no tokenizer's files, transformers makes one with no vocabulary.
+    if not tokenizer("a b", add_special_tokens=False)["input_ids"] or len(tokenizer) < 16:
+        raise ValueError(missing)
+    return tokenizer

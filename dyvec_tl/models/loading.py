@@ -1,11 +1,15 @@
 """Loading a model by name."""
 
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dyvec_tl.models.base import Model
+from dyvec_tl.models.adapter import Model
+from dyvec_tl.models.patching import shadowing
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -34,7 +38,7 @@ def load_model(
         raise ValueError("Give either a device or a device_map, not both.")
     place = _device(device)
     if dtype is None:
-        half = place.type == "cuda" and torch.cuda.is_bf16_supported()
+        half = place.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = torch.bfloat16 if half else torch.float32
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise ValueError(f"dtype={dtype!r} is unknown; choose one of {', '.join(_DTYPES)}.")
@@ -43,7 +47,8 @@ def load_model(
     source = str(folder.resolve()) if (folder / "config.json").is_file() else str(name)
     where = {"device": place} if device_map is None else {"device_map": device_map}
     try:
-        model = TransformerBridge.boot_transformers(source, dtype=precision, **where)
+        with _no_installs():
+            model = TransformerBridge.boot_transformers(source, dtype=precision, **where)
     except (OSError, ValueError) as error:
         reason = str(error).strip().split("\n")[0]
         raise ValueError(
@@ -66,3 +71,20 @@ def _device(device: torch.device | str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).split("\n")[0]
         raise ValueError(f"device={device!r} isn't available here: {reason}") from error
+
+
+@contextmanager
+def _no_installs() -> Iterator[None]:
+    """For a multimodal model, TransformerLens installs torchvision, which can replace torch.
+
+    It wants that only for images, and carries on without it if the command fails.
+    """
+    check_call = subprocess.check_call
+
+    def unless_installing(command: Any, *args: Any, **kwargs: Any) -> int:
+        if "install" in command:
+            raise OSError("dyvec-tl installs no packages")
+        return check_call(command, *args, **kwargs)
+
+    with shadowing(subprocess, "check_call", unless_installing):
+        yield

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.prompts.chat import Chat
 from dyvec_tl.prompts.template import Template
 from dyvec_tl.prompts.tokens import HIDDEN, Tokens, Vocabulary, nested_pairs, shared_start
@@ -234,6 +235,6 @@ def _require_tokens(output: str, tokens: Tokens) -> None:
         raise ValueError(f"The answer {output!r} has no tokens in this model's vocabulary.")
 
 
-def _too_long(query: str, demonstrations: Sequence[Example], problem: str) -> ValueError:
+def _too_long(query: str, demonstrations: Sequence[Example], problem: str) -> NotApplicableError:
     remedy = "fewer or shorter shots" if demonstrations else "a shorter input"
-    return ValueError(f"The prompt for {query[:40]!r} has {problem}. Use {remedy}.")
+    return NotApplicableError(f"The prompt for {query[:40]!r} has {problem}. Use {remedy}.")

@@ -32,6 +32,7 @@ class Problem:
         budget: The most positions that a final mask may use.
         may_drop: Whether runs that fall behind may be abandoned.
         batches: The batches that ``loss`` is the mean over, if it has any; see ``next_examples``.
+        start: Probabilities to start from, if the search is to refine a map.
     """
 
     loss: Callable[[Masks, Int[Tensor, " sample"]], Float[Tensor, " sample"]]
@@ -41,6 +42,7 @@ class Problem:
     budget: int | None = None
     may_drop: bool = False
     batches: Iterator[Examples] | None = None
+    start: Float[Tensor, "layer segment"] | None = None
 
     def next_examples(self, apart: bool = True) -> Examples:
         """The batch that ``loss`` would use next. Unless ``apart``, it counts as one example."""
@@ -55,6 +57,12 @@ class Problem:
     def full(self, value: float) -> Float[Tensor, "run layer segment"]:
         """A value for each position of each run."""
         return torch.full((self.n_runs, *self.shape), float(value), device=self.device)
+
+    def first_logits(self, default: float) -> Float[Tensor, "run layer segment"]:
+        """The logits of ``start`` for each run, or ``default`` everywhere if there is none."""
+        if self.start is None:
+            return self.full(default)
+        return self.start.logit().to(self.device).repeat(self.n_runs, 1, 1)
 
     def uniform(
         self, generator: torch.Generator, *lead: int

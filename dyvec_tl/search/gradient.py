@@ -18,7 +18,9 @@ class Gradient(Descent):
     """
 
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
-        logits = problem.full(self.start) + problem.uniform(generator).logit(1e-3)
-        if problem.budget:  # The logits' order decides the mask, and noise would drown it.
-            logits /= 100
+        logits = problem.first_logits(self.start)
+        if problem.start is None:
+            logits += problem.uniform(generator).logit(1e-3)
+            if problem.budget:  # The logits' order decides the mask, and noise would drown it.
+                logits /= 100
         return self._descend(problem, logits, lambda x: (x > 0).float())

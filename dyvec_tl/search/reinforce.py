@@ -41,7 +41,7 @@ class Reinforce:
 
     @torch.no_grad()
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
-        runs, logits = problem.runs, problem.full(0)
+        runs, logits = problem.runs, problem.first_logits(0)
         optimiser = torch.optim.Adam([logits], lr=self.rate, betas=(0.8, 0.99))
         cuts = _CUTS if self.race and problem.may_drop else {}
         for step in range(self.steps):

@@ -14,5 +14,5 @@ class Soft(Descent):
     """The mask is the sigmoid of its logits, which begin at ``start``."""
 
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
-        logits = problem.full(self.start)
+        logits = problem.first_logits(self.start)
         return self._descend(problem, logits, torch.sigmoid)

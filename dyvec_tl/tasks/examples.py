@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple, Self
 
+from dyvec_tl.errors import NotApplicableError
+
 Pairs = Iterable[Sequence[str]]
 
 
@@ -31,7 +33,7 @@ class Shots(tuple[Example, ...]):
     def require_labels(self) -> tuple[str, ...]:
         """The labels, for a method that can only classify."""
         if self.labels is None:
-            raise ValueError(
+            raise NotApplicableError(
                 "The method is for classification only, and this task has open answers."
             )
         return self.labels

@@ -1,58 +1,94 @@
-"""How a vector shows itself: a few settings, and its map."""
+"""How an intervention or a shared map shows itself: a few facts, and its map."""
 
+from collections.abc import Mapping
 from html import escape
 from typing import TYPE_CHECKING
 
+from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
+from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.sites import SITES, Site
+
 if TYPE_CHECKING:
-    from dyvec_tl.vector.core import DyVec
+    from dyvec_tl.vector.intervention import Intervention
 
 _MAP_WIDTH, _ROW_HEIGHT, _MARGIN, _COLOUR = 480, 12, 42, "#0072b2"
-_MAX_COLUMNS = 240  # Finer segments are averaged, or they would add megabytes to a notebook.
+_MAX_COLUMNS = 48  # More than this read as a barcode.
 
 
-def summary(vector: "DyVec") -> dict[str, str]:
-    model = vector.fingerprint
-    return {
-        "model": model.name + (" (processed weights)" if model.processed else ""),
-        "site": vector.site,
-        "mask": f"{vector.mask.sum():.4g} of {model.n_layers} x {vector.segments} positions",
-        "strategy": f"alpha = {vector.alpha:g}, beta = {vector.beta:g}",
-        "steer": vector.steer,
-        "search": f"{vector.search.get('name')}, seed {vector.seed}",
-        "shots": str(len(vector.shots)),
-        "labels": ", ".join(vector.labels) if vector.labels else "none (open answers)",
-    }
+def summarise(vector: "Intervention") -> dict[str, str]:
+    facts = {"model": model_name(vector.fingerprint)}
+    for number, edit in enumerate(vector.edits, 1):
+        parts = {
+            "site": edit.site,
+            "mask": describe_mask(edit.mask, edit.site, vector.fingerprint),
+            "strategy": f"alpha = {edit.alpha:g}, beta = {edit.beta:g}",
+            "steer": edit.steer,
+        }
+        facts |= parts if len(vector.edits) == 1 else {f"edit {number}": "; ".join(parts.values())}
+    facts |= {name: str(value) for name, value in vector.settings.items() if name not in facts}
+    facts["shots"] = str(len(vector.shots))
+    return facts | {"labels": ", ".join(vector.labels) if vector.labels else "none (open answers)"}
 
 
-def to_html(vector: "DyVec") -> str:
+def model_name(model: Fingerprint) -> str:
+    return model.name + (" (processed weights)" if model.processed else "")
+
+
+def unit_name(site: Site, segments: int, model: Fingerprint) -> str:
+    """What a column of the mask is."""
+    return "head" if SITES[site].is_heads and segments == model.n_heads else "segment"
+
+
+def describe_mask(mask: Tensor, site: Site, model: Fingerprint) -> str:
+    layers, segments = mask.shape
+    units = "heads" if unit_name(site, segments, model) == "head" else "positions"
+    used, total = int(mask.count_nonzero()), float(mask.detach().sum())
+    soft = "" if total == used else f", with soft gates of {total / used:.2g} on average"
+    return f"{used} of {layers} x {segments} {units}{soft}"
+
+
+def pooled(mask: Tensor, model: Fingerprint, columns: int = _MAX_COLUMNS) -> Tensor:
+    """The mask, with neighbours averaged if there are more segments than heads and ``columns``."""
+    mask, segments = mask.detach().cpu().float(), mask.shape[1]
+    if segments <= max(columns, model.n_heads):
+        return mask
+    even = [n for n in range(columns // 2, columns + 1) if segments % n == 0]
+    return adaptive_avg_pool1d(mask, max(even, default=columns))
+
+
+def to_html(masks: Mapping[Site, Tensor], model: Fingerprint, facts: Mapping[str, str]) -> str:
     rows = "".join(
-        f'<tr><th>{name}</th><td style="text-align:left">{escape(value)}</td></tr>'
-        for name, value in summary(vector).items()
+        f'<tr><th>{escape(name)}</th><td style="text-align:left">{escape(value)}</td></tr>'
+        for name, value in facts.items()
     )
+    maps = "".join(_map(mask, site, model) for site, mask in masks.items())
     layout = "display:flex;flex-wrap:wrap;gap:2em;align-items:center"
-    return f'<div class="tex2jax_ignore" style="{layout}">{_map(vector)}<table>{rows}</table></div>'
+    return f'<div class="tex2jax_ignore" style="{layout}">{maps}<table>{rows}</table></div>'
 
 
-def _map(vector: "DyVec") -> str:
-    layers, segments = vector.mask.shape
-    shown = adaptive_avg_pool1d(vector.mask, min(segments, _MAX_COLUMNS))
+def _map(mask: Tensor, site: Site, model: Fingerprint) -> str:
+    layers, segments = mask.shape
+    shown, unit = pooled(mask, model), unit_name(site, segments, model)
+    caption = f"{escape(site)}: {unit}s 0 to {segments - 1}"
+    if shown.shape != mask.shape:
+        caption += f", pooled into {shown.shape[1]}"
     height, width = layers * _ROW_HEIGHT, _MAP_WIDTH / shown.shape[1]
     cells = "".join(
-        f'<rect x="{segment * width:.1f}" y="{height - (layer + 1) * _ROW_HEIGHT}" '
+        f'<rect x="{column * width:.1f}" y="{height - (layer + 1) * _ROW_HEIGHT}" '
         f'width="{width:.2f}" height="{_ROW_HEIGHT}" opacity="{value:.2f}"/>'
         for layer, row in enumerate(shown.tolist())
-        for segment, value in enumerate(row)
+        for column, value in enumerate(row)
         if value >= 0.005
     )
     return (
-        f'<svg role="img" aria-label="The mask, by layer and segment" font-size="11" '
+        f'<svg role="img" aria-label="The mask, by layer and {unit}" font-size="11" '
         f'width="{_MAP_WIDTH + _MARGIN}" height="{height + 20}" fill="currentColor" '
         f'viewBox="-{_MARGIN} 0 {_MAP_WIDTH + _MARGIN} {height + 20}">'
         f'<rect width="{_MAP_WIDTH}" height="{height}" fill="white" stroke="grey"/>'
         f'<g fill="{_COLOUR}">{cells}</g><g text-anchor="end">'
         f'<text x="-4" y="10">{layers - 1}</text><text x="-4" y="{height / 2 + 4}">layer</text>'
         f'<text x="-4" y="{height}">0</text></g>'
-        f'<text y="{height + 14}">segments 0 to {segments - 1}; darker is injected</text></svg>'
+        f'<text y="{height + 14}">{caption}; darker is injected</text></svg>'
     )

@@ -1,84 +1,112 @@
-"""The vector's file: three tensors, and everything else as JSON in the metadata."""
+"""An intervention's file: each edit's tensors, and everything else as JSON in the metadata."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal
+import json
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from pydantic import BaseModel, ConfigDict
 
-from dyvec_tl.files import StrPath, atomic_write
-from dyvec_tl.injection import Steer
-from dyvec_tl.models.fingerprint import Fingerprint, digest
+from dyvec_tl.config import FitConfig
+from dyvec_tl.files import StrPath
+from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.options import Steer
 from dyvec_tl.prompts import Template
 from dyvec_tl.search.base import Curve
 from dyvec_tl.tasks.examples import Shots
+from dyvec_tl.vector import container, hub
+from dyvec_tl.vector.dyvec import DyVec
+from dyvec_tl.vector.intervention import Intervention, check_values
 
-FORMAT_VERSION = 1
-TENSORS = ("latents", "mask", "probs")
+FORMAT_VERSION = 2
 
 
-class _Settings(BaseModel):
+class _Model(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
-    site: Literal["sar", "aha"]
+
+class _Edit(_Model):
+    site: str
     alpha: float
     beta: float
     steer: Steer
+
+
+class _Fit(_Model):
+    search: dict[str, Any]
+    seed: int
+    history: tuple[Curve, ...]
+    fit_seconds: float | None
+    config: dict[str, Any] | None = None
+
+
+class _Settings(_Model):
+    edits: list[_Edit]
     template: Template
     labels: tuple[str, ...] | None
     shots: list[tuple[str, str]]
-    search: dict[str, Any]
-    seed: int
     fingerprint: Fingerprint
-    history: tuple[Curve, ...]
-    fit_seconds: float | None
+    settings: dict[str, Any] = {}
+    fit: _Fit | None = None
 
 
-def describe(fields: Mapping[str, Any]) -> _Settings:
-    """A vector's fields, other than its tensors, as plain data."""
-    return _Settings(**fields, labels=fields["shots"].labels)
+def describe(vector: Intervention) -> _Settings:
+    """All but its tensors, as plain data."""
+    fit = None
+    if isinstance(vector, DyVec):
+        config = vector.config.to_dict() if vector.config else None
+        fit = _Fit.model_validate(vars(vector) | {"config": config})
+    edits = [
+        _Edit(site=e.site, alpha=_number(e.alpha), beta=_number(e.beta), steer=e.steer)
+        for e in vector.edits
+    ]
+    return _Settings.model_validate(
+        vars(vector) | {"edits": edits, "labels": vector.labels, "fit": fit}
+    )
 
 
-def write(path: StrPath, fields: Mapping[str, Any]) -> None:
-    tensors = {name: fields[name].contiguous() for name in TENSORS}
-    settings = describe(fields).model_dump_json()
-    metadata = {
-        "format": "dyvec",
-        "format_version": str(FORMAT_VERSION),
-        "settings": settings,
-        "checksum": digest(tensors.values(), settings),
-    }
-    with atomic_write(path) as scratch:
-        scratch.write_bytes(save(tensors, metadata))
+def write_vector(path: StrPath, vector: Intervention) -> None:
+    tensors = {"probs": vector.probs} if isinstance(vector, DyVec) else {}
+    for n, edit in enumerate(vector.edits):
+        check_values(None, edit.latents)
+        tensors |= {f"edits.{n}.mask": edit.mask, f"edits.{n}.latents": edit.latents}
+    contents = container.Contents(FORMAT_VERSION, describe(vector).model_dump_json(), tensors)
+    container.write(path, container.VECTOR, contents)
 
 
-def read(path: Path) -> dict[str, Any]:
-    try:
-        with safe_open(path, framework="pt") as opened:
-            metadata = opened.metadata() or {}
-            _check_format(path, metadata)
-            tensors = {name: opened.get_tensor(name).clone() for name in TENSORS}
-    except (SafetensorError, OSError) as error:
-        raise ValueError(f"{path} is damaged, or isn't a safetensors file: {error}") from error
-    settings = metadata.get("settings", "")
-    if metadata.get("checksum") != digest(tensors.values(), settings):
-        raise ValueError(f"{path} is damaged: its contents don't match its checksum.")
-    try:
-        fields = dict(_Settings.model_validate_json(settings))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise ValueError(f"{path} is damaged: {problem['loc']}: {problem['msg']}.") from error
-    fields["shots"] = Shots(fields["shots"], fields.pop("labels"))
-    return fields | tensors
+def load_vector(source: StrPath, *, revision: str | None = None) -> Intervention:
+    """Open an intervention's file, or download one by its hub id. A fitted one is a ``DyVec``.
+
+    Args:
+        revision: A branch, a tag or a commit of the hub's repository.
+    """
+    return read_vector(source, revision)[0]
 
 
-def _check_format(path: Path, metadata: Mapping[str, str]) -> None:
-    if metadata.get("format") != "dyvec":
-        raise ValueError(f"{path} is a safetensors file, but not a DyVec vector.")
-    if (found := metadata.get("format_version")) != str(FORMAT_VERSION):
-        raise ValueError(
-            f"{path} has format version {found}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade dyvec-tl."
-        )
+def read_vector(source: StrPath, revision: str | None = None) -> tuple[Intervention, int]:
+    """The intervention, and the version of its file."""
+    path = hub.locate(source, hub.VECTOR_FILE, revision)
+    version, text, tensors = container.read(path, container.VECTOR, range(1, FORMAT_VERSION + 1))
+    with container.naming_damage(path):
+        fields = json.loads(text)
+        if version == 1:  # One edit, whose settings and the fit's stood beside all the others.
+            fields |= {"edits": [dict(fields)], "fit": dict(fields)}
+            tensors |= {f"edits.0.{name}": tensors[name] for name in ("mask", "latents")}
+        stored = _Settings(**fields)
+        edits = [
+            Edit(
+                mask=tensors[f"edits.{n}.mask"], latents=tensors[f"edits.{n}.latents"], **dict(edit)
+            )
+            for n, edit in enumerate(stored.edits)
+        ]
+        context = stored.template, Shots(stored.shots, stored.labels), stored.fingerprint
+        if stored.fit is None:
+            return Intervention(edits, *context, stored.settings), version
+        (edit,) = edits
+        record = dict(stored.fit)
+        record["config"] = record["config"] and FitConfig.from_dict(record["config"])
+        parts = edit.latents, edit.mask, tensors["probs"], float(edit.alpha), float(edit.beta)
+        return DyVec(*parts, edit.site, edit.steer, *context, **record), version
+
+
+def _number(value: Any) -> float:
+    return value if isinstance(value, float) else value.item()

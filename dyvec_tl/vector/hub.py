@@ -1,6 +1,8 @@
-"""Sharing vectors on the Hugging Face hub."""
+"""Sharing vectors and maps on the Hugging Face hub."""
 
 import json
+import textwrap
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -8,60 +10,94 @@ from typing import TYPE_CHECKING
 import huggingface_hub
 
 from dyvec_tl.files import HUB_ID, StrPath
-from dyvec_tl.vector.display import summary
+from dyvec_tl.models.fingerprint import Fingerprint
 
 if TYPE_CHECKING:
-    from dyvec_tl.vector.core import DyVec
+    from dyvec_tl.vector.intervention import Intervention
+    from dyvec_tl.vector.shared_map import SharedMap
 
-_FILE_NAME = "vector.safetensors"
+VECTOR_FILE, MAP_FILE = "vector.safetensors", "map.safetensors"
+_COMMANDS = {VECTOR_FILE: "dyvec fit", MAP_FILE: "dyvec fit-map"}
 
 
-def locate(source: StrPath) -> Path:
+def locate(source: StrPath, file_name: str, revision: str | None) -> Path:
     """The file at ``source``, or a download of the one in the repository of that name."""
-    path = Path(source).expanduser()
+    path, what = Path(source).expanduser(), Path(file_name).stem
     if path.is_file():
+        if revision is not None:
+            raise ValueError(f"{source} is a file here, so it has no revision {revision!r}.")
         return path
     is_local = path.suffix == ".safetensors" or path.parent.is_dir()
     if is_local or not isinstance(source, str) or not HUB_ID.fullmatch(source):
-        raise ValueError(f"There is no vector file at {source}. Make one with `dyvec fit`.")
+        raise ValueError(
+            f"There is no {what} file at {source}. Make one with `{_COMMANDS[file_name]}`."
+        )
+    pinned = {} if revision is None else {"revision": revision}
     try:
-        return Path(huggingface_hub.hf_hub_download(source, _FILE_NAME))
+        return Path(huggingface_hub.hf_hub_download(source, file_name, **pinned))  # type: ignore[call-overload]
     except (OSError, ValueError) as error:
-        reason = str(error).split("\n")[0]
-        raise ValueError(f"{source} is neither a file nor a vector on the hub: {reason}") from error
+        # The hub's errors give the status on their first line, and the reason further down.
+        reason = textwrap.shorten(str(error), 600)
+        raise ValueError(f"{source} is neither a file nor a {what} on the hub: {reason}") from error
 
 
-def push(vector: "DyVec", repo: str, private: bool | None, token: str | None) -> str:
+def push_vector(vector: "Intervention", repo: str, private: bool | None, token: str | None) -> str:
+    def card(repo: str) -> str:
+        example = vector.shots[0].input if vector.shots else "an input"
+        usage = [f"vector = dv.load_vector({repo!r})", f"vector.predict(model, [{example!r}])"]
+        shots = [json.dumps(shot, ensure_ascii=False) for shot in vector.shots]
+        opening = "# A DyVec vector\n\nInjected into its frozen model, this vector stands in for a"
+        page = _card(f"{opening} few-shot prompt", vector.fingerprint, vector.summary(), usage)
+        return page + (_section("The examples that it was fitted on", shots) if shots else "")
+
+    return _push(vector.save, VECTOR_FILE, card, repo, private, token)
+
+
+def push_map(shared: "SharedMap", repo: str, private: bool | None, token: str | None) -> str:
+    def card(repo: str) -> str:
+        usage = [f"shared = dv.load_map({repo!r})", "vector = shared.vector(model, shots)"]
+        opening = "# A shared DyVec map\n\nIt says where to inject a new task's latents"
+        return _card(opening, shared.fingerprint, shared.summary(), usage)
+
+    return _push(shared.save, MAP_FILE, card, repo, private, token)
+
+
+def _push(
+    save: Callable[[Path], None],
+    file_name: str,
+    card: Callable[[str], str],
+    repo: str,
+    private: bool | None,
+    token: str | None,
+) -> str:
     api = huggingface_hub.HfApi(token=token)
     repo = api.create_repo(repo, private=private, exist_ok=True).repo_id
+    # create_repo leaves a repository that exists as it is.
+    if private and not api.repo_info(repo).private:
+        raise ValueError(
+            f"{repo} exists and is public, so nothing was uploaded. Make it private on the hub, or "
+            "choose another name."
+        )
     with TemporaryDirectory() as folder:
-        vector.save(Path(folder, _FILE_NAME))
-        Path(folder, "README.md").write_text(_card(vector, repo), encoding="utf-8")
-        commit = api.upload_folder(repo_id=repo, folder_path=folder, commit_message="Add a vector")
+        save(Path(folder, file_name))
+        Path(folder, "README.md").write_text(card(repo), encoding="utf-8")
+        message = f"Add a {Path(file_name).stem}"
+        commit = api.upload_folder(repo_id=repo, folder_path=folder, commit_message=message)
     return commit.commit_url
 
 
-def _card(vector: "DyVec", repo: str) -> str:
-    model = vector.fingerprint
+def _card(opening: str, model: Fingerprint, facts: Mapping[str, str], usage: list[str]) -> str:
     base = model.name if HUB_ID.fullmatch(model.name) else None
     data = huggingface_hub.ModelCardData(library_name="dyvec-tl", tags=["dyvec"], base_model=base)
-    # As JSON in an indented block, users' text can't become Markdown or HTML.
-    facts = [
-        f"{name}: {json.dumps(text, ensure_ascii=False)}" for name, text in summary(vector).items()
-    ]
-    shots = [json.dumps(shot, ensure_ascii=False) for shot in vector.shots]
-    usage = [
-        "import dyvec_tl as dv",
-        f"vector = dv.load_vector({repo!r})",
-        f"model = dv.load_model({model.name!r}, process_weights={model.processed})",
-        f"vector.predict(model, [{vector.shots[0].input!r}])",
-    ]
-    sections = {"Settings": facts, "Use": usage, "The examples that it was fitted on": shots}
-    body = "".join(
-        f"\n## {title}\n\n" + "".join(f"    {line}\n" for line in lines)
-        for title, lines in sections.items()
-    )
+    settings = [f"{name}: {json.dumps(text, ensure_ascii=False)}" for name, text in facts.items()]
+    loading = f"model = dv.load_model({model.name!r}, process_weights={model.processed})"
     return (
-        f"---\n{data.to_yaml()}\n---\n\n# A DyVec vector\n\nInjected into its frozen model, this "
-        f"vector stands in for a few-shot prompt (Cai et al., 2025, arXiv 2505.20318).\n{body}"
+        f"---\n{data.to_yaml()}\n---\n\n{opening} (Cai et al., 2025, arXiv 2505.20318).\n"
+        + _section("Settings", settings)
+        + _section("Use", ["import dyvec_tl as dv", loading, *usage])
     )
+
+
+def _section(title: str, lines: list[str]) -> str:
+    """As JSON in an indented block, users' text can't become Markdown or HTML."""
+    return f"\n## {title}\n\n" + "".join(f"    {line}\n" for line in lines)

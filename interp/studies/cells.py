@@ -76,15 +76,8 @@ def _model(job: Job) -> tuple[Any, str]:
     if key not in _loaded:
         release_model()  # First, so that two large models are never in memory together.
         model = dv.load_model(job.cell.model, dtype=job.study.dtype, **job.placement)
-        _loaded[key] = model, _model_digest(model)
+        _loaded[key] = model, dv.model_digest(model)
     return _loaded[key]
-
-
-def _model_digest(model: Any) -> str:
-    from dyvec_tl.models import lens_of
-    from dyvec_tl.store import _model_key
-
-    return _model_key(lens_of(model))
 
 
 def _run_arms(job: Job, model: Any) -> dict[str, Any]:
@@ -98,7 +91,7 @@ def _run_arms(job: Job, model: Any) -> dict[str, Any]:
             start = time.perf_counter()
             methods[name] = _method(job, arms[name], model, vector)
             seconds[name] = time.perf_counter() - start
-        except ValueError as error:
+        except dv.NotApplicableError as error:
             skipped[name] = str(error)
 
     # Methods with the same prompts share their prefixes, unless each is to be timed.
@@ -109,7 +102,7 @@ def _run_arms(job: Job, model: Any) -> dict[str, Any]:
     for group in groups.values():
         try:
             results = dv.evaluate_each(model, group, job.task.test)
-        except ValueError as error:
+        except dv.NotApplicableError as error:
             if first in group:
                 raise
             skipped |= dict.fromkeys(group, str(error))
@@ -128,6 +121,8 @@ def _method(job: Job, arm: Arm, model: Any, first: dv.DyVec) -> Any:
         return dv.baselines.by_name(arm.baseline, model, first, train=job.task.train, store=store)
     if arm.transfer:
         unused = [row for row in job.task.train if row not in first.shots]
+        if len(unused) < arm.transfer:
+            raise dv.NotApplicableError(f"The task has only {len(unused)} other training rows.")
         others = replace(job.task, train=unused).sample(arm.transfer, job.cell.seed)
         return first.transfer(model, others, store=store)
     return _fit(job, arm, model, first.shots)
@@ -136,15 +131,10 @@ def _method(job: Job, arm: Arm, model: Any, first: dv.DyVec) -> Any:
 def _fit(job: Job, arm: Arm, model: Any, shots: dv.Shots) -> dv.DyVec:
     own = arm.model_dump(include=set(FitSettings.model_fields), exclude_none=True)
     options = job.study.fit.model_dump(exclude_none=True) | own
-    if steps := options.pop("steps", None):
-        name = options.get("search", "reinforce")
-        options["search"] = dv.search.by_name(name, classification=bool(shots.labels), steps=steps)
-    site, seed, cfg = options.get("site", "sar"), job.cell.seed, model.cfg
+    site, seed, adapter = options.get("site", "sar"), job.cell.seed, dv.adapt(model)
     if heads := HEAD_MULTIPLE.fullmatch(str(options.get("segments"))):
-        wanted = cfg.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
-        width = cfg.n_heads * cfg.d_head if site == "aha" else cfg.d_model
-        divisors = (n for n in range(width, 0, -1) if width % n == 0)
-        options["segments"] = min(divisors, key=lambda n: abs(n - wanted))
+        wanted = adapter.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
+        options["segments"] = dv.nearest_divisor(adapter.width(site), wanted)
     if arm.latents != "eqr":
         other = job.other_task.sample(len(shots), seed) if arm.latents == "other-task" else shots
         options["latents"] = other_latents(

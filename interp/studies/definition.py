@@ -7,33 +7,21 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
+from dyvec_tl import FitOptions
 from interp.studies.toml_file import read_toml
 
 _BUILTIN = Path(__file__).parent / "builtin"
 STUDIES = tuple(sorted(path.stem for path in _BUILTIN.glob("*.toml")))
 
 HEAD_MULTIPLE = re.compile(r"([1-9]\d*)?H(?:/([1-9]\d*))?")
+_Segments = PositiveInt | Annotated[str, Field(pattern=f"^(auto|{HEAD_MULTIPLE.pattern})$")]
 _LATENTS = r"^(eqr|random-[1-9]\d*|partial|full|zero-shot|shuffled-labels|other-task|noise)$"
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class FitSettings(_Settings):
+class FitSettings(FitOptions):
     """``dyvec_tl.fit``'s options. ``segments`` may also count heads: ``"2H"``, ``"H/2"``."""
 
-    site: Literal["sar", "aha"] | None = None
-    segments: (
-        PositiveInt | Annotated[str, Field(pattern=f"^(auto|{HEAD_MULTIPLE.pattern})$")] | None
-    ) = None
-    search: Literal["reinforce", "paper", "gradient", "soft"] | None = None
-    steps: PositiveInt | None = None
-    strategies: list[tuple[float, float]] | None = None
-    objective: Literal["ce", "centred", "kl", "kl+ce"] | None = None
-    selection: Literal["loss", "held-out", "cv"] | None = None
-    budget: PositiveInt | None = None
-    steer: Literal["prompt", "all"] | None = None
+    segments: _Segments | None = None  # type: ignore[assignment]
 
 
 class Arm(FitSettings):
@@ -49,7 +37,7 @@ class Arm(FitSettings):
     latents: Annotated[str, Field(pattern=_LATENTS)] = "eqr"
     transfer: Annotated[int, Field(ge=2)] | None = None
     baseline: str | None = None
-    paper: dict[int, str] = {}
+    paper: dict[int, str] = Field({})
 
     @property
     def fits(self) -> bool:
@@ -57,7 +45,7 @@ class Arm(FitSettings):
         return not (self.baseline or self.transfer)
 
 
-class Study(_Settings):
+class Study(BaseModel):
     """Arms to compare in every cell of a grid of models, tasks, numbers of shots and seeds.
 
     Attributes:
@@ -68,6 +56,8 @@ class Study(_Settings):
         timed: Let no arm share work with another, through the store or the test rows' prefixes.
             That is slower, but makes fitting times comparable and gives inference times.
     """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
     arms: Annotated[dict[str, Arm], Field(min_length=1)]

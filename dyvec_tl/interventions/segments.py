@@ -3,7 +3,6 @@
 from numbers import Integral
 from typing import Any
 
-from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -32,9 +31,27 @@ def split(
 ) -> Float[Tensor, "*lead segment width"]:
     """View the last axis as ``n_segments`` slices (Eq. 7)."""
     check_segments(latent.shape[-1], n_segments)
-    return rearrange(latent, "... (segment width) -> ... segment width", segment=n_segments)
+    return latent.unflatten(-1, (n_segments, -1))
 
 
 def merge(segments: Float[Tensor, "*lead segment width"]) -> Float[Tensor, "*lead d"]:
     """Undo ``split``."""
-    return rearrange(segments, "... segment width -> ... (segment width)")
+    return segments.flatten(-2)
+
+
+def widen(gates: Float[Tensor, "*lead segment"], n: int) -> Float[Tensor, "*lead n"]:
+    """The same gates on a finer cut, into ``n`` segments."""
+    return gates[..., None].expand(*gates.shape, n // gates.shape[-1]).flatten(-2)
+
+
+def count_positions(budget: float, n_positions: int) -> int:
+    """A budget as a number of positions. One below 1 is a fraction of them all, rounded down."""
+    is_count = isinstance(budget, Integral) and not isinstance(budget, bool) and budget >= 1
+    if is_count:
+        return int(budget)
+    if not isinstance(budget, float) or not 0 < budget < 1:
+        raise ValueError(
+            f"budget={budget!r} must be a whole number of positions, 1 or more, or a fraction of "
+            "them between 0 and 1."
+        )
+    return max(1, int(budget * n_positions + 1e-9))

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from dyvec_tl.models import Lens
+from dyvec_tl.models import Adapter
 
 T = TypeVar("T")
 
@@ -15,23 +15,24 @@ _CPU_CACHE_BYTES = 2**29
 _MAX_GPU_TOKENS = 8192
 
 
-def token_budget(lens: Lens) -> int:
+def token_budget(adapter: Adapter) -> int:
     """How many tokens a pass may unembed, and keep activations of for a backward pass."""
-    free = _free_bytes(lens)
+    free = _free_bytes(adapter)
     if free is None:
         return _CPU_TOKENS
-    activations = 30 * lens.n_layers * lens.d_model * lens.dtype.itemsize
-    logits = 4 * lens.d_vocab * torch.float32.itemsize
+    activations = 30 * adapter.n_layers * adapter.d_model * adapter.dtype.itemsize
+    logits = 4 * adapter.d_vocab * torch.float32.itemsize
     # A power of two, so that small changes in free memory don't change the batches.
     fits = max(1, free // 2 // (activations + logits))
     return min(_MAX_GPU_TOKENS, 1 << (fits.bit_length() - 1))
 
 
-def cache_budget(lens: Lens) -> int:
+def cache_budget(adapter: Adapter) -> int:
     """How many tokens' keys and values a batch may hold."""
-    free = _free_bytes(lens)
-    heads = lens.settings.get("n_key_value_heads") or lens.n_heads
-    per_token = 2 * lens.n_layers * heads * lens.d_head * lens.dtype.itemsize
+    free = _free_bytes(adapter)
+    grouped = adapter.config.get("n_key_value_heads") or adapter.config.get("num_key_value_heads")
+    heads = grouped or adapter.n_heads
+    per_token = 2 * adapter.n_layers * heads * adapter.d_head * adapter.dtype.itemsize
     return max(1, (_CPU_CACHE_BYTES if free is None else free // 4) // per_token)
 
 
@@ -56,10 +57,10 @@ class Batcher:
         return results
 
 
-def _free_bytes(lens: Lens) -> int | None:
+def _free_bytes(adapter: Adapter) -> int | None:
     """What is left on the fullest of the model's CUDA devices, if it has any."""
     cuda = torch.cuda
-    devices = {p.device for p in lens.parameters if p.is_cuda}
+    devices = {p.device for p in adapter.parameters if p.is_cuda}
     free = [
         cuda.mem_get_info(d)[0] + cuda.memory_reserved(d) - cuda.memory_allocated(d)
         for d in devices

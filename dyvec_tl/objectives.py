@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from functools import partial
+from typing import NamedTuple, get_args
 
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dyvec_tl.scoring import cross_entropy
+from dyvec_tl.engine.predictions import Predictions, Teacher
+from dyvec_tl.engine.scoring import NodeLoss
+from dyvec_tl.options import LossName
 
 LogProbs = Float[Tensor, "sample token vocab"]
-LossName = Literal["ce", "centred", "kl", "kl+ce"]
 
 _CENTRED_WEIGHT = 4
 
@@ -58,29 +60,38 @@ class Objective:
         return self.loss not in ("ce", "centred")
 
 
-def centred_ce(log_probs: LogProbs, tokens: Tensor) -> Float[Tensor, "sample token"]:
+def node_loss(objective: Objective, teacher: Teacher | None) -> NodeLoss:
+    """The loss on one batch, for which ``teacher`` holds ICL's predictions if it needs them."""
+    if not objective.needs_icl:
+        return centred_ce if objective.loss == "centred" else Predictions.cross_entropy
+    assert teacher is not None
+    if callable(objective.loss):
+        return partial(_users_own, objective.loss, teacher)
+    return partial(kl_and_ce if objective.loss == "kl+ce" else kl_to_icl, teacher)
+
+
+def centred_ce(predictions: Predictions, tokens: Tensor) -> Float[Tensor, "sample token"]:
     """Cross-entropy, plus a larger one among the labels with each one's mean score taken away.
 
     Most positions move every shot towards one label, and that swamps what they do to tell shots
     apart. The second term sees only the latter. The centring is Batch Calibration's (Zhou et al.,
     2024), used here to train and not to predict.
     """
-    scores = log_probs[..., tokens]  # A column for each scored token, so labels repeat.
+    scores = predictions.log_probs(tokens)  # A column for each scored token, so labels repeat.
     centred = scores - scores.mean(1, keepdim=True)
     repeats = (tokens[:, None] == tokens).sum(1)
     among_labels = (centred - repeats.log()).logsumexp(-1) - centred.diagonal(dim1=1, dim2=2)
-    return cross_entropy(log_probs, tokens) + _CENTRED_WEIGHT * among_labels
+    return _CENTRED_WEIGHT * among_labels - scores.diagonal(dim1=1, dim2=2)
 
 
-def kl_to_icl(log_probs: LogProbs, targets: Targets) -> Float[Tensor, "sample token"]:
-    """KL(ICL || the injected model)."""
-    icl = targets.icl_log_probs
-    return (icl.exp() * (icl - log_probs)).sum(-1)
+def kl_to_icl(icl: Teacher, predictions: Predictions, tokens: Tensor) -> Tensor:
+    return predictions.divergence(icl)
 
 
-def kl_and_ce(log_probs: LogProbs, targets: Targets) -> Float[Tensor, "sample token"]:
+def kl_and_ce(icl: Teacher, predictions: Predictions, tokens: Tensor) -> Tensor:
     """KL alone copies ICL's doubts, and an imperfect copy of a close call is often wrong."""
-    return (kl_to_icl(log_probs, targets) + cross_entropy(log_probs, targets.tokens)) / 2
+    return (predictions.divergence(icl) + predictions.cross_entropy(tokens)) / 2
 
 
-IMITATIONS: dict[str, Loss] = {"kl": kl_to_icl, "kl+ce": kl_and_ce}
+def _users_own(loss: Loss, icl: Teacher, predictions: Predictions, tokens: Tensor) -> Tensor:
+    return loss(predictions.logits.log_softmax(-1), Targets(tokens, icl.log_probs))

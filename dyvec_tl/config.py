@@ -1,0 +1,286 @@
+"""``FitConfig``: every setting of a fit, with the defaults for each kind of task filled in."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal, NoReturn, Self
+
+from dyvec_tl.interventions.segments import check_segments, count_positions, nearest_divisor
+from dyvec_tl.models import Model, adapt
+from dyvec_tl.objectives import Loss, Objective
+from dyvec_tl.options import Precision, Selection, Steer, check_choice
+from dyvec_tl.prompts import Template
+from dyvec_tl.search import SEARCHES, Paper, Reinforce, Search, by_name
+from dyvec_tl.search.descent import Descent
+from dyvec_tl.sites import Site, check_site
+from dyvec_tl.tasks.examples import Pairs, Shots
+
+Strategies = tuple[tuple[float, float], ...]
+
+_TABLE_14 = ((0, 1), (0, 2), (0, 4), (1, 1), (1, 2), (1, 4))
+# Gradient descent brings any strategy's training loss near zero, so the loss can't rule out the
+# strengths that generalise badly: weak ones for classification, and strong ones for open answers.
+_STRONG, _GENTLE = ((0, 2), (1, 2)), ((0, 1), (1, 1))
+_OPEN_ANSWERS = Objective("kl+ce", leave_one_out=True, whole_answers=True, sampled_queries=40)
+# A backward pass costs the same however many gates there are, while REINFORCE's noise grows.
+_FINE_SEGMENTS_PER_HEAD = 64
+_AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
+
+
+@dataclass(frozen=True)
+class FitConfig:
+    """A fit's settings, with nothing left to a default. ``fit`` says what each one means.
+
+    ``FitConfig.resolve`` makes one, a vector keeps its own as ``config``, and ``replace`` changes
+    a single setting. ``fit(model, shots, config=config)`` uses it.
+
+    Attributes:
+        classification: The kind of task, which decides what a search's name means.
+        needs: The arguments that the fit had and a config can't hold: ``latents`` or ``start``.
+    """
+
+    site: Site
+    segments: int | Literal["auto"]
+    search: Search
+    objective: Objective
+    strategies: Strategies
+    selection: Selection
+    budget: float | None
+    steer: Steer
+    precision: Precision
+    seed: int
+    template: Template
+    classification: bool
+    needs: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            search=as_search(self.search, self.classification),
+            objective=_as_objective(self.objective),
+            strategies=as_strategies(self.strategies),
+            needs=tuple(self.needs),
+        )
+        self._check()
+
+    @classmethod
+    def resolve(
+        cls,
+        model: Model,
+        shots: Pairs,
+        *,
+        site: Site | None = None,
+        segments: int | Literal["auto"] | None = None,
+        search: str | Search | None = None,
+        steps: int | None = None,
+        objective: str | Objective | Loss | None = None,
+        strategies: Sequence[tuple[float, float]] | None = None,
+        selection: Selection | None = None,
+        budget: float | None = None,
+        steer: Steer | None = None,
+        precision: Precision | None = None,
+        seed: int | None = None,
+        template: Template | None = None,
+    ) -> Self:
+        """The settings that ``fit`` would use on this model and these shots, given these."""
+        adapter, classification = adapt(model), bool(Shots(shots).labels)
+        site = "sar" if site is None else site
+        width = adapter.width(site)
+        search = as_search("reinforce" if search is None else search, classification)
+        is_descent = isinstance(search, Descent)
+        if objective is None and isinstance(search, Paper):
+            objective = "ce"
+        elif objective is None:
+            objective = "centred" if classification else _OPEN_ANSWERS
+        objective = _as_objective(objective)
+        if segments is None:
+            per_head = _FINE_SEGMENTS_PER_HEAD if is_descent else 1
+            segments = nearest_divisor(width, per_head * adapter.n_heads)
+        if strategies is None:
+            strategies = (_STRONG if classification else _GENTLE) if is_descent else _TABLE_14
+        is_choosing = len(segment_options(segments, width, adapter.n_heads)) > 1
+        if selection is None:
+            selection = "held-out" if objective.sampled_queries else "cv" if is_choosing else "loss"
+        if precision is None:
+            # A draft's history is scored again exactly, which costs a gradient search its gain.
+            precision = "draft" if isinstance(search, Reinforce) else "exact"
+        config = cls(
+            site,
+            segments if segments == "auto" else int(segments),
+            search,
+            objective,
+            as_strategies(strategies),
+            selection,
+            budget,
+            "prompt" if steer is None else steer,
+            precision,
+            0 if seed is None else seed,
+            template or Template(),
+            classification,
+        )
+        return config if steps is None else config.replace(steps=steps)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these changed, and nothing else.
+
+        A name may be one of its own fields, of its search's (``steps``) or of its objective's
+        (``loss``, ``sampled_queries``).
+        """
+        own = {name: changes.pop(name) for name in _field_names(self) if name in changes}
+        search = as_search(own.get("search", self.search), self.classification)
+        parts = {"search": search, "objective": _as_objective(own.get("objective", self.objective))}
+        known = _field_names(self)
+        for key, part in parts.items():
+            known += _field_names(part)
+            inner = {name: changes.pop(name) for name in _field_names(part) if name in changes}
+            own[key] = dataclasses.replace(part, **inner) if inner else part  # type: ignore[type-var]
+        if changes:
+            raise ValueError(
+                f"There is no setting {min(changes)!r}; choose from {', '.join(known)}."
+            )
+        return dataclasses.replace(self, **own)
+
+    def summary(self) -> dict[str, str]:
+        """The settings that a vector's own facts don't show, as text."""
+        search, objective = describe(self.search), describe(self.objective)
+        name, loss = search.pop("name"), objective.pop("loss")
+        return {
+            "search": ", ".join([name, f"seed {self.seed}", *_assignments(search)]),
+            "objective": ", ".join([loss, *_assignments(objective)]),
+            "selection": f"{self.selection}, among {len(self.strategies)} strategies",
+            "precision": self.precision,
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data. A search or a loss of your own is kept only by its name."""
+        return vars(self) | {
+            "search": describe(self.search) | {"built_in": type(self.search) in SEARCHES.values()},
+            "objective": describe(self.objective)
+            | {"built_in": isinstance(self.objective.loss, str)},
+            "template": dataclasses.asdict(self.template),
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """Undo ``to_dict``."""
+        search, objective = dict(data["search"]), dict(data["objective"])
+        name, is_built_in = search.pop("name"), search.pop("built_in")
+        if not objective.pop("built_in"):
+            objective["loss"] = _Unsaved(objective["loss"], "loss")
+        parts: dict[str, Any] = {
+            "search": SEARCHES[name](**search) if is_built_in else _Unsaved(name, "search"),
+            "objective": Objective(**objective),
+            "template": Template(**data["template"]),
+        }
+        return cls(**data | parts)
+
+    def _check(self) -> None:
+        check_site(self.site)
+        check_choice("selection", self.selection, Selection)
+        check_choice("steer", self.steer, Steer)
+        check_choice("precision", self.precision, Precision)
+        if not isinstance(self.seed, Integral):
+            raise ValueError(f"seed={self.seed!r} must be a whole number.")
+        vars(self)["seed"] = int(self.seed)
+        if self.budget is not None:
+            count = count_positions(self.budget, 1)
+            vars(self)["budget"] = float(self.budget) if self.budget < 1 else count
+        if self.selection == "held-out" and not self.objective.sampled_queries:
+            raise ValueError(
+                "selection='held-out' needs an objective with sampled_queries; try 'cv'."
+            )
+        if self.objective.loss == "centred" and getattr(self.search, "per_example", False):
+            raise ValueError(
+                "The 'centred' objective compares the shots under one mask, so it can't be used "
+                "with per_example=True. Pass objective='ce'."
+            )
+        if isinstance(self.search, Paper):
+            self._check_as_printed()
+
+    def _check_as_printed(self) -> None:
+        departures = {
+            "with no budget": self.budget is not None,
+            "on cross-entropy": self.objective != Objective(),
+            "from p = 0.5": "start" in self.needs,
+        }
+        for rule, is_broken in departures.items():
+            if is_broken:
+                raise ValueError(
+                    f"The 'paper' search stays as printed, {rule}. Use another search."
+                )
+        if self.precision == "draft":
+            warnings.warn("The 'paper' search stays exact, and won't use a draft.", stacklevel=5)
+            vars(self)["precision"] = "exact"
+
+
+class _Unsaved:
+    """Stands for a user's own search or loss in a config that was read from a file."""
+
+    def __init__(self, name: str, setting: str) -> None:
+        self.__name__, self._setting = name, setting
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise ValueError(
+            f"The {self._setting} {self.__name__!r} is your own code, which a file doesn't hold. "
+            f"Give it again, with config.replace({self._setting}=...)."
+        )
+
+
+def segment_options(given: int | str, width: int, heads: int) -> list[int]:
+    """The numbers of segments to try."""
+    if given == "auto":
+        return sorted({nearest_divisor(width, n * heads) for n in _AUTO_SEGMENTS_PER_HEAD})
+    check_segments(width, given)
+    return [int(given)]
+
+
+def describe(thing: Any) -> dict[str, Any]:
+    """A search's or an objective's name and settings, as values that JSON keeps as they are."""
+
+    def plain(value: Any) -> Any:
+        value = value.item() if getattr(value, "ndim", None) == 0 else value
+        is_plain = value is None or type(value) in (bool, int, str)
+        if is_plain or (type(value) is float and math.isfinite(value)):
+            return value
+        return getattr(value, "__name__", None) or repr(value)
+
+    fields = {name: plain(getattr(thing, name)) for name in _field_names(thing)}
+    name = getattr(thing, "__name__", type(thing).__name__).lower()
+    return fields if isinstance(thing, Objective) else {"name": name} | fields
+
+
+def as_search(given: str | Search, classification: bool) -> Search:
+    if isinstance(given, str):
+        return by_name(given, classification=classification)
+    if not callable(given) or isinstance(given, type):
+        raise ValueError(
+            f"search={given!r} is unknown; choose one of {', '.join(SEARCHES)}, or pass a search "
+            "object such as dyvec_tl.search.Soft(steps=20)."
+        )
+    return given
+
+
+def as_strategies(given: Any) -> Strategies:
+    try:
+        pairs = [(float(alpha), float(beta)) for alpha, beta in given]
+    except (TypeError, ValueError):
+        pairs = []
+    if not pairs or not all(math.isfinite(alpha + beta) for alpha, beta in pairs):
+        raise ValueError(f"strategies={given!r} must list (alpha, beta) pairs, as in [(0, 1)].")
+    return tuple(dict.fromkeys(pairs))
+
+
+def _as_objective(given: Any) -> Objective:
+    if isinstance(given, Objective):
+        return given
+    return Objective(given, leave_one_out=given in ("kl", "kl+ce"))
+
+
+def _field_names(thing: Any) -> list[str]:
+    return [f.name for f in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+
+
+def _assignments(settings: dict[str, Any]) -> list[str]:
+    return [f"{name}={value}" for name, value in settings.items()]

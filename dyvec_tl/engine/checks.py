@@ -1,0 +1,76 @@
+"""Checking a fast back end against the plain one, on the user's own model."""
+
+from collections.abc import Sequence
+
+import torch
+
+from dyvec_tl.engine import families
+from dyvec_tl.engine.backend import Backend, Node, answer_nodes
+from dyvec_tl.engine.cached import SharedPrefix
+from dyvec_tl.engine.draft import Drafter
+from dyvec_tl.engine.fused import FusedBackend
+from dyvec_tl.engine.plain import PlainBackend
+from dyvec_tl.engine.predictions import check_finite
+from dyvec_tl.interventions.batch import EditBatch
+from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.models import Adapter
+from dyvec_tl.sites import Site
+
+_FLOAT32_LIMIT = 5e-5  # Of the largest logit.
+_HALF_LIMIT = 0.2  # Of what the probe itself does to the log-probabilities.
+
+
+class MismatchError(ArithmeticError):
+    """A fast back end's logits aren't the plain one's."""
+
+
+def check_fused(adapter: Adapter, drafter: Drafter) -> None:
+    """Our own pass is the same at any length, so short prompts show whether it is the model's."""
+    tokens = tuple(n * 7919 % min(adapter.d_vocab, 2000) for n in range(1, 10))
+    prompts, nodes = [tokens[:6], tokens[:2] + tokens[6:8]], [Node(0), Node(1), Node(0, tokens[8:])]
+    fast = FusedBackend(adapter, prompts, nodes, SharedPrefix(tokens[:3]), drafter)
+    _compare(fast, [nodes[0], nodes[2]], families.SITES)
+
+
+def check_cached(fast: Backend) -> None:
+    """A model may treat lengths differently, so the longest and shortest prompts are compared."""
+    by_length = sorted(range(len(fast.prompts)), key=lambda n: len(fast.prompts[n]))
+    nodes = []
+    for prompt in {by_length[0], by_length[-1]}:
+        deepest = max((n for n in fast.nodes if n.prompt == prompt), key=lambda n: len(n.path))
+        nodes += [*answer_nodes(*deepest), deepest]
+    _compare(fast, nodes, ["sar"])
+
+
+@torch.no_grad()
+def _compare(fast: Backend, nodes: list[Node], sites: Sequence[Site]) -> None:
+    adapter = fast.adapter
+    probe = _probe(adapter, min(fast.capacity, 2 if len(fast.nodes) <= 64 else 1), sites)
+    plain = PlainBackend(adapter, fast.prompts, nodes)
+    wanted = plain.predict(probe[-1:]).logits[0]
+    check_finite(wanted, adapter.dtype)
+    got = fast.predict(probe).logits[-1, [fast.nodes[node] for node in plain.nodes]]
+    allowed = wanted.isfinite().all(0)
+    if adapter.dtype.itemsize >= torch.float32.itemsize:
+        error = (got - wanted)[:, allowed].abs().max()
+        limit = _FLOAT32_LIMIT * wanted[:, allowed].abs().max()
+    else:
+        unedited = plain.predict().logits[0]
+        check_finite(unedited, adapter.dtype)
+        error = (got - wanted)[:, allowed].std(-1).mean()
+        limit = _HALF_LIMIT * (unedited - wanted)[:, allowed].std(-1).mean()
+    if not error <= limit:
+        raise MismatchError(f"its logits differ from the plain path's by {error:.2g}")
+
+
+def _probe(adapter: Adapter, samples: int, sites: Sequence[Site]) -> EditBatch:
+    """Edits that differ between samples, so that a leak from one to the next shows."""
+    usable = [site for site, at in adapter.inspection.sites.items() if not isinstance(at, str)]
+    sites = [site for site in sites if site in usable] or usable[:1]
+    generator = torch.Generator().manual_seed(0)
+
+    def weakening(site: Site) -> Edit:
+        mask = torch.rand(adapter.n_layers, 1, generator=generator) / len(sites)
+        return Edit(site, mask, torch.zeros(adapter.n_layers, adapter.width(site)), 0, 0)
+
+    return EditBatch.of([list(map(weakening, sites)) for _ in range(samples)], adapter.device)

@@ -1,0 +1,156 @@
+"""The engine: for any prompts, the fastest back end that proves exact on this model."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from dyvec_tl.engine import families
+from dyvec_tl.engine.backend import Backend, BackendName, Node
+from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
+from dyvec_tl.engine.checks import MismatchError, check_cached, check_fused
+from dyvec_tl.engine.draft import Drafter
+from dyvec_tl.engine.fused import FusedBackend
+from dyvec_tl.engine.layout import choose_shared, reach_of
+from dyvec_tl.engine.memory import cache_budget, token_budget
+from dyvec_tl.engine.plain import PlainBackend
+from dyvec_tl.engine.predictions import check_finite
+from dyvec_tl.errors import SlowPathWarning
+from dyvec_tl.interventions.applying import applied_edits
+from dyvec_tl.models import Adapter
+from dyvec_tl.options import check_choice
+from dyvec_tl.prompts import Tokens
+from dyvec_tl.sites import Site
+
+_PREFIX_SHARE = 3  # A prefix token isn't unembedded, so a pass can hold more of them.
+
+
+class Engine:
+    """Makes back ends for batches of ``prompts``, and runs what they share only once.
+
+    Args:
+        room: How many tokens may follow a prompt.
+        sites: Where the prompts will be edited or read.
+        backend: Use this one, or refuse. The default is the fastest that holds.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        prompts: Sequence[Tokens],
+        room: int = 0,
+        sites: Iterable[Site] = (),
+        backend: BackendName | None = None,
+    ) -> None:
+        if backend is not None:
+            check_choice("backend", backend, BackendName)
+        self.adapter, self.prompts, self._room = adapter, list(prompts), room
+        self.state = adapter.refresh()
+        self._sites, self._wanted = set(sites), backend
+        self._shared = SharedPrefix(choose_shared(self.prompts))
+        # An apply block knows where a prompt ends only in a whole pass.
+        self._is_plain = backend == "plain" or (backend is None and bool(applied_edits(adapter)))
+
+    def batches(self, nodes: int = 1) -> Iterator[list[int]]:
+        """The prompts' numbers, with like lengths together, in batches that fit the memory.
+
+        Each prompt has ``nodes`` places to unembed.
+        """
+        own = [len(prompt) - reach_of(prompt, self._shared.tokens) for prompt in self.prompts]
+        order = sorted(range(len(own)), key=lambda n: -own[n])
+        tokens, cached, start = token_budget(self.adapter), cache_budget(self.adapter), 0
+        while start < len(order):
+            longest = own[order[start]]
+            row = len(self._shared.tokens) + longest + self._room
+            size = max(1, min(tokens // nodes, _PREFIX_SHARE * tokens // longest, cached // row))
+            yield order[start : start + size]
+            start += size
+
+    def prepare(self, batch: Iterable[int], nodes: Iterable[Node]) -> Backend:
+        """A back end for these of the prompts, which ``nodes`` number from 0."""
+        prompts, nodes = [self.prompts[n] for n in batch], list(nodes)
+        if self._is_plain:
+            return PlainBackend(self.adapter, prompts, nodes)
+        if self._wanted != "cached":
+            drafter = self._fused(prompts)
+            if isinstance(drafter, Drafter):
+                return FusedBackend(self.adapter, prompts, nodes, self._shared, drafter)
+            if self._wanted == "fused":
+                raise ValueError(f"The fused back end doesn't suit this model: {drafter}.")
+        try:
+            return self._cached(prompts, nodes)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # An architecture that we haven't met can fail in any way.
+            self._give_up_caching(prompts[0], error)
+        return PlainBackend(self.adapter, prompts, nodes)
+
+    def _fused(self, prompts: list[Tokens]) -> Drafter | str:
+        """The weights for the fused back end, or why it can't be used."""
+        adapter = self.adapter
+        if self.state[1]:
+            return "it would skip a hook that is on the model"
+        if unknown := self._sites - set(families.SITES):
+            return f"it has no site {min(unknown)!r}"
+        if max(map(len, prompts)) + self._room > adapter.window:
+            return self._beyond_window
+        if len({weight.device for weight in adapter.parameters}) > 1:
+            return "its layers are on several devices"
+        if "fused" not in adapter.verified:
+            try:
+                drafter = Drafter(adapter.fused_weights())
+                check_fused(adapter, drafter)
+                adapter.verified["fused"] = drafter
+            # AttributeError: a model of a known family may have had its modules replaced.
+            except (NotImplementedError, MismatchError, AttributeError) as reason:
+                adapter.verified["fused"] = str(reason)
+        return adapter.verified["fused"]
+
+    def _cached(self, prompts: list[Tokens], nodes: list[Node]) -> Backend:
+        longest, adapter = max(map(len, prompts)), self.adapter
+        if longest + self._room > adapter.window:
+            raise NotImplementedError(self._beyond_window)
+        backend = CachedBackend(adapter, prompts, nodes, self._shared)
+        if backend.span > adapter.window:
+            raise NotImplementedError(self._beyond_window)
+        hooks = self.state[1]
+        if longest > adapter.verified.get(hooks, 0):
+            check_cached(backend)
+            adapter.verified[hooks] = longest
+        return backend
+
+    def _give_up_caching(self, prompt: Tokens, error: Exception) -> None:
+        # If the plain path fails too, its error is the one to show.
+        with torch.no_grad():
+            logits = PlainBackend(self.adapter, [prompt], [Node(0)]).predict().logits
+        check_finite(logits, self.adapter.dtype)
+        reason = str(error).split("\n")[0].rstrip(".") or type(error).__name__
+        if self._wanted == "cached":
+            raise ValueError(
+                f"The cached back end doesn't hold on this model: {reason}."
+            ) from error
+        self._is_plain = True
+        if not self.adapter.warned_slow:
+            self.adapter.warned_slow = True
+            warnings.warn(
+                f"Using a slower, exact path, since the cached one doesn't hold on this model: "
+                f"{reason}.",
+                SlowPathWarning,
+                stacklevel=6,
+            )
+
+    @property
+    def _beyond_window(self) -> str:
+        return f"the prompts outrun its sliding window of {self.adapter.window} tokens"
+
+
+def check_not_applied(adapter: Adapter, latents: Iterable[Tensor]) -> None:
+    """Refuse to inject latents that an open ``apply`` block injects already."""
+    applied = [edit.latents.detach().cpu().float() for edit in applied_edits(adapter)]
+    for given in latents if applied else ():
+        if any(torch.equal(given.detach().cpu().float(), other) for other in applied):
+            raise ValueError(
+                "This vector is already applied to the model, and would be injected twice. "
+                "Call this outside vector.apply."
+            )

@@ -1,0 +1,156 @@
+"""The fused back end: our own forward pass, on the model's own weights.
+
+It multiplies no padding, stops a prefix at its last keys and values, runs once the layers that
+samples share, and leaves the unembedding to whoever reads the predictions. A call reads nothing
+back from the device and copies nothing to it, as capturing a CUDA graph requires.
+"""
+
+import sys
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from dyvec_tl.engine import families
+from dyvec_tl.engine.backend import UNEDITED, Edits, Node
+from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
+from dyvec_tl.engine.draft import Drafter
+from dyvec_tl.engine.layout import Cache, Chunk
+from dyvec_tl.engine.predictions import FromStates, Predictions
+from dyvec_tl.interventions.batch import EditBatch, Editor, Places
+from dyvec_tl.models import Adapter
+from dyvec_tl.models.adapter import Past
+from dyvec_tl.models.weights import Weights
+from dyvec_tl.prompts import Tokens
+from dyvec_tl.sites import Site
+
+
+class FusedBackend(CachedBackend):
+    """It lays tokens out as the cached back end does, and differs only in how a pass is run."""
+
+    name = "fused"
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        prompts: Sequence[Tokens],
+        nodes: Iterable[Node],
+        shared: SharedPrefix,
+        drafter: Drafter,
+    ) -> None:
+        self._drafter, self._weights = drafter, drafter.exact
+        super().__init__(adapter, prompts, nodes, shared)
+
+    @property
+    def capacity(self) -> int:
+        return max(1, self._budget // len(self.nodes))
+
+    @property
+    def limit(self) -> int:
+        return sys.maxsize
+
+    def predict(self, edits: Edits = UNEDITED) -> Predictions:
+        return FromStates(self._states(self._weights, edits), self._weights.unembedding)
+
+    def draft(self, edits: EditBatch, targets: Tensor) -> Predictions:
+        weights = self._weights if edits.needs_gradients else self._drafter.quick
+        return self._drafter.predictions(self._states(weights, edits), targets)
+
+    def _states(self, weights: Weights, edits: Edits) -> Tensor:
+        """The last sample runs from the start, and each other joins where it parts from that."""
+        n, layers = len(edits), len(weights.blocks)
+        shared = edits.shared_layers or [0] * (n - 1)
+        joins = [min(layer, layers - 1) for layer in accumulate(reversed(shared), min)]
+        lanes = [1 + sum(join <= layer for join in joins) for layer in range(layers)]
+        order = torch.arange(n, device=self.adapter.device).roll(1)
+        editors = edits.editors(self._places(order))
+        forward = _Pass(weights, self._cache, self._chunk.repeated(n), n)
+        return forward.run(editors, lanes).unflatten(0, (n, -1)).roll(-1, 0)
+
+    def _run(
+        self, cache: Cache, chunk: Chunk, edits: Edits, places: Places
+    ) -> tuple[Predictions, Cache]:
+        forward = _Pass(self._weights, cache, chunk, keeps_past=True)
+        states = forward.run(edits.editors(places))
+        return FromStates(states[None], self._weights.unembedding), cache.extended(
+            chunk, forward.past
+        )
+
+    def _fill(self, cache: Cache, chunk: Chunk) -> Cache:
+        forward = _Pass(self._weights, cache, chunk, keeps_past=True)
+        forward.run({}, only_past=True)
+        return cache.extended(chunk, forward.past)
+
+
+class _Pass:
+    """One pass over a chunk that holds ``lanes`` copies of the same tokens."""
+
+    def __init__(
+        self, weights: Weights, cache: Cache, chunk: Chunk, lanes: int = 1, keeps_past: bool = False
+    ) -> None:
+        self.weights, self.cache, self.chunk, self.keeps_past = weights, cache, chunk, keeps_past
+        self.lane_tokens, self.lane_width = len(chunk.row) // lanes, chunk.width // lanes
+        self.past: Past = []
+        visible = cache.visible_to(chunk)[:, None]
+        self.mask = torch.zeros_like(visible, dtype=weights.embedding.dtype)
+        self.mask.masked_fill_(~visible, -torch.inf)
+        # Which token fills each slot. Padding takes the first, and only other padding sees it.
+        numbers = torch.arange(len(chunk.row), device=chunk.row.device)
+        self.source = torch.zeros_like(chunk.slots[0]).index_put_(
+            (chunk.row, chunk.column), numbers
+        )
+
+    def run(
+        self, editors: dict[Site, Editor], lanes: list[int] | None = None, only_past: bool = False
+    ) -> Tensor:
+        """The final states. ``lanes`` is how many each layer runs; new ones copy the first."""
+        weights, chunk = self.weights, self.chunk
+        tokens, positions = chunk.slots[:2, chunk.row, chunk.column]
+        x = weights.embedding[tokens[: self.lane_tokens]]
+        if weights.positions is not None:
+            x = x + weights.positions[positions[: self.lane_tokens]]
+        rotary = weights.rotation(positions) if weights.rotation else ()
+        angles = tuple(part[:, None].to(x.dtype) for part in rotary)
+
+        def visit(layer: int, site: Site, act: Tensor) -> Tensor:
+            return editors[site](layer, act) if site in editors else act
+
+        for layer, block in enumerate(weights.blocks):
+            # A lane that joins here has the first lane's input, and so its heads' outputs too.
+            queries, keys, values = families.heads(weights, block, x, angles)
+            keys, values = self._with_past(layer, keys, values)
+            if only_past and layer + 1 == len(weights.blocks):
+                return x
+            z = self._attend(queries, keys, values)
+            if joining := (lanes[layer] if lanes else 1) - len(x) // self.lane_tokens:
+                x, z = (torch.cat([a, a[: self.lane_tokens].repeat(joining, 1)]) for a in (x, z))
+            x = families.BLOCKS[weights.family](weights, block, x, z, partial(visit, layer))
+        return weights.final_norm(x)
+
+    def _in_rows(self, heads: Tensor) -> Tensor:
+        """From ``[token, head, d_head]`` to ``[row, head, slot, d_head]``."""
+        source = self.source[:, : len(heads) // self.lane_tokens * self.lane_width]
+        return heads.index_select(0, source.flatten()).unflatten(0, source.shape).transpose(1, 2)
+
+    def _with_past(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self._in_rows(keys), self._in_rows(values)
+        if self.cache.past:
+            old_keys, old_values = self.cache.past[layer]
+            keys, values = (
+                torch.cat([old_keys, keys], dim=2),
+                torch.cat([old_values, values], dim=2),
+            )
+        if self.keeps_past:
+            self.past.append((keys, values))
+        return keys, values
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        n, queries = len(queries), self._in_rows(queries)
+        mask = self.mask[:, :, : queries.shape[2], : keys.shape[2]]
+        is_grouped = keys.shape[1] != queries.shape[1]
+        z = scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=is_grouped)
+        places = self.chunk.row[:n] * z.shape[2] + self.chunk.column[:n]
+        return z.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, places)

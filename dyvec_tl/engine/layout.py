@@ -1,0 +1,178 @@
+"""How the two fast back ends lay tokens out, so that each prefix runs only once.
+
+A batch row holds the prefixes of one or more prompts, and then one copy of their nodes for each
+sample. An attention mask keeps prompts, samples and answers out of each other's sight::
+
+    shared | prefix 0 | prefix 1 | sample 0: node node node | sample 1: node node node | ...
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from dyvec_tl.engine.backend import Node, answer_nodes
+from dyvec_tl.models.adapter import Past
+from dyvec_tl.prompts import Tokens, shared_start
+
+SHARED, PADDING = -1, -2
+_WORTH_A_PASS = 48  # Tokens. Reading the weights once costs about as much as running this many.
+
+
+class Slot(NamedTuple):
+    """A token to run. It sees the first ``reach`` shared tokens, and its own prompt's others."""
+
+    token: int = 0
+    position: int = 0
+    owner: int = PADDING
+    reach: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """The new tokens of one pass, in padded rows.
+
+    Attributes:
+        slots: The fields of each token's ``Slot``.
+        among: Which of the new tokens each one sees.
+        row, column: Where the tokens that aren't padding are, in the order of the results.
+    """
+
+    slots: Int[Tensor, "4 row slot"]
+    among: Bool[Tensor, "row slot slot"]
+    row: Int[Tensor, " token"]
+    column: Int[Tensor, " token"]
+
+    @classmethod
+    def of_texts(cls, rows: Sequence[Sequence[Slot]], device: torch.device) -> Self:
+        """Runs of tokens, each of which sees those before it that have the same owner."""
+        slots = _padded(rows, device)
+        owners = slots[2]
+        among = (owners[:, :, None] == owners[:, None, :]).tril()
+        return cls(slots, among, *(owners != PADDING).nonzero(as_tuple=True))
+
+    @classmethod
+    def of_nodes(
+        cls, rows: list[list[Node]], slots: dict[Node, Slot], device: torch.device
+    ) -> Self:
+        """Nodes, each of which sees those that lead to it. The results follow ``slots``' order."""
+        places = {node: (r, c) for r, row in enumerate(rows) for c, node in enumerate(row)}
+        padded = _padded([[slots[node] for node in row] for row in rows], device)
+        among = torch.eye(padded.shape[2], dtype=torch.bool).repeat(len(rows), 1, 1)
+        seen = [(*places[node], places[n][1]) for node in slots for n in answer_nodes(*node)]
+        among[tuple(torch.tensor(seen, dtype=torch.long).view(-1, 3).T)] = True
+        row, column = torch.tensor([places[node] for node in slots], device=device).T
+        return cls(padded, among.to(device), row, column)
+
+    @property
+    def width(self) -> int:
+        return self.slots.shape[2]
+
+    def repeated(self, samples: int) -> "Chunk":
+        """A copy for each sample, side by side. The results come sample after sample."""
+        if samples == 1:
+            return self
+        lanes = torch.arange(samples, device=self.row.device)
+        same_sample = (lanes[:, None] == lanes)[:, None, :, None]
+        among = (self.among[:, None, :, None, :] & same_sample).flatten(3).flatten(1, 2)
+        columns = (lanes[:, None] * self.width + self.column).flatten()
+        return Chunk(self.slots.repeat(1, 1, samples), among, self.row.repeat(samples), columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """Tokens that have been run, with the position and the prompt that each belongs to."""
+
+    past: Past
+    positions: Int[Tensor, "row key"]
+    owners: Int[Tensor, "row key"]
+
+    @classmethod
+    def empty(cls, rows: int, device: torch.device) -> Self:
+        nothing = torch.empty(rows, 0, dtype=torch.long, device=device)
+        return cls([], nothing, nothing)
+
+    def spread(self, rows: int, length: int) -> "Cache":
+        """The first ``length`` tokens of a cache of one row, seen from several rows."""
+        if not length:
+            return Cache.empty(rows, self.owners.device)
+        past = [
+            (
+                keys[:, :, :length].expand(rows, -1, -1, -1),
+                values[:, :, :length].expand(rows, -1, -1, -1),
+            )
+            for keys, values in self.past
+        ]
+        positions, owners = self.positions[:, :length], self.owners[:, :length]
+        return Cache(past, positions.expand(rows, -1), owners.expand(rows, -1))
+
+    def rows(self, index: Tensor) -> "Cache":
+        past = [(k[index.to(k.device)], v[index.to(v.device)]) for k, v in self.past]
+        return Cache(past, self.positions[index], self.owners[index])
+
+    def visible_to(self, chunk: Chunk) -> Bool[Tensor, "row slot key"]:
+        """Which of the cached and the new tokens each new one attends to."""
+        owner, reach = chunk.slots[2:, :, :, None]
+        owners, positions = self.owners[:, None], self.positions[:, None]
+        is_shared = (owners == SHARED) & (positions < reach)
+        return torch.cat([is_shared | (owners == owner), chunk.among], dim=-1)
+
+    def extended(self, chunk: Chunk, past: Past) -> "Cache":
+        positions = torch.cat([self.positions, chunk.slots[1]], dim=1)
+        return Cache(past, positions, torch.cat([self.owners, chunk.slots[2]], dim=1))
+
+
+def choose_shared(prompts: Sequence[Tokens]) -> Tokens:
+    """The tokens to run once, of which each prompt then uses as many as it starts with.
+
+    They follow the most prompts at each fork. For ICL that gives the demonstrations, and for the
+    rotations it gives the shots in order, which each rotation leaves at its own place.
+    """
+    following, saved, length = [prompt[:-1] for prompt in prompts], 0, 0
+    while len(following) > 1:
+        common = len(shared_start(following))
+        saved, length = saved + (common - length) * (len(following) - 1), common
+        forks = Counter(prefix[length] for prefix in following if len(prefix) > length)
+        if not forks or forks.most_common(1)[0][1] < 2:
+            break
+        token = forks.most_common(1)[0][0]
+        following = [prefix for prefix in following if prefix[length : length + 1] == (token,)]
+    return following[0][:length] if saved >= _WORTH_A_PASS else ()
+
+
+def reach_of(prompt: Tokens, shared: Tokens) -> int:
+    """How many of the shared tokens the prompt's prefix starts with."""
+    return len(shared_start([prompt[:-1], shared]))
+
+
+def pack(nodes: Iterable[Node]) -> list[list[Node]]:
+    """Share rows between prompts with short answers, so that few slots are spare."""
+    by_prompt = defaultdict(list)
+    for node in nodes:
+        by_prompt[node.prompt].append(node)
+    groups = sorted(by_prompt.values(), key=len, reverse=True)
+    if len(groups[0]) == len(groups[-1]):
+        return groups
+
+    def first_fit(width: int) -> list[list[Node]]:
+        rows: list[list[Node]] = []
+        for group in groups:
+            row = next((row for row in rows if len(row) + len(group) <= width), None)
+            if row is None:
+                rows.append(list(group))
+            else:
+                row += group
+        return rows
+
+    widths = range(len(groups[0]), 2 * len(groups[0]))
+    return min(map(first_fit, widths), key=lambda rows: len(rows) * max(map(len, rows)))
+
+
+def _padded(rows: Sequence[Sequence[Slot]], device: torch.device) -> Int[Tensor, "4 row slot"]:
+    width = max(map(len, rows))
+    filled = [[*row, *[Slot()] * (width - len(row))] for row in rows]
+    return torch.tensor(filled, device=device).permute(2, 0, 1).contiguous()

@@ -1,0 +1,78 @@
+"""What ``evaluate`` can score, besides an intervention."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from dyvec_tl.engine.answering import Answer, Question, answer_each
+from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.prompts import Template
+from dyvec_tl.tasks.examples import Example
+from dyvec_tl.vector.intervention import Intervention
+
+
+class Method(Protocol):
+    """Anything that ``evaluate`` can score: an intervention, a baseline, or a user's own.
+
+    One that doesn't suit a task raises ``NotApplicableError``. If it has ``shots``, test rows that
+    are among them get a warning.
+    """
+
+    @property
+    def template(self) -> Template: ...
+
+    @property
+    def labels(self) -> tuple[str, ...] | None: ...
+
+    def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Prompted:
+    """A method that is a prompt: each input, after these demonstrations.
+
+    Attributes:
+        intervention: Edits the prompt's last token, as in an ablation of ICL. Its own template and
+            labels aren't used.
+        label_prior: Log-probabilities to subtract from the labels' before choosing one.
+    """
+
+    template: Template
+    labels: tuple[str, ...] | None
+    demonstrations: tuple[Example, ...] = ()
+    intervention: Intervention | None = None
+    label_prior: tuple[float, ...] | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
+        """Each input's answer."""
+        adapter = adapt(model)
+        if self.intervention is not None:
+            self.intervention.check(adapter)
+        (answers,) = answer_each(adapter, self._question, [self._edits], inputs, max_new_tokens)
+        return list(map(self._calibrated, answers))
+
+    @property
+    def _question(self) -> Question:
+        demonstrations = tuple(Example(*pair) for pair in self.demonstrations)
+        return Question(self.template, self.labels and tuple(self.labels), demonstrations)
+
+    @property
+    def _edits(self) -> tuple[Edit, ...]:
+        return () if self.intervention is None else self.intervention.edits
+
+    def _calibrated(self, answer: Answer) -> Answer:
+        if self.label_prior is None or self.labels is None:
+            return answer
+        pairs = zip(answer.label_log_probs, self.label_prior, strict=True)
+        scores = [score - prior for score, prior in pairs]
+        return answer._replace(text=self.labels[scores.index(max(scores))], first_token=None)
+
+
+class OnAdapter:
+    """Marks our own methods, which are given the adapter so that they have its tokenizer."""
+
+
+def model_for(method: Method, adapter: Adapter) -> Model:
+    return adapter if isinstance(method, OnAdapter) else adapter.model

@@ -1,0 +1,223 @@
+"""``fit_map``: one sparse mask, learned on several tasks at once."""
+
+import dataclasses
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from typing import Any
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from dyvec_tl.config import as_search, as_strategies, describe
+from dyvec_tl.engine.store import ModelStore, StoreOption
+from dyvec_tl.evaluation.evaluate import score_methods
+from dyvec_tl.evaluation.methods import Prompted
+from dyvec_tl.fitting.map_data import Draw, MixedBatch, draw_from, mixed_batches
+from dyvec_tl.fitting.tracing import Trace, copy_of, noise_seed
+from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.interventions.segments import check_segments, count_positions, nearest_divisor
+from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.progress import track
+from dyvec_tl.prompts import Template
+from dyvec_tl.search import Examples, Gradient, Paper, Problem, Reinforce, Search, Soft
+from dyvec_tl.search.base import top_positions
+from dyvec_tl.sites import Site
+from dyvec_tl.tasks.task import Task
+from dyvec_tl.vector.intervention import Intervention
+from dyvec_tl.vector.shared_map import HeldOutTask, SharedMap
+
+_SEARCHES: dict[str, Search] = {
+    "soft": Soft(steps=32, rate=0.6),
+    "gradient": Gradient(steps=32, rate=0.6),
+    "reinforce": Reinforce(steps=60, samples=8, rate=0.6, per_example=True, decay=True),
+}
+
+
+@torch.inference_mode(False)
+def fit_map(
+    model: Model,
+    tasks: Sequence[Task],
+    site: Site = "aha",
+    segments: int | None = None,
+    search: str | Search = "soft",
+    seed: int = 0,
+    *,
+    budget: float = 0.1,
+    sparsity: float = 6.0,
+    steps: int | None = None,
+    strategy: tuple[float, float] = (0, 1),
+    shots: int = 8,
+    draws: int = 3,
+    rows: int = 24,
+    whole_answers: bool = True,
+    folds: int = 3,
+    template: Template | None = None,
+    store: StoreOption = True,
+    tokenizer: Any = None,
+) -> SharedMap:
+    """Learn one mask on several tasks, each with its own latents, from their training rows.
+
+    Args:
+        tasks: Two or more. A map carries over to new tasks that are of their kind.
+        segments: A divisor of the site's width. The default is the number of heads.
+        search: ``"soft"``, ``"gradient"``, ``"reinforce"`` or a search object.
+        budget: How many positions the map has, or below 1 what fraction of them all.
+        sparsity: The weight of the mean gate in the loss.
+        steps: The search's number of steps.
+        strategy: The ``(alpha, beta)`` to inject with.
+        shots, draws: Each task gives latents from ``draws`` sets of ``shots`` examples. A small
+            task gives at most half its rows to each.
+        rows: How many other rows of each task to train on.
+        whole_answers: Score every token of an answer, not only its first.
+        folds: The tasks are dealt into this many groups, and each is scored under a map that is
+            fitted without it. That takes as many more fits; 0 skips it.
+    """
+    began, adapter, tasks = time.perf_counter(), adapt(model, tokenizer), check_tasks(tasks)
+    width, encoder = adapter.width(site), adapter.encoder(template)
+    segments = nearest_divisor(width, adapter.n_heads) if segments is None else segments
+    check_segments(width, segments)
+    shape = adapter.n_layers, int(segments)
+    size = min(count_positions(budget, math.prod(shape)), math.prod(shape))
+    search, ((alpha, beta),) = _map_search(search, steps), as_strategies([strategy])
+    counts = {"shots": shots, "draws": draws, "rows": rows}
+    _check_numbers(counts, folds, sparsity)
+
+    kept = ModelStore(store, adapter)
+    drawn = [
+        draw_from(adapter, encoder, kept, task, site, seed=seed, **counts)
+        for task in track(tasks, "Reading the tasks")
+    ]
+    batches = mixed_batches(adapter, encoder, drawn, site, whole_answers)
+    left_out = _deal(len(tasks), folds, seed)
+    strategies = torch.tensor([(alpha, beta)] * len(left_out), device=adapter.device)
+    problem = _problem(
+        batches, left_out.to(adapter.device), strategies, shape, size, sparsity, search
+    )
+    noise = noise_seed(seed, site, [shot for draws in drawn for shot in draws[0].shots])
+    running = search(problem, torch.Generator().manual_seed(noise))
+    found = list(map(copy_of, track(running, "Searching", getattr(search, "steps", None))))
+    if not found or not found[-1].losses.isfinite().all():
+        raise ValueError("The search ended on no finite loss. Try float32, or a smaller beta.")
+    probs = found[-1].probs.cpu()
+    masks, fingerprint = top_positions(probs, size), Fingerprint.of(adapter)
+
+    held_out = []
+    for task, run in track(left_out.T.nonzero().tolist(), "Scoring tasks left out"):
+        first = drawn[task][0]
+        edit = Edit(site, masks[run], first.latents, alpha, beta)
+        vector = Intervention([edit], encoder.template, first.shots, fingerprint)
+        held_out.append(_score(adapter, tasks[task].name, vector, drawn[task]))
+    settings = {"search": describe(search), "seed": seed, "budget": size, "sparsity": sparsity}
+    settings |= counts | {"whole_answers": whole_answers, "folds": len(left_out) - 1}
+    return SharedMap(
+        masks[0],
+        probs[0],
+        alpha,
+        beta,
+        site,
+        "prompt",
+        encoder.template,
+        fingerprint,
+        tuple(task.name for task in tasks),
+        settings,
+        tuple(held_out),
+        Trace(found, strategies).curves()[:1],
+        time.perf_counter() - began,
+    )
+
+
+def check_tasks(given: Sequence[Task]) -> list[Task]:
+    tasks: list[Any] = [given] if isinstance(given, Task | str) else list(given)
+    if not all(isinstance(task, Task) for task in tasks):
+        raise ValueError("fit_map takes a list of tasks, as dyvec_tl.load_task gives them.")
+    if len(tasks) < 2:
+        raise ValueError(
+            f"A shared map needs at least two tasks, and got {len(tasks)}. On one, the mask can "
+            "hold that task's answers, and shows nothing about its latents; use fit for that."
+        )
+    ((rows, copies),) = Counter(frozenset(task.train) for task in tasks).most_common(1)
+    if copies > 1:
+        name = next(task.name for task in tasks if frozenset(task.train) == rows)
+        raise ValueError(
+            f"The task {name!r} is given twice, but a shared map needs different tasks."
+        )
+    if small := [task for task in tasks if len(task.train) < 4]:
+        raise ValueError(f"{small[0].name} has {len(small[0].train)} training rows; 4 are needed.")
+    return tasks
+
+
+def _map_search(given: str | Search, steps: int | None) -> Search:
+    search = as_search(_SEARCHES.get(given, given) if isinstance(given, str) else given, False)
+    if isinstance(search, Paper):
+        raise ValueError(
+            "The 'paper' search stays as printed, for one task and with no budget. Use 'reinforce'."
+        )
+    return search if steps is None else dataclasses.replace(search, steps=steps)  # type: ignore[type-var]
+
+
+def _check_numbers(counts: dict[str, int], folds: int, sparsity: float) -> None:
+    for name, count in counts.items():
+        least = 2 if name == "shots" else 1
+        if not isinstance(count, int) or count < least:
+            raise ValueError(f"{name}={count!r} must be a whole number, {least} or more.")
+    if not isinstance(folds, int) or folds < 0 or folds == 1:
+        raise ValueError(f"folds={folds!r} must be 0, or a whole number from 2 up.")
+    if not 0 <= sparsity < math.inf:
+        raise ValueError(f"sparsity={sparsity!r} must be a number, 0 or more.")
+
+
+def _deal(n_tasks: int, folds: int, seed: int) -> Bool[Tensor, "run task"]:
+    """Which tasks each run leaves out. The first run is the map itself, and leaves out none."""
+    folds, order = min(folds, n_tasks), random.Random(seed).sample(range(n_tasks), n_tasks)
+    left_out = torch.zeros(1 + folds, n_tasks, dtype=torch.bool)
+    for fold in range(folds):
+        left_out[1 + fold, order[fold::folds]] = True
+    return left_out
+
+
+def _problem(
+    batches: list[MixedBatch],
+    left_out: Tensor,
+    strategies: Tensor,
+    shape: tuple[int, int],
+    size: int,
+    sparsity: float,
+    search: Search,
+) -> Problem:
+    """The map and its folds, side by side. In a fold, the rows of a task left out weigh nothing."""
+
+    def examples(mixed: MixedBatch) -> Examples:
+        used = (~left_out[:, mixed.tasks]).float()
+        weights = used / used.mean(1, keepdim=True).clamp(min=1e-9)
+
+        def losses(masks: Tensor, runs: Tensor) -> Tensor:
+            errors = mixed.batch.losses(masks, strategies[runs]) * weights[runs]
+            return errors + sparsity * masks.mean((-2, -1)).view(len(masks), -1)
+
+        return Examples(len(mixed.tasks), losses)
+
+    turns: Iterator[Examples] = cycle(list(map(examples, batches)))
+    return Problem(
+        lambda masks, runs: next(turns).losses(masks, runs).mean(-1),
+        shape,
+        len(left_out),
+        strategies.device,
+        budget=size if isinstance(search, Reinforce) else None,
+        batches=turns,
+    )
+
+
+def _score(adapter: Adapter, name: str, vector: Intervention, draws: list[Draw]) -> HeldOutTask:
+    rows = list(dict.fromkeys(r for draw in draws for r in draw.rows if r not in vector.shots))
+    methods: dict[str, Any] = {
+        "map": vector,
+        "icl": Prompted(vector.template, vector.labels, tuple(vector.shots)),
+    }
+    results = score_methods(adapter, methods, rows, stop_when_wrong=True)
+    return HeldOutTask(name, len(rows), results["map"].accuracy, results["icl"].accuracy)

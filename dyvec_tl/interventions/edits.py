@@ -1,0 +1,78 @@
+"""One edit: ``x`` becomes ``keep * x + add``, at one site (Eq. 9)."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from dyvec_tl.interventions.segments import check_segments
+from dyvec_tl.options import Steer, check_choice
+from dyvec_tl.sites import Site, check_site
+
+Scalar = float | Float[Tensor, ""]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Edit:
+    """Moves the activation ``x`` at ``site`` by ``mask * ((alpha - 1) * x + beta * latents)``.
+
+    That is its *displacement*, and for a binary mask the result is Eq. 9. The tensors are kept as
+    they are given, so gradients reach them.
+
+    Attributes:
+        mask: A gate for each segment of each layer.
+        steer: ``"all"`` edits each token of an answer, as well as the prompt's last.
+    """
+
+    site: Site
+    mask: Float[Tensor, "layer segment"]
+    latents: Float[Tensor, "layer d"]
+    alpha: Scalar = 0.0
+    beta: Scalar = 1.0
+    steer: Steer = "prompt"
+
+    def __post_init__(self) -> None:
+        check_site(self.site)
+        check_choice("steer", self.steer, Steer)
+        if self.latents.ndim != 2:
+            raise ValueError(
+                f"The latents have shape {list(self.latents.shape)}, not [layer, d]. Latents of "
+                "several prompts need .mean(0)."
+            )
+        if self.mask.ndim != 2 or len(self.mask) != len(self.latents):
+            raise ValueError(
+                f"The mask has shape {list(self.mask.shape)}, but must be "
+                f"[{len(self.latents)} layers, segment]."
+            )
+        check_segments(self.latents.shape[1], self.mask.shape[1])
+        for name in ("alpha", "beta"):
+            object.__setattr__(self, name, as_scalar(name, getattr(self, name)))
+
+    def scaled(self, strength: Scalar) -> Self:
+        """The edit whose displacement is ``strength`` times this one's."""
+        return replace(self, alpha=1 + strength * (self.alpha - 1), beta=strength * self.beta)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Edit):
+            return NotImplemented
+        tensors = [(self.mask, other.mask), (self.latents, other.latents)]
+        settings = [(edit.site, edit.steer, edit.alpha, edit.beta) for edit in (self, other)]
+        same_tensors = all(torch.equal(a.cpu().float(), b.cpu().float()) for a, b in tensors)
+        return same_tensors and settings[0] == settings[1]
+
+    def __repr__(self) -> str:
+        strategy = f"alpha={self.alpha:g}, beta={self.beta:g}"
+        return f"Edit({self.site!r}, mask={list(self.mask.shape)}, {strategy})"
+
+
+def as_scalar(name: str, value: Scalar) -> Scalar:
+    """A finite float, or a tensor of one value if a gradient is to reach it."""
+    try:
+        tensor = value if isinstance(value, Tensor) else torch.tensor(float(value))
+    except (TypeError, ValueError):
+        tensor = torch.tensor(torch.nan)
+    if tensor.numel() != 1 or not tensor.isfinite().all():
+        raise ValueError(f"{name}={value!r} must be one finite number.")
+    return tensor.reshape(()) if tensor.requires_grad else float(value)

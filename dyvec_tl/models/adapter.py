@@ -1,0 +1,260 @@
+"""What the engine needs from a model, whatever its class."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from dyvec_tl.models import patching
+from dyvec_tl.models.inspection import Inspection, Location, inspect
+from dyvec_tl.models.state import state_of
+from dyvec_tl.models.weights import Weights, unembed_in_float32
+from dyvec_tl.prompts import Encoder, Template
+from dyvec_tl.sites import SITES, Site, check_site, site_width
+
+Model = Any
+"""Anything that ``adapt`` takes."""
+
+SiteHook = Callable[[int, Float[Tensor, "batch pos d"]], Float[Tensor, "batch pos d"] | None]
+"""Given a layer and its activation, the activation to go on with, or ``None`` to keep it."""
+
+Past = list[tuple[Float[Tensor, "batch head pos d_head"], Float[Tensor, "batch head pos d_head"]]]
+"""Each layer's keys and values. Nothing writes to them, so many runs can share one."""
+
+Layout = tuple[Int[Tensor, "batch key"], Bool[Tensor, "batch pos key"]]
+"""The position of every cached and new token, and which of them each new token attends to."""
+
+
+class Output(NamedTuple):
+    """What enters the unembedding at the kept tokens, and the model's logits there."""
+
+    states: Float[Tensor, "kept d_model"]
+    logits: Float[Tensor, "kept vocab"]
+
+
+class Adapter(ABC):
+    """A model of any class, as ``adapt`` gives it.
+
+    Its public part is ``model``, ``name``, ``tokenizer``, ``device``, ``n_layers``, ``n_heads``,
+    ``d_head``, ``d_model``, ``d_vocab``, ``context``, ``width``, ``encoder``, ``hooks``, ``run``,
+    ``output_weights``, ``final_norm``, ``unembedding`` and ``attention_patterns``. The rest is the
+    engine's, and may change.
+    """
+
+    name: str
+    processed: bool
+    n_layers: int
+    n_heads: int
+    d_head: int
+    d_model: int
+    d_vocab: int
+    context: int
+    blocks: Any  # A ModuleList, whose modules differ by architecture.
+    roots: list[nn.Module]  # The objects whose ``forward`` or ``generate`` a user may call.
+
+    def __init__(self, model: Model, tokenizer: Any, roots: list[nn.Module]) -> None:
+        self.model, self.roots, self._tokenizer = model, roots, tokenizer
+        self.warned_slow = False
+        self._state: str | None = None
+        self.refresh()
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Any: ...
+
+    @property
+    @abstractmethod
+    def final_norm(self) -> nn.Module:
+        """The norm between the last block and the unembedding."""
+
+    @property
+    @abstractmethod
+    def unembedding(self) -> Float[Tensor, "vocab d_model"]: ...
+
+    @abstractmethod
+    def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
+        """``W_O``, with any adapter's share in it."""
+
+    @abstractmethod
+    def attention_patterns(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "layer batch head query key"]: ...
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The configuration that the forward pass reads."""
+
+    @abstractmethod
+    def matrices(self) -> dict[str, list[Tensor]]:
+        """The weight matrices of each part, under names that are the same for every class."""
+
+    @abstractmethod
+    def fused_weights(self) -> Weights:
+        """The weights for our own forward pass, or ``NotImplementedError`` if there is none."""
+
+    @abstractmethod
+    def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
+        """For each of attention's projections, the modules with its input and with its output."""
+
+    @abstractmethod
+    def candidates(self, site: Site, layer: int) -> list[Location]:
+        """Where the site may be in that layer. ``inspection`` decides."""
+
+    @abstractmethod
+    def hooks_at(
+        self, site: Site, places: Iterable[tuple[Location, Callable[[Tensor], Tensor | None]]]
+    ) -> AbstractContextManager[Any]:
+        """Call each function on the activation at its place, with the heads concatenated."""
+
+    @abstractmethod
+    def _final_hook(self, hook: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+        """Call ``hook`` on what enters the unembedding."""
+
+    @abstractmethod
+    def _unembedding_with(self, product: Callable[..., Tensor]) -> AbstractContextManager[Any]:
+        """Unembed by ``product(states, weight, bias)``."""
+
+    @abstractmethod
+    def _forward(self, tokens: Tensor) -> Tensor:
+        """The logits of an ordinary pass."""
+
+    @abstractmethod
+    def _resume(self, tokens: Tensor, past: Past, layout: Layout | None) -> tuple[Tensor, Past]:
+        """One forward pass that continues ``past``."""
+
+    def refresh(self) -> tuple[str, tuple[int, ...]]:
+        """Read the model again. The result changes when its function or its hooks do."""
+        self.modules = list(nn.ModuleList(self.roots).modules())[1:]
+        weights = (w for module in self.modules for w in module._parameters.values())
+        self.parameters: list[Tensor] = list({id(w): w for w in weights if w is not None}.values())
+        self._check_readable()
+        self.device = self.parameters[0].device
+        floats = {weight.dtype for weight in self.parameters if weight.is_floating_point()}
+        self.dtype = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
+        self.config = self.settings()
+        state = state_of(self.modules, self.parameters, self.config)
+        if state != self._state:
+            self._state = state
+            # What the engine has found out about the model as it is now.
+            self.verified: dict[Any, Any] = {}
+        return state, tuple(self.user_hooks())
+
+    @property
+    def inspection(self) -> Inspection:
+        return inspect(self, self._state)
+
+    @property
+    def window(self) -> int:
+        """The span of the model's local attention, which is out of reach if it has none."""
+        keys = ("sliding_window", "window_size", "attention_chunk_size")
+        spans = [self.config.get(key) for key in keys]
+        return min((s for s in spans if isinstance(s, int) and s > 0), default=sys.maxsize)
+
+    def known_tokenizer(self) -> Any:
+        """The tokenizer, or ``None`` if there is none to be found."""
+        try:
+            return self.tokenizer
+        except ValueError:
+            return None
+
+    def user_hooks(self) -> list[int]:
+        return patching.user_hooks(self.modules)
+
+    def encoder(self, template: Template | None = None) -> Encoder:
+        """The template, bound to the model's tokenizer and context length."""
+        return Encoder(self.tokenizer, template or Template(), self.context)
+
+    def width(self, site: Site) -> int:
+        """The length of a latent at ``site``. A site that the model lacks is refused."""
+        self._locations(site)
+        return site_width(site, self.n_heads, self.d_head, self.d_model)
+
+    def hooks(self, site: Site, hook: SiteHook) -> AbstractContextManager[Any]:
+        """Call ``hook(layer, activation)`` at ``site`` in every layer, inside the block."""
+        calls = [partial(hook, layer) for layer in range(self.n_layers)]
+        return self.hooks_at(site, zip(self._locations(site), calls, strict=True))
+
+    @contextmanager
+    def visiting(self, site: Site, hook: SiteHook) -> Iterator[None]:
+        """``hooks`` around a whole forward pass, in which every one of them has to fire."""
+        silent = set(range(self.n_layers))
+
+        def visit(layer: int, act: Tensor) -> Tensor | None:
+            silent.discard(layer)
+            return hook(layer, act)
+
+        with self.hooks(site, visit):
+            yield
+        if silent:
+            raise ValueError(f"The {site!r} site's hook in layer {min(silent)} never fired.")
+
+    def run(self, tokens: Int[Tensor, "batch pos"], keep: Int[Tensor, " kept"]) -> Output:
+        """An ordinary pass over unpadded rows. ``keep`` indexes the flattened tokens."""
+        with self._keeping(keep) as states:
+            logits = self._forward(tokens)
+        return Output(states[0], logits[0])
+
+    def resume(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        past: Past,
+        keep: Int[Tensor, " kept"] | None = None,
+        layout: Layout | None = None,
+    ) -> tuple[Output, Past]:
+        """Continue ``past``, in reading order or as ``layout`` says, and return the longer past."""
+        with self._keeping(tokens.new_empty(0) if keep is None else keep) as states:
+            logits, longer = self._resume(tokens, past, layout)
+        expected = tokens.shape[1] + (past[0][0].shape[2] if past else 0)
+        if [keys.shape[2] for keys, _ in longer] != [expected] * self.n_layers:
+            raise RuntimeError("the model didn't fill its key-value cache")
+        return Output(states[0], logits[0]), longer
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        with patching.frozen(self.modules, self.parameters), patching.uncompiled():
+            yield
+
+    @contextmanager
+    def _keeping(self, keep: Tensor) -> Iterator[list[Tensor]]:
+        """Unembed only the kept tokens: for gpt2, the unembedding is a third of a token's cost."""
+        kept: list[Tensor] = []
+
+        def select(states: Tensor) -> Tensor:
+            kept.append(states.flatten(0, 1)[keep.to(states.device)])
+            return kept[-1][None]
+
+        with ExitStack() as stack:
+            stack.enter_context(self.frozen())
+            stack.enter_context(self._final_hook(select))
+            if self.dtype.itemsize < torch.float32.itemsize:
+                stack.enter_context(self._unembedding_with(unembed_in_float32))
+            yield kept
+        if not kept:
+            raise ValueError(f"{self.name} never unembeds. Is it a causal language model?")
+
+    def _locations(self, site: Site) -> list[Location]:
+        check_site(site)
+        found = self.inspection.sites[site]
+        if isinstance(found, str):
+            usable = [name for name in SITES if not isinstance(self.inspection.sites[name], str)]
+            remedy = f" It does have {', '.join(map(repr, usable))}." if usable else ""
+            raise ValueError(f"This model has no usable {site!r} site: {found}.{remedy}")
+        return found
+
+    def _check_readable(self) -> None:
+        if any(weight.is_meta for weight in self.parameters):
+            raise ValueError(
+                "Some of the model's weights are offloaded, and can't be read. Use a smaller dtype "
+                "or more devices, so that all its layers fit in memory."
+            )
+        if any("_packed_params" in module._modules for module in self.modules):
+            raise ValueError(
+                "The model is quantised into packed weights, which can't be read, and whose "
+                "outputs depend on the rest of the batch. Use it unquantised."
+            )

@@ -1,0 +1,169 @@
+"""What a Hugging Face model and the Bridge around one share: their modules, and their cache."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dyvec_tl.models.adapter import Layout, Past
+from dyvec_tl.models.patching import shadowing
+from dyvec_tl.models.weights import Block, Linear, Norm, Weights, activation_named, detached
+
+_LLAMA_FAMILY = ("llama", "qwen2", "qwen3", "mistral")
+
+
+def unwrapped(module: Any) -> Any:
+    """The module itself, if a Bridge has wrapped it."""
+    return module._modules.get("_original_component", module)
+
+
+def read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
+    """The weights of a model in the GPT-2 or the Llama family."""
+    kind, body = model.config.model_type, model.base_model
+    if kind == "gpt2":
+        return Weights(
+            "gpt2",
+            n_heads,
+            d_head,
+            activation_named(model.config.activation_function),
+            _table(body.wte),
+            [_gpt2_block(unwrapped(block)) for block in body.h],
+            _norm(body.ln_f),
+            _linear(model.lm_head),
+            positions=_table(body.wpe),
+        )
+    if kind not in _LLAMA_FAMILY:
+        raise NotImplementedError(f"it is a {kind} model")
+    rotary = unwrapped(body.rotary_emb)
+    if rotary.rope_type in ("dynamic", "longrope"):
+        raise NotImplementedError("its rotary angles depend on the prompt's length")
+
+    def rotation(positions: Tensor) -> tuple[Tensor, Tensor]:
+        angles = (positions[:, None] * rotary.inv_freq.float()).repeat(1, 2)
+        return angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
+
+    return Weights(
+        "llama",
+        n_heads,
+        d_head,
+        activation_named(model.config.hidden_act),
+        _table(body.embed_tokens),
+        [_llama_block(unwrapped(block)) for block in body.layers],
+        _norm(body.norm),
+        _linear(model.lm_head),
+        rotation=rotation,
+    )
+
+
+def _gpt2_block(block: Any) -> Block:
+    attention, mlp = block.attn, unwrapped(block.mlp)
+    if "q" in attention._modules:  # The Bridge runs a split copy of the three projections.
+        qkv, out = (attention.q, attention.k, attention.v), attention.o
+        *qkv_layers, out_layer = map(_linear, (*qkv, out))
+    else:
+        *qkv_layers, out_layer = map(_linear, (attention.c_attn, attention.c_proj))
+    up, down = _linear(mlp.c_fc), _linear(mlp.c_proj)
+    return Block(_norm(block.ln_1), tuple(qkv_layers), out_layer, _norm(block.ln_2), (up,), down)
+
+
+def _llama_block(block: Any) -> Block:
+    attention, mlp = unwrapped(block.self_attn), unwrapped(block.mlp)
+    head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
+    return Block(
+        _norm(block.input_layernorm),
+        tuple(map(_linear, (attention.q_proj, attention.k_proj, attention.v_proj))),
+        _linear(attention.o_proj),
+        _norm(block.post_attention_layernorm),
+        (_linear(mlp.gate_proj), _linear(mlp.up_proj)),
+        _linear(mlp.down_proj),
+        tuple(map(_norm, head_norms)),
+    )
+
+
+def _of_class(module: Any, *endings: str) -> Any:
+    module = unwrapped(module)
+    kind = type(module)
+    if not (
+        kind.__module__.startswith(("torch.nn.modules.", "transformers."))
+        and kind.__name__.endswith(endings)
+    ):
+        raise NotImplementedError(f"it has a {kind.__module__}.{kind.__name__}")
+    return module
+
+
+def _table(module: Any) -> Tensor:
+    return detached(_of_class(module, "Embedding").weight)
+
+
+def _linear(module: Any) -> Linear:
+    module = _of_class(module, "Linear", "Conv1D")
+    weight = detached(module.weight)
+    return Linear(weight if isinstance(module, nn.Linear) else weight.T, detached(module.bias))
+
+
+def _norm(module: Any) -> Norm:
+    module = _of_class(module, "LayerNorm", "RMSNorm")
+    if isinstance(module, nn.LayerNorm):
+        return Norm(True, module.eps, detached(module.weight), detached(module.bias))
+    return Norm(False, module.variance_epsilon, detached(module.weight))
+
+
+@torch.no_grad()
+def matrix_of(projection: nn.Module, width: int, like: Tensor) -> Tensor:
+    """The ``[width, out]`` matrix that a projection applies, found by running it.
+
+    So it doesn't matter how the weights are laid out, quantised or adapted.
+    """
+    basis = torch.eye(width + 1, width, device=like.device, dtype=like.dtype)
+    outputs = projection(basis[None])[0]
+    return outputs[:-1] - outputs[-1]
+
+
+def unembedding_with(head: Any, product: Callable[..., Tensor]) -> AbstractContextManager[Any]:
+    head = unwrapped(head)
+    if type(head) is not nn.Linear:  # It is quantised or adapted, and has to do its own product.
+        return nullcontext()
+    return shadowing(head, "forward", lambda states: product(states, head.weight, head.bias))
+
+
+def resume(
+    forward: Callable[..., Tensor],
+    tokens: Tensor,
+    past: Past,
+    layout: Layout | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Past]:
+    """``Adapter.resume``, for a ``forward`` with Hugging Face's arguments."""
+    from transformers.cache_utils import DynamicCache, DynamicLayer
+
+    # Without a config the cache keeps every position, even in sliding-window layers.
+    cache = DynamicCache()
+    for keys, values in past:
+        layer = DynamicLayer()
+        layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
+        cache.layers.append(layer)
+    if layout is None:
+        total = cache.get_seq_length() + tokens.shape[1]
+        options = {"attention_mask": tokens.new_ones(len(tokens), total)}
+    else:
+        positions, visible = layout
+        # Additive, since some architectures add a boolean mask to their scores as it is.
+        mask = torch.zeros_like(visible, dtype=dtype)
+        mask.masked_fill_(~visible, torch.finfo(dtype).min)
+        new = positions[:, -tokens.shape[1] :]
+        options = {"attention_mask": mask[:, None], "position_ids": new}
+    logits = forward(tokens, past_key_values=cache, use_cache=True, **options)
+    return logits, [(layer.keys, layer.values) for layer in cache.layers]
+
+
+@contextmanager
+def quick_gelus(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """``NewGELUActivation`` spells out in eight passes over memory what torch has a kernel for."""
+    with ExitStack() as stack:
+        for module in modules:
+            if type(module).__name__ == "NewGELUActivation" and "forward" not in vars(module):
+                stack.enter_context(shadowing(module, "forward", activation_named("gelu_new")))
+        yield

@@ -1,0 +1,106 @@
+"""A model's weights in one layout, for our own forward pass. They are views, and never copies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.nn import functional
+
+Layer = Callable[[Tensor], Tensor]
+Rotation = Callable[[Int[Tensor, " token"]], tuple[Tensor, Tensor]]
+"""From positions to their rotary cosines and sines, each ``[token, d_head]``."""
+
+_TANH_GELU = partial(functional.gelu, approximate="tanh")
+_ACTIVATIONS: dict[str, Layer] = {
+    "gelu_new": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
+    "gelu": functional.gelu,
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+_FLOAT32_ROWS = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """``HookedTransformer`` keeps an axis for heads, so the outputs may be on two axes."""
+
+    weight: Float[Tensor, "*out d_in"]
+    bias: Float[Tensor, " *out"] | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.flatten()
+        return functional.linear(x, self.weight.flatten(0, -2), bias)
+
+    def in_float32(self, x: Tensor, outputs: Tensor | slice = slice(None)) -> Tensor:
+        """These of the outputs, multiplied in float32 whatever the weights are in."""
+        bias = None if self.bias is None else self.bias[outputs]
+        return unembed_in_float32(x, self.weight[outputs], bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    is_centred: bool
+    eps: float
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.is_centred:
+            return functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+        return functional.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One layer. ``qkv``, and a gated MLP's ``up``, have a projection each or one for all."""
+
+    attention_norm: Norm
+    qkv: tuple[Layer, ...]
+    out: Layer
+    mlp_norm: Norm
+    up: tuple[Layer, ...]
+    down: Layer
+    head_norms: tuple[Norm, ...] = ()  # On the queries and on the keys.
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    family: Literal["gpt2", "llama"]
+    n_heads: int
+    d_head: int
+    activation: Layer
+    embedding: Float[Tensor, "vocab d_model"]
+    blocks: list[Block]
+    final_norm: Norm
+    unembedding: Linear
+    positions: Float[Tensor, "pos d_model"] | None = None
+    rotation: Rotation | None = None
+
+
+def activation_named(name: Any) -> Layer:
+    if name not in _ACTIVATIONS:
+        raise NotImplementedError(f"its activation is {name}")
+    return _ACTIVATIONS[name]
+
+
+def detached(tensor: Any) -> Any:
+    """A view of a weight that no gradient reaches. Anything but a plain tensor is refused."""
+    if tensor is None:
+        return None
+    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_floating_point():
+        raise NotImplementedError("its weights are quantised")
+    return tensor.detach()
+
+
+def unembed_in_float32(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Logits as large as gpt2's are half a unit apart in bfloat16, so labels would often tie."""
+    states = states.float()
+    if weight.dtype == torch.float32:
+        return functional.linear(states, weight, bias)
+    logits = torch.cat([states @ part.float().T for part in weight.split(_FLOAT32_ROWS)], dim=-1)
+    return logits if bias is None else logits + bias.float()

@@ -1,0 +1,96 @@
+"""``DyVec``: an intervention of one edit, with the record of its fit."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from dyvec_tl.config import FitConfig
+from dyvec_tl.engine.extraction import extract_latents
+from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.models import Model, adapt
+from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.options import Steer
+from dyvec_tl.prompts import Template
+from dyvec_tl.search.base import Curve
+from dyvec_tl.sites import Site
+from dyvec_tl.tasks.examples import Pairs, Shots
+from dyvec_tl.vector.intervention import Intervention, check_values
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DyVec(Intervention):
+    """Latents, the positions to inject them at, and how (Eq. 8 and 9), as ``fit`` found them.
+
+    Attributes:
+        latents: The mean latent of each layer (Eq. 6), unsegmented.
+        mask: How much of each segment is injected: 0 or 1, or between them for soft gates.
+        probs: What the search ended on, before it was rounded to the mask.
+        steer: Whether ``generate`` edits only the prompt's last token, or each new one too.
+        search: The search's name and settings, and what it chose.
+        history: The loss and the mask's size at each step, for each strategy that was tried.
+        config: The fit's settings. ``fit(model, vector.shots, config=vector.config)`` repeats it.
+            A vector from a version 1 file, or straight from a shared map, has none.
+    """
+
+    latents: Float[Tensor, "layer d"]
+    mask: Float[Tensor, "layer segment"]
+    probs: Float[Tensor, "layer segment"]
+    alpha: float
+    beta: float
+    site: Site
+    steer: Steer
+    template: Template
+    shots: Shots
+    fingerprint: Fingerprint
+    search: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    history: tuple[Curve, ...] = ()
+    fit_seconds: float | None = None
+    config: FitConfig | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("latents", "mask", "probs"):
+            value = torch.as_tensor(getattr(self, name)).detach()
+            vars(self)[name] = value.to("cpu", torch.float32, copy=True)
+        vars(self).update(alpha=float(self.alpha), beta=float(self.beta))
+        edit = Edit(self.site, self.mask, self.latents, self.alpha, self.beta, self.steer)
+        check_values(self.mask, self.latents)
+        if self.probs.shape != self.mask.shape:
+            raise ValueError(f"The probs have shape {list(self.probs.shape)}, unlike the mask.")
+        super().__init__([edit], self.template, self.shots, self.fingerprint)
+
+    def transfer(
+        self, model: Model, shots: Pairs, *, store: StoreOption = True, tokenizer: Any = None
+    ) -> Self:
+        """Keep the mask and the strategy, and take the latents from other examples (Eq. 10)."""
+        adapter = adapt(model, tokenizer)
+        self.check(adapter)
+        others = Shots(shots, None if isinstance(shots, Shots) else self.labels)
+        latents = extract_latents(adapter, others, self.site, template=self.template, store=store)
+        return dataclasses.replace(self, latents=latents.mean(0), shots=others)
+
+    def summary(self) -> dict[str, str]:
+        """Its main facts, as text."""
+        facts = super().summary() | {"search": f"{self.search.get('name')}, seed {self.seed}"}
+        return facts | (self.config.summary() if self.config else {})
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, DyVec):
+            return super().__eq__(other)
+        mine, theirs = ((v.shots, v.search, v.seed, v.history) for v in (self, other))
+        return super().__eq__(other) and torch.equal(self.probs, other.probs) and mine == theirs
+
+    __hash__ = Intervention.__hash__
+
+    def _copy(self, edits: Iterable[Edit], **changes: Any) -> Self:
+        """A mask of another shape is its own ``probs``."""
+        (edit,) = edits
+        parts = {name: value for name, value in vars(edit).items() if name != "site"}
+        probs = self.probs if edit.mask.shape == self.mask.shape else edit.mask
+        return dataclasses.replace(self, **parts, probs=probs, **changes)
