@@ -204,3 +204,23 @@ def test_majority_reads_the_training_rows_not_the_test_rows(model, classifier):
     train = [dv.Example("a", "positive")] * 3 + [dv.Example("b", "negative")]
     task = dv.Task("skewed", train, [dv.Example("c", "negative")], tiny.LABELS)
     assert dv.compare(model, classifier, task, "majority")["majority"].predictions == ["positive"]
+
+
+@pytest.mark.parametrize("name", ["tv", "tv-eqr", "fv", "mtv", "random-mask"])
+def test_a_baseline_that_edits_is_an_intervention(model, classifier, name, tmp_path, monkeypatch):
+    monkeypatch.setitem(dv.baselines.multimodal_task_vector.__kwdefaults__, "steps", 2)
+    method = dv.baselines.by_name(name, model, classifier)
+    method.save(tmp_path / "v")
+    loaded = dv.load_vector(tmp_path / "v")
+    assert (loaded, loaded.settings.get("layer")) == (method, method.settings.get("layer"))
+    with loaded.apply(model):
+        logits = model(loaded.tokens(model, INPUTS[0]))
+    assert logits[0, -1].argmax() == method.answer(model, INPUTS[:1], 1)[0].first_token
+    assert loaded._repr_html_().count("opacity=") == method.mask.sum()
+
+
+def test_function_vector_takes_given_heads(model):
+    chosen = dv.baselines.function_vector(model, SHOTS, heads=3)
+    assert dv.baselines.function_vector(model, SHOTS, heads=chosen.settings["heads"]) == chosen
+    with pytest.raises(ValueError, match="3 layers of 4 heads"):
+        dv.baselines.function_vector(model, SHOTS, heads=[(3, 0)])

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -159,3 +160,50 @@ def test_bad_input_is_one_line_and_leaves_the_output_alone(
     assert (printed.out, printed.err.count("\n")) == ("", 1)
     assert message in printed.err
     assert out.read_text() == "precious"
+
+
+def test_strength_zero_is_the_unsteered_model(saved, output):
+    options = ["demo-sentiment", "--against", "zero-shot", "--json", "--strength"]
+    none, strong = (json.loads(output("eval", saved, *options, x))["methods"] for x in (0, -8))
+    assert none["dyvec"]["confusion"] == none["zero-shot"]["confusion"]
+    assert strong["dyvec"]["confusion"] != none["dyvec"]["confusion"]
+
+
+def test_a_sum_can_be_inspected_and_used(saved, model_folder, output, tmp_path):
+    model, vector = dv.load_model(model_folder), dv.load_vector(saved)
+    total = vector + dv.baselines.task_vector(model, vector.shots)
+    total.save(path := tmp_path / "sum")
+    assert "block segments" in output("inspect", path)
+    assert [e["site"] for e in json.loads(output("inspect", path, "--json"))["edits"]] == [
+        "sar",
+        "block",
+    ]
+    assert output("predict", path, "good", "--strength", 2).split() == (2 * total).predict(
+        model, "good"
+    )
+
+
+def test_inspect_keeps_the_keys_of_version_1(output):
+    shown = json.loads(
+        output("inspect", Path(__file__).parent / "fixtures/vector-v1.safetensors", "--json")
+    )
+    keys = "model segments mask site alpha beta steer template labels shots search seed fingerprint"
+    assert {*keys.split(), "history", "fit_seconds"} <= shown.keys()
+    assert (shown["format_version"], shown["beta"]) == (1, 2)
+
+
+def test_no_command_overwrites_an_input(saved, model_folder, tmp_path, capsys):
+    (task := tmp_path / "train.csv").write_text(
+        text := "input,output\n" + "".join(f"{n},{'ab'[n % 2]}\n" for n in range(20))
+    )
+    (link := tmp_path / "link.csv").symlink_to(task)
+    for command in (
+        f"fit {task} --model {model_folder} --out {link}",
+        f"fit {tmp_path} --model {model_folder} --out {task}",
+        f"fit {task} --model {model_folder} --out {model_folder}/model.safetensors",
+        f"fit-map demo-antonym {task} --model {model_folder} --out {task}",
+        f"eval {saved} {task} --predictions {task}",
+    ):
+        assert main(command.split()) == 2
+        assert "Can't write" in capsys.readouterr().err
+    assert task.read_text() == text

@@ -146,3 +146,41 @@ def test_saved_predictions_stay_text(model, classifier, tmp_path):
 def test_rows_of_another_task_are_refused(model, classifier):
     with pytest.raises(ValueError, match="right task"):
         dv.evaluate(model, classifier, tiny.WORDS)
+
+
+def test_other_interventions_and_methods_can_be_compared(model, classifier):
+    weaker, icl = 0.25 * classifier, dv.baselines.icl(model, classifier.shots)
+    listed = dv.compare(model, classifier, ROWS, ["zero-shot", weaker])
+    named = dv.compare(model, weaker, ROWS, {"none": 0 * classifier, "mine": icl, "theirs": "icl"})
+    assert listed["other"].predictions == named["dyvec"].predictions
+    assert listed["zero-shot"].predictions == named["none"].predictions
+    assert named["mine"].predictions == named["theirs"].predictions
+
+
+def test_a_bug_in_a_baseline_isnt_reported_as_skipped(model, classifier, monkeypatch):
+    monkeypatch.setattr("dyvec_tl.baselines.names.probe", lambda *_, **__: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        dv.compare(model, classifier, ROWS, "probe")
+
+
+@pytest.mark.parametrize("name", ["icl", "tv", "probe", "random-mask"])
+def test_rows_that_were_shots_get_a_warning(model, classifier, name):
+    method = dv.baselines.by_name(name, model, classifier)
+    with pytest.warns(UserWarning, match="1 of 2 test inputs also occur in the shots"):
+        dv.evaluate(model, method, [("DULL", "negative"), ("new", "positive")])
+
+
+def test_answers_that_cant_be_reached_get_a_warning(model):
+    shots, template = [("a", "3.5"), ("b", "c")], dv.Template("{input} is {output}.")
+    with pytest.warns(UserWarning, match=r"1 of 2 shots have an answer that can never.*'3\.5'"):
+        vector = quick_fit(model, shots, template=template)
+    with pytest.warns(UserWarning, match="1 of 1 rows have an answer that can never"):
+        dv.evaluate(model, vector, [("d", "two\nlines")])
+
+
+@pytest.mark.parametrize("answers", [("7", "9"), ("the 7", "the 9")])
+def test_a_first_token_that_tells_no_answers_apart_isnt_all_that_is_scored(model, vector, answers):
+    rows = list(zip("ab", answers, strict=True))
+    scorer = dv.MaskScorer(model, rows, vector.latents)
+    assert [model.tokenizer.decode(tokens).strip() for tokens in scorer.answers] == list(answers)
+    assert dv.evaluate(model, vector, rows).first_token_accuracy is None

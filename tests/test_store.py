@@ -1,4 +1,6 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import pytest
 import tiny
@@ -99,3 +101,23 @@ def test_a_store_that_cant_be_written_costs_only_a_warning(model, tmp_path):
     with pytest.warns(UserWarning, match="without the activation store"):
         latents = dv.extract_latents(model, tiny.WORDS, store=tmp_path / "file")
     assert torch.equal(latents, dv.extract_latents(model, tiny.WORDS))
+
+
+def test_a_full_store_drops_what_was_used_longest_ago(model, tmp_path):
+    store = dv.ActivationStore(tmp_path, max_bytes=14_000)
+    kept, value = ModelStore(store, dv.adapt(model)), torch.ones(1000)
+    for age, key in enumerate("abc"):
+        kept.put(value, key)
+        os.utime(tmp_path / kept._name((key,)), (age, age))
+    kept.get("a")
+    kept.put(value, "d")
+    assert [key for key in "abcd" if kept.get(key) is not None] == ["a", "c", "d"]
+    assert store.size() <= 14_000
+
+
+def test_another_version_of_the_library_has_entries_of_its_own(model, store, monkeypatch):
+    ModelStore(store, dv.adapt(model)).put(torch.ones(1), "sampled examples")
+    monkeypatch.setattr(
+        "dyvec_tl.engine.store.version", lambda name: name == "dyvec-tl" or version(name)
+    )
+    assert ModelStore(store, dv.adapt(model)).get("sampled examples") is None

@@ -40,7 +40,26 @@ def test_format_version_1_opens_whole():
     assert torch.allclose(
         vector.latents, dv.extract_latents(model, vector.shots).mean(0), atol=1e-4
     )
-    assert vector.predict(model, ["good"])[0] in tiny.LABELS
+    with vector.apply(model):
+        logits = model(vector.tokens(model, "good"))[0, -1, :6]
+    as_released = [0.69887, -0.29432, -0.78309, -0.46338, 0.80158, 0.15641]
+    assert logits.tolist() == pytest.approx(as_released, abs=2e-5)
+
+
+def test_format_version_2_opens_whole():
+    fitted, total = (
+        dv.load_vector(HERE / "fixtures" / f"{name}-v2.safetensors") for name in ("vector", "sum")
+    )
+    model = tiny.bridge("llama")
+    assert fitted.config.search == dv.search.Soft(steps=2, start=0.0)
+    again = dv.fit(model, fitted.shots, config=fitted.config)
+    assert torch.allclose(again.mask, fitted.mask, atol=1e-4)
+    assert again.history[0].losses == pytest.approx(fitted.history[0].losses, abs=1e-3)
+    assert [edit.site for edit in total.edits] == ["sar", "block"]
+    assert total.at("sar") == 0.5 * fitted
+    wanted = 0.5 * fitted + dv.baselines.task_vector(model, fitted.shots)
+    scores = (one.answer(model, ["good"], 1)[0].label_log_probs for one in (total, wanted))
+    assert next(scores) == pytest.approx(next(scores), abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +193,29 @@ def test_a_round_trip_through_a_mock_hub(vector, tmp_path, monkeypatch):
     card = huggingface_hub.ModelCard.load(tmp_path / "README.md")
     assert card.data.library_name == "dyvec-tl"
     assert '\n    ["hot", "cold"]\n' in card.text
+
+
+def test_a_private_push_to_a_public_repository_is_refused(vector, monkeypatch):
+    api = mock.create_autospec(huggingface_hub.HfApi)
+    api.return_value.repo_info.return_value.private = False
+    monkeypatch.setattr(huggingface_hub, "HfApi", api)
+    with pytest.raises(ValueError, match="is public"):
+        vector.push_to_hub("lab/flip", private=True)
+    api.return_value.upload_folder.assert_not_called()
+
+
+def test_a_revision_is_passed_on_and_the_hubs_reason_is_kept(monkeypatch):
+    def download(repo, name, revision):
+        raise OSError(f"404 Client Error.\n\nRevision Not Found: {revision}")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(ValueError, match="Revision Not Found: v7"):
+        dv.load_vector("lab/flip", revision="v7")
+
+
+def test_soft_gates_are_counted_as_positions(model):
+    vector = dv.intervention(model, "aha", 0.4 * torch.eye(3, 4))
+    assert "3 of 3 x 4 heads, with soft gates of 0.4 on average" in repr(vector)
 
 
 def test_the_libraries_that_break_us_have_upper_bounds():

@@ -1,0 +1,97 @@
+"""A fit's resolved settings."""
+
+import inspect
+
+import pytest
+import tiny
+import torch
+from conftest import quick_fit
+
+import dyvec_tl as dv
+from dyvec_tl.search import Reinforce, Soft
+
+SHOTS = dv.Shots(tiny.REVIEWS, tiny.LABELS)
+
+
+def test_the_released_defaults(model):
+    config = dv.FitConfig.resolve(model, SHOTS)
+    assert (config.site, config.segments, config.seed, config.steer) == ("sar", 4, 0, "prompt")
+    assert (config.search, config.objective) == (Reinforce(), dv.Objective("centred"))
+    assert (len(config.strategies), config.selection, config.budget) == (6, "loss", None)
+
+
+def test_a_name_and_an_object_show_how_they_differ(model):
+    def resolve(**options):
+        return dv.FitConfig.resolve(model, tiny.WORDS, **options)
+
+    assert (resolve(search="soft").search.steps, resolve(search=Soft()).search.steps) == (20, 12)
+    assert resolve(objective="kl+ce").objective == dv.Objective("kl+ce", leave_one_out=True)
+    changed = resolve(search="soft").replace(loss="kl", rate=0.1)
+    assert changed.objective == dv.Objective("kl", True, True, sampled_queries=40)
+    assert changed.search == Soft(steps=20, rate=0.1)
+    with pytest.raises(ValueError, match=r"no setting 'step'.*steps.*sampled_queries"):
+        changed.replace(step=3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "search": "reinforce",
+            "site": "mlp",
+            "budget": 0.5,
+            "template": dv.Template(separator="\n"),
+        },
+        {"search": "gradient", "segments": "auto", "steer": "all", "strategies": [(1, 3)]},
+        {"search": "soft", "objective": dv.Objective("kl", whole_answers=True)},
+    ],
+)
+def test_a_saved_vectors_settings_repeat_its_fit(model, options, tmp_path):
+    vector = dv.fit(model, SHOTS, seed=3, steps=2, **options)
+    vector.save(tmp_path / "v")
+    loaded = dv.load_vector(tmp_path / "v")
+    assert loaded.config == vector.config
+    assert dv.fit(model, loaded.shots, config=loaded.config) == vector
+
+
+def test_arguments_override_a_config(model, classifier):
+    other = dv.fit(model, SHOTS, config=classifier.config, site="aha", steps=3)
+    assert other.config == classifier.config.replace(site="aha", steps=3)
+    assert (other.site, len(other.history[0].losses)) == ("aha", 3)
+    assert "steps=3" in repr(other)
+
+
+def test_what_a_config_cant_hold_is_asked_for(model, tmp_path):
+    def mine(problem, generator):
+        yield from Soft(steps=1)(problem, generator)
+
+    quick_fit(model, SHOTS, search=mine, latents=torch.ones(3, 32)).save(tmp_path / "v")
+    config = dv.load_vector(tmp_path / "v").config
+    with pytest.raises(ValueError, match="also given latents="):
+        dv.fit(model, SHOTS, config=config)
+    with pytest.raises(ValueError, match="'mine' is your own code"):
+        dv.fit(model, SHOTS, config=config, latents=torch.ones(3, 32))
+
+
+def test_every_option_in_text_is_an_argument_of_fit_and_of_resolve():
+    for function in (dv.fit, dv.FitConfig.resolve):
+        assert dv.FitOptions.model_fields.keys() <= inspect.signature(function).parameters.keys()
+    assert set(dv.FitOptions.choices("search")) == set(dv.search.SEARCHES)
+
+
+def test_a_budget_may_be_a_fraction(model):
+    assert (
+        quick_fit(model, SHOTS, search=Soft(steps=4), segments=8, budget=0.3).mask.count_nonzero()
+        == 7
+    )
+    for wrong in (1.0, 2.5, 0, True):
+        with pytest.raises(ValueError, match="budget="):
+            quick_fit(model, SHOTS, budget=wrong)
+
+
+def test_unrelated_fits_with_one_seed_share_no_noise(model):
+    first, second = (
+        quick_fit(model, shots, search=dv.search.Gradient(steps=1, start=0), segments=32).mask
+        for shots in (tiny.WORDS, tiny.REVIEWS)
+    )
+    assert (first == second).float().mean() == pytest.approx(0.5, abs=0.15)
