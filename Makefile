@@ -52,6 +52,6 @@ paper: .venv/installed-for-tests
 # steering-vectors asks for transformers 4, but the part that is timed runs on 5.
 .venv-bench/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python $(INSTALL) --editable . 'nnsight==0.8.*'
+	.venv-bench/bin/python $(INSTALL) --editable '.[lora]' 'nnsight==0.8.*'
 	.venv-bench/bin/python $(INSTALL) --no-deps 'steering-vectors==0.12.*'
 	touch $@

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import dyvec_tl as dv
-from benchmarks import size, speed
+from benchmarks import release, size, speed
 from benchmarks.workload import Workload
 
 BENCHMARKS = {
@@ -19,11 +19,16 @@ BENCHMARKS = {
         speed.inference,
         speed.heads,
         speed.fit,
+        speed.labels,
+        release.release_fits,
+        release.release_scorers,
+        release.release_baselines,
         size.scaling,
         size.memory,
         size.csv,
     )
 }
+_ON_EVERY_MODEL = ("masks", "labels", "release_fits", "release_scorers", "release_baselines")
 
 
 def main() -> None:
@@ -51,7 +56,8 @@ def main() -> None:
         for name in options.models:
             model = dv.load_model(name, dtype="float32")
             # The second model is there to show that the speed isn't particular to the first.
-            chosen = options.only if name == options.models[0] else {"masks"} & set(options.only)
+            is_first = name == options.models[0]
+            chosen = [job for job in options.only if is_first or job in _ON_EVERY_MODEL]
             for which, jobs in ((task, chosen), (short, {"masks"} & set(chosen))):
                 work = Workload(name, model, which, options.rounds)
                 for job in jobs:

@@ -12,7 +12,6 @@ import dyvec_tl as dv
 from benchmarks import contenders
 from benchmarks.timing import interleave, report, require_equal
 from benchmarks.workload import ALPHA, BETA, Workload
-from dyvec_tl.prompts import rotations, shuffle_outputs
 
 _OUR_MASKS, _THEIR_MASKS, _MATRIX, _ROWS = 128, 2, 2048, 48
 
@@ -72,7 +71,7 @@ def eqr(work: Workload) -> None:
     def plain() -> Tensor:
         names = [f"blocks.{n}.hook_attn_out" for n in range(work.model.cfg.n_layers)]
         latents = []
-        for shown, (query, _) in rotations(work.shots):
+        for shown, (query, _) in dv.rotations(work.shots):
             tokens, _ = work.batch([work.encode(query, shown)])
             _, cache = work.model.run_with_cache(tokens, names_filter=names)
             latents.append(torch.stack([cache[name][0, -1] for name in names]))
@@ -110,12 +109,24 @@ def inference(work: Workload) -> None:
     report("times as fast as cached ICL", seconds["icl"], seconds["vector"])
 
 
+def labels(work: Workload) -> None:
+    """``predict`` with 200 labels of two words, against 20."""
+    words = sorted({row.input for row in dv.load_task("demo-capitalize").train})[:20]
+    names = [f"{first} {second}" for first in words for second in words[:10]]
+    inputs, timed = [row.input for row in work.task.test[:_ROWS]], {}
+    for count in (20, 200):
+        vector = dv.intervention(work.model, latents=work.latents, alpha=1, labels=names[:count])
+        timed[str(count)] = partial(vector.predict, work.model, inputs)
+    seconds = interleave(timed, max(1, work.rounds // 2))
+    report("predict's time with 200 labels over that with 20", seconds["200"], seconds["20"])
+
+
 def heads(work: Workload) -> None:
     """Function Vector's sweep over all heads, against one plain pass a head (timed on one head)."""
     model, rng, cfg = work.model, random.Random(0), work.model.cfg
     means = dv.extract_latents(model, work.shots, "aha", store=False).mean(0)
     prompts = [
-        work.encode(x, shuffle_outputs(shown, rng)) for shown, (x, _) in rotations(work.shots)
+        work.encode(x, dv.shuffle_outputs(shown, rng)) for shown, (x, _) in dv.rotations(work.shots)
     ]
     tokens, attention = work.batch(prompts)
 

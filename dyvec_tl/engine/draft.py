@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.engine.predictions import FromStates, Predictions
-from dyvec_tl.models.weights import Layer, Linear, Weights
+from dyvec_tl.models.weights import Layer, Linear, Weights, activation_named
 
 _SHORTLIST = 2048
 _PROBES = 16
@@ -48,7 +48,10 @@ class Drafter:
             )
             for block in self.exact.blocks
         ]
-        return replace(self.exact, blocks=blocks)
+        # GELU's two forms differ by less than 8 bits show, and torch's kernel for this is quicker.
+        is_gelu = self.exact.activation is activation_named("gelu_new")
+        activation = activation_named("gelu") if is_gelu else self.exact.activation
+        return replace(self.exact, blocks=blocks, activation=activation)
 
     @cached_property
     def _log_noise(self) -> Float[Tensor, " vocab"]:

@@ -133,6 +133,7 @@ class SearchRunner:
             may_drop,
             turns,
             None if self.start is None else start_probs(widen(self.start, segments)),
+            draft,
         )
         search = config.search(problem, torch.Generator().manual_seed(self.noise_seed))
         steps, batches = [], []

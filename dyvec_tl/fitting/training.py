@@ -21,7 +21,7 @@ from dyvec_tl.interventions.batch import EditBatch
 from dyvec_tl.models import Adapter
 from dyvec_tl.objectives import node_loss
 from dyvec_tl.options import Steer
-from dyvec_tl.prompts import rotations
+from dyvec_tl.prompts import Tokens, rotations
 from dyvec_tl.search import Examples
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example, Shots, as_examples
@@ -141,18 +141,27 @@ class TrainingSetBuilder:
         if not self.objective.needs_icl:
             return [replace(batch, loss=node_loss(self.objective, None)) for batch in batches]
         prompts = [self.encoder.prompt(example.input, shots) for example in examples]
-        room = max(len(answer) for batch in batches for answer in batch.scorer.answers)
-        engine, taught = Engine(self.adapter, prompts, room), []
-        for n, batch in enumerate(batches):
-            answers = enumerate(batch.scorer.answers)
-            nodes = [node for row, answer in answers for node in answer_nodes(row, answer)]
-            run = partial(_icl_logits, engine, range(n, len(prompts), n_batches), nodes)
-            logits = self.store.fetch(run, "logits", prompts[n::n_batches], nodes)
-            teacher = Teacher(logits.to(self.adapter.device))
-            taught.append(replace(batch, loss=node_loss(self.objective, teacher)))
-        return taught
+        ordered = [prompt for n in range(n_batches) for prompt in prompts[n::n_batches]]
+        answers = [answer for batch in batches for answer in batch.scorer.answers]
+        run = partial(_answer_logits, self.adapter, ordered, answers)
+        logits = self.store.fetch(run, "logits", ordered, answers).to(self.adapter.device)
+        teachers = map(Teacher, logits.split([len(batch.scorer.targets) for batch in batches]))
+        return [
+            replace(batch, loss=node_loss(self.objective, teacher))
+            for batch, teacher in zip(batches, teachers, strict=True)
+        ]
 
 
 @torch.no_grad()
-def _icl_logits(engine: Engine, prompts: range, nodes: list) -> Float[Tensor, "node vocab"]:
-    return engine.prepare(prompts, nodes).predict().logits[0]
+def _answer_logits(
+    adapter: Adapter, prompts: list[Tokens], answers: list[Tokens]
+) -> Float[Tensor, "token vocab"]:
+    """The logits that predict each token of each answer, one answer after another."""
+    longest = max(map(len, answers))
+    engine = Engine(adapter, prompts, longest - 1)
+    found: dict[int, Tensor] = {}
+    for batch in engine.batches(longest):
+        nodes = [node for row, n in enumerate(batch) for node in answer_nodes(row, answers[n])]
+        (logits,) = engine.prepare(batch, nodes).predict().logits
+        found.update(zip(batch, logits.split([len(answers[n]) for n in batch]), strict=True))
+    return torch.cat([found[n] for n in range(len(prompts))])

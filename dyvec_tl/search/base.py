@@ -33,6 +33,8 @@ class Problem:
         may_drop: Whether runs that fall behind may be abandoned.
         batches: The batches that ``loss`` is the mean over, if it has any; see ``next_examples``.
         start: Probabilities to start from, if the search is to refine a map.
+        is_draft: Whether the losses are a draft's. Each step's mask is then scored again exactly,
+            so the search needn't score it.
     """
 
     loss: Callable[[Masks, Int[Tensor, " sample"]], Float[Tensor, " sample"]]
@@ -43,6 +45,7 @@ class Problem:
     may_drop: bool = False
     batches: Iterator[Examples] | None = None
     start: Float[Tensor, "layer segment"] | None = None
+    is_draft: bool = False
 
     def next_examples(self, apart: bool = True) -> Examples:
         """The batch that ``loss`` would use next. Unless ``apart``, it counts as one example."""

@@ -53,13 +53,14 @@ class Reinforce:
             noise = problem.uniform(generator, len(runs), self.samples // 2 * batch.size)
             drawn = antithetic(probs, noise)
             # The mask that the search would end on now is scored along with the samples.
-            masks = torch.cat([repeat(mask, "run l s -> run n l s", n=batch.size), drawn], dim=1)
+            current = repeat(mask, "run l s -> run n l s", n=batch.size)
+            masks = drawn if problem.is_draft else torch.cat([current, drawn], dim=1)
             losses = batch.losses(
                 rearrange(masks, "run (sample n) l s -> (run sample) n l s", n=batch.size),
-                runs.repeat_interleave(self.samples + 1),
+                runs.repeat_interleave(masks.shape[1] // batch.size),
             ).view(len(runs), -1, batch.size)
-            current, sampled = losses[:, 0], losses[:, 1:]
-            yield Step(runs, probs, mask, current.mean(1))
+            sampled = losses[:, -self.samples :]
+            yield Step(runs, probs, mask, losses[:, 0].mean(1))
             spread = sampled.var(1).mean(1).sqrt()[:, None, None] + 1e-8
             logits.grad = torch.zeros_like(logits)
             logits.grad[runs] = estimate_gradient(probs, drawn, sampled.flatten(1)) / spread
