@@ -50,7 +50,7 @@ def numbers(results):
     return results.cells().drop(columns="fit_seconds")
 
 
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize("name", [name for name in STUDIES if name != "maps"])
 def test_each_of_the_papers_studies_runs_on_a_tiny_model(name, model_folder, tmp_path, monkeypatch):
     """``make paper`` runs these, with only the models, tasks and sizes changed."""
     monkeypatch.setitem(dv.baselines.multimodal_task_vector.__kwdefaults__, "steps", 2)
@@ -77,6 +77,23 @@ def test_each_of_the_papers_studies_runs_on_a_tiny_model(name, model_folder, tmp
     ]
     assert main(["study", name, "--out", str(tmp_path), *small]) == 0
     assert list(interp.StudyResults.load(tmp_path).summary()["arm"]) == list(paper.arms)
+
+
+def test_the_study_of_shared_maps(model_folder, tmp_path):
+    names = ["demo-antonym", "demo-capitalize"]
+    small = {"models": [model_folder], "shots": [4], "seeds": 2, "limit": 4, "fit": {"steps": 2}}
+    study = interp.load_study("maps", map_tasks=names, tasks=["demo-present-past"], **small)
+    positions = interp.run_study(study, tmp_path).cells().groupby("arm")["positions"].mean()
+    assert (positions["aha-10%"], positions["sar-20%"]) == (1, 2)
+    assert "Accuracy against the number" in interp.write_report(tmp_path).read_text("utf-8")
+    for changes, message in [
+        ({"tasks": names[:1]}, "wouldn't be new to the map"),
+        ({"fit": {"objective": "kl"}}, "doesn't use objective"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            interp.run_study(
+                interp.load_study("maps", map_tasks=names, **small | changes), tmp_path / "b"
+            )
 
 
 def test_the_controls_latents(model, reference):

@@ -16,6 +16,7 @@ from interp.studies.sources import other_latents
 # A fit hooks the model, so a worker's threads take turns with it.
 _lock = threading.Lock()
 _loaded: dict[Any, tuple[Any, str]] = {}
+_maps: dict[Any, dv.SharedMap] = {}  # Those learned on the loaded model, by their settings.
 
 
 class Cell(NamedTuple):
@@ -44,6 +45,7 @@ class Job:
     placement: dict[str, Any]
     run: str
     identify_only: bool
+    map_tasks: tuple[dv.Task, ...] = ()
 
 
 def run_cell(job: Job) -> dict[str, Any]:
@@ -66,6 +68,7 @@ def release_model() -> None:
     """Free this process's model now. It has reference cycles, so dropping it isn't enough."""
     if _loaded:
         _loaded.clear()
+        _maps.clear()
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -91,6 +94,8 @@ def _run_arms(job: Job, model: Any) -> dict[str, Any]:
             start = time.perf_counter()
             methods[name] = _method(job, arms[name], model, vector)
             seconds[name] = time.perf_counter() - start
+            if arms[name].shared:  # The map is learned once for all the cells.
+                seconds[name] = methods[name].fit_seconds
         except dv.NotApplicableError as error:
             skipped[name] = str(error)
 
@@ -101,7 +106,9 @@ def _run_arms(job: Job, model: Any) -> dict[str, Any]:
     records = {}
     for group in groups.values():
         try:
-            results = dv.evaluate_each(model, group, job.task.test)
+            results = dv.evaluate_each(
+                model, group, job.task.test, stop_when_wrong=not job.study.timed
+            )
         except dv.NotApplicableError as error:
             if first in group:
                 raise
@@ -131,7 +138,8 @@ def _method(job: Job, arm: Arm, model: Any, first: dv.DyVec) -> Any:
 def _fit(job: Job, arm: Arm, model: Any, shots: dv.Shots) -> dv.DyVec:
     own = arm.model_dump(include=set(FitSettings.model_fields), exclude_none=True)
     options = job.study.fit.model_dump(exclude_none=True) | own
-    site, seed, adapter = options.get("site", "sar"), job.cell.seed, dv.adapt(model)
+    site = options.get("site", "aha" if arm.shared else "sar")
+    seed, adapter = job.cell.seed, dv.adapt(model)
     if heads := HEAD_MULTIPLE.fullmatch(str(options.get("segments"))):
         wanted = adapter.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
         options["segments"] = dv.nearest_divisor(adapter.width(site), wanted)
@@ -140,7 +148,19 @@ def _fit(job: Job, arm: Arm, model: Any, shots: dv.Shots) -> dv.DyVec:
         options["latents"] = other_latents(
             arm.latents, model, shots, other, site, seed, not job.study.timed
         )
-    return dv.fit(model, shots, seed=seed, store=not job.study.timed, **options)
+    if not arm.shared:
+        return dv.fit(model, shots, seed=seed, store=not job.study.timed, **options)
+    latents = options.pop("latents", None)
+    vector = _shared_map(job, model, options).vector(model, shots, store=not job.study.timed)
+    return replace(vector.replace(latents=latents), seed=seed)
+
+
+def _shared_map(job: Job, model: Any, options: dict[str, Any]) -> dv.SharedMap:
+    """The arm's map, which is the same in every cell."""
+    key = frozenset(options.items())
+    if key not in _maps:
+        _maps[key] = dv.fit_map(model, job.map_tasks, folds=0, **options)
+    return _maps[key]
 
 
 def _record(result: dv.Evaluation, method: Any) -> dict[str, Any]:

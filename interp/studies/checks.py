@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import dyvec_tl as dv
-from interp.studies.definition import Study
+from interp.studies.definition import MAP_KEYS, Study
 
 
 def unused_settings(study: Study) -> Iterator[str]:
@@ -12,6 +12,12 @@ def unused_settings(study: Study) -> Iterator[str]:
     for name, arm in study.arms.items():
         if arm.baseline == "":
             yield f"The arm {name!r} has an empty baseline, and so is none. Name one, or remove it."
+        if arm.fits and arm.shared:
+            given = study.fit.model_dump(exclude_none=True) | arm.model_dump(exclude_none=True)
+            if unused := [
+                key for key in dv.FitOptions.model_fields if key in given.keys() - MAP_KEYS
+            ]:
+                yield f"The shared arm {name!r} doesn't use {', '.join(unused)}."
         if arm.fits:
             continue
         kind = "baseline" if arm.baseline else "transfer"
@@ -21,6 +27,17 @@ def unused_settings(study: Study) -> Iterator[str]:
                 f"The {kind} arm {name!r} doesn't use {', '.join(given)}, since it runs no search "
                 f"of its own. Settings for the vector belong on the first arm, {first!r}."
             )
+
+
+def map_faults(study: Study) -> Iterator[str]:
+    """A sentence if the shared maps can't be learned, or would be tested on their own tasks."""
+    is_used = any(arm.shared for arm in study.arms.values())
+    if is_used and len(study.map_tasks) < 2:
+        yield "A shared arm needs at least two map_tasks to learn its map on."
+    if study.map_tasks and not is_used:
+        yield "The study has map_tasks, but no arm with shared = true to use them."
+    if both := [name for name in study.tasks if name in study.map_tasks]:
+        yield f"{both[0]} is among both tasks and map_tasks, so it wouldn't be new to the map."
 
 
 def overridden_defaults(study: Study) -> list[str]:

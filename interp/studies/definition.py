@@ -15,6 +15,8 @@ STUDIES = tuple(sorted(path.stem for path in _BUILTIN.glob("*.toml")))
 
 HEAD_MULTIPLE = re.compile(r"([1-9]\d*)?H(?:/([1-9]\d*))?")
 _Segments = PositiveInt | Annotated[str, Field(pattern=f"^(auto|{HEAD_MULTIPLE.pattern})$")]
+MAP_KEYS = ("site", "segments", "search", "steps", "budget")
+"""The settings that an arm with ``shared = true`` has a use for."""
 _LATENTS = r"^(eqr|random-[1-9]\d*|partial|full|zero-shot|shuffled-labels|other-task|noise)$"
 
 
@@ -31,17 +33,19 @@ class Arm(FitSettings):
         latents: Where the latents that the search runs on come from.
         transfer: Take the first arm's mask, with latents from this many other examples (Eq. 10).
         baseline: A baseline's name, in place of a vector.
+        shared: Use a map that is learned on the study's ``map_tasks``, in place of a search.
         paper: The paper's figure, for each number of shots that has one.
     """
 
     latents: Annotated[str, Field(pattern=_LATENTS)] = "eqr"
     transfer: Annotated[int, Field(ge=2)] | None = None
     baseline: str | None = None
+    shared: bool = False
     paper: dict[int, str] = Field({})
 
     @property
     def fits(self) -> bool:
-        """Whether the arm runs a search of its own."""
+        """Whether the arm makes a vector of its own."""
         return not (self.baseline or self.transfer)
 
 
@@ -55,6 +59,8 @@ class Study(BaseModel):
         fit: Settings for every arm that doesn't give its own.
         timed: Let no arm share work with another, through the store or the test rows' prefixes.
             That is slower, but makes fitting times comparable and gives inference times.
+        map_tasks: The tasks that the ``shared`` arms' maps are learned on.
+        classification: Overrides the kind that is inferred for every task.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -70,6 +76,8 @@ class Study(BaseModel):
     fit: FitSettings = FitSettings()
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     timed: bool = False
+    map_tasks: list[str] = Field([])
+    classification: bool | None = None
 
     @property
     def cell_count(self) -> int:

@@ -13,6 +13,7 @@ from dyvec_tl.terminal import printable
 from interp.plots.style import PALETTE, Figure, literal
 from interp.studies.outputs import check_report_files
 from interp.studies.results import StudyResults, as_text
+from interp.studies.sizes import plot_sizes
 
 _LATEX = str.maketrans(
     {c: rf"\{c}" for c in "&%$#_{}"}
@@ -29,15 +30,17 @@ def write_report(folder: StrPath, against: str | None = None) -> Path:
     check_report_files(path, results.study.tasks)
     summary = results.summary(against=against)
     against = against or next(iter(results.study.arms))
-    keys = ["model", "kind", "shots"]
-    sections = [
-        {
-            "title": f"{model}: {kind}, {shots} shots",
-            "table": readable(group, against).drop(columns=keys),
-            "figure": base64.b64encode(plot_summary(group, against)._repr_png_()).decode(),
-        }
-        for (model, kind, shots), group in (summary.groupby(keys) if len(summary) else ())
-    ]
+    keys, cells, sections = ["model", "kind", "shots"], results.cells(), []
+    for (model, kind, shots), group in summary.groupby(keys) if len(summary) else ():
+        sizes = plot_sizes(results.study, group, cells[cells["model"] == model])
+        sections.append(
+            {
+                "title": f"{model}: {kind}, {shots} shots",
+                "table": readable(group, against).drop(columns=keys),
+                "figure": _encoded(plot_summary(group, against)),
+                "sizes": sizes and _encoded(sizes),
+            }
+        )
     source = (Path(__file__).parent / "report.html.jinja").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, finalize=_shown).render(
         results=results,
@@ -49,9 +52,9 @@ def write_report(folder: StrPath, against: str | None = None) -> Path:
     for name, text in texts.items():
         with atomic_write(path / name) as scratch:
             scratch.write_text(text, "utf-8")
-    for name, table in {"summary.csv": summary, "cells.csv": results.cells()}.items():
-        cells = as_text(table).astype(object).where(table.notna(), "")
-        write_csv(path / name, [table.columns, *cells.itertuples(index=False)])
+    for name, table in {"summary.csv": summary, "cells.csv": cells}.items():
+        values = as_text(table).astype(object).where(table.notna(), "")
+        write_csv(path / name, [table.columns, *values.itertuples(index=False)])
     return path / "report.html"
 
 
@@ -107,6 +110,10 @@ def plot_summary(summary: pd.DataFrame, against: str) -> Figure:
     difference.set_xlabel(f"minus {_label(against)} (points)")
     cost.set_xlabel("fitting time (s)")
     return figure
+
+
+def _encoded(figure: Figure) -> str:
+    return base64.b64encode(figure._repr_png_()).decode()
 
 
 def _label(name: str) -> str:

@@ -4,6 +4,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import dyvec_tl as dv
 from dyvec_tl.files import StrPath
 from interp.studies.cells import Cell, Job, release_model, run_cell
-from interp.studies.checks import missing_classes, overridden_defaults, unused_settings
+from interp.studies.checks import map_faults, missing_classes, overridden_defaults, unused_settings
 from interp.studies.cluster import run_on_cluster
 from interp.studies.definition import Study
 from interp.studies.folder import StudyFolder, has_cells, protect_inputs
@@ -43,7 +44,7 @@ def run_study(
             f"Give either a number of workers, from 1 to {MAX_WORKERS}, or a scheduler's address."
         )
     _check_settings(study, resuming=has_cells(folder))
-    protect_inputs(folder, study.tasks)
+    protect_inputs(folder, [*study.tasks, *study.map_tasks])
     tasks, notes = _load_tasks(study, data_dir)
     hashes = {
         f"rows of {name}": fingerprint([t.train, t.test, t.labels]) for name, t in tasks.items()
@@ -88,7 +89,7 @@ def _check_settings(study: Study, resuming: bool) -> None:
             raise ValueError(
                 f"The arm {name!r} needs one of the baselines {', '.join(dv.baselines.NAMES)}."
             )
-    for fault in (*excesses(study), *unused_settings(study)):
+    for fault in (*excesses(study), *unused_settings(study), *map_faults(study)):
         if not resuming:  # Release 0.1 started such studies, and those may finish.
             raise ValueError(fault)
         _warn(fault)
@@ -98,15 +99,16 @@ def _check_settings(study: Study, resuming: bool) -> None:
 
 
 def _load_tasks(study: Study, data_dir: StrPath | None) -> tuple[dict[str, dv.Task], list[str]]:
-    """The tasks, with only the test rows in use, and the warnings that those rows gave."""
-    loaded = {name: dv.load_task(name, data_dir=data_dir) for name in study.tasks}
+    """All the tasks, with only the test rows in use, and the warnings that those rows gave."""
+    load = partial(dv.load_task, data_dir=data_dir, classification=study.classification)
+    loaded = {name: load(name) for name in study.tasks}
     if data_dir and not any(Path(data_dir, name).expanduser().is_dir() for name in study.tasks):
         _warn(f"The data folder {data_dir} has no effect, since it holds none of the tasks.")
     notes = [note for task in loaded.values() for note in missing_classes(task, study.limit)]
     for note in notes:
         _warn(note)
     tasks = {name: replace(task, test=task.test[: study.limit]) for name, task in loaded.items()}
-    return tasks, notes
+    return tasks | {name: replace(load(name), test=[]) for name in study.map_tasks}, notes
 
 
 def _jobs(
@@ -118,12 +120,12 @@ def _jobs(
     """Model by model: a check that it is the one that ran before, and then its unfinished cells."""
     # A control task of the other kind, so that it shares no labels with the cell's own.
     controls = {True: dv.load_task("demo-antonym"), False: dv.load_task("demo-sentiment")}
-    run = uuid.uuid4().hex
+    run, map_tasks = uuid.uuid4().hex, tuple(tasks[name] for name in store.study.map_tasks)
 
     def job(cell: Cell, identify_only: bool) -> Job:
         task = tasks[cell.task]
         control = controls[bool(task.labels)]
-        return Job(store.study, cell, task, control, placement, run, identify_only)
+        return Job(store.study, cell, task, control, placement, run, identify_only, map_tasks)
 
     identified = {cell.model: cell for cell, record in finished.items() if "model_digest" in record}
     checks = [job(cell, True) for cell in identified.values()]
