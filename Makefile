@@ -3,10 +3,13 @@ MODEL ?= gpt2
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 MODEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,\
-	exactness scoring injection store vector fitting evaluation baselines analysis))
+	exactness engine scoring injection calls algebra store vector fitting evaluation baselines analysis))
+MAP_MODELS := gpt2 HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
+MAP_TASKS := antonym capitalize country-capital present-past synonym english-german person-instrument \
+	park-country product-company lowercase_first_letter country-currency next_item
 STUDIES := main source eqr segments transfer cost search controls
 
-.PHONY: demo test lint test-tl3 bench paper
+.PHONY: demo test lint test-tl3 docs bench maps paper
 
 demo: .venv/installed
 	mkdir -p runs
@@ -24,6 +27,16 @@ lint: .venv/installed-for-tests
 # The model-facing tests again on TransformerLens 3.9, where HookedTransformer exists.
 test-tl3: .venv-tl3/installed
 	.venv-tl3/bin/pytest -q $(MODEL_TESTS)
+
+docs: .venv/installed
+	$(BIN)/python docs/write_api.py
+
+# The maps that ship in the package. Their tasks come from the network, or from DYVEC_DATA.
+maps: .venv/installed
+	set -e; for model in $(MAP_MODELS); do \
+		$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification --model $$model \
+			--out dyvec_tl/vector/maps/$$(basename $$model).safetensors; \
+	done
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

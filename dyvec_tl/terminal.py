@@ -63,6 +63,7 @@ def printable(text: object) -> str:
 
 
 def print_json(data: Any) -> None:
+    """The data as JSON, on one line."""
     print(json.dumps(data))
 
 

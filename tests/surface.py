@@ -38,6 +38,7 @@ def _members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith(_OURS)]
     names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
     public = {name for name in names if not name.startswith(("_", "model_"))}
+    public &= set(getattr(cls, "__public__", public))
     return sorted(public | names & {"__call__", "__getitem__"})
 
 

@@ -87,7 +87,10 @@ class Shortlisted(FromStates):
             samples, nodes, _ = self.states.shape
             groups = max(1, min(_PROBES // nodes, samples // 8))
             probes = torch.cat([part.mean(0) for part in self.states.tensor_split(groups)])
-            log_probs = self.unembedding.in_float32(probes).log_softmax(-1)
+            # With so few probes, the product is quicker this way round.
+            weight, bias = self.unembedding.weight, self.unembedding.bias
+            logits = (weight @ probes.T).T.float().contiguous()
+            log_probs = (logits if bias is None else logits + bias).log_softmax(-1)
             # Flattened, since a single sample's distribution strays from its group's.
             importance = (_FLATTENING * log_probs.amax(0)).index_fill(0, self._targets, torch.inf)
             priority, tokens = (importance - self._log_noise).topk(_SHORTLIST + 1)

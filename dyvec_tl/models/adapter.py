@@ -41,11 +41,14 @@ class Output(NamedTuple):
 class Adapter(ABC):
     """A model of any class, as ``adapt`` gives it.
 
-    Its public part is ``model``, ``name``, ``tokenizer``, ``device``, ``n_layers``, ``n_heads``,
-    ``d_head``, ``d_model``, ``d_vocab``, ``context``, ``width``, ``encoder``, ``hooks``, ``run``,
-    ``output_weights``, ``final_norm``, ``unembedding`` and ``attention_patterns``. The rest is the
-    engine's, and may change.
+    Its public part is ``__public__``. The rest is the engine's, and may change.
     """
+
+    __public__ = (
+        *("model", "name", "tokenizer", "device", "context", "encoder", "width"),
+        *("n_layers", "n_heads", "d_head", "d_model", "d_vocab", "hooks", "run"),
+        *("output_weights", "final_norm", "unembedding", "attention_patterns"),
+    )
 
     name: str
     processed: bool
@@ -66,7 +69,8 @@ class Adapter(ABC):
 
     @property
     @abstractmethod
-    def tokenizer(self) -> Any: ...
+    def tokenizer(self) -> Any:
+        """The one that was given, or else the model's own."""
 
     @property
     @abstractmethod
@@ -75,7 +79,8 @@ class Adapter(ABC):
 
     @property
     @abstractmethod
-    def unembedding(self) -> Float[Tensor, "vocab d_model"]: ...
+    def unembedding(self) -> Float[Tensor, "vocab d_model"]:
+        """``W_U``, transposed."""
 
     @abstractmethod
     def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
@@ -84,7 +89,8 @@ class Adapter(ABC):
     @abstractmethod
     def attention_patterns(
         self, tokens: Int[Tensor, "batch pos"]
-    ) -> Float[Tensor, "layer batch head query key"]: ...
+    ) -> Float[Tensor, "layer batch head query key"]:
+        """Every head's attention weights on unpadded rows."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Loading a model by name."""
 
 import subprocess
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,7 +51,7 @@ def load_model(
         with _no_installs():
             model = TransformerBridge.boot_transformers(source, dtype=precision, **where)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().split("\n")[0]
+        reason = textwrap.shorten(str(error), 600)
         raise ValueError(
             f"Can't load the model {str(name)!r}; give a hub id or a model's folder. {reason}"
         ) from error
