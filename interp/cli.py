@@ -6,21 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import dyvec_tl as dv
 import interp
-from dyvec_tl.files import atomic_write
 from dyvec_tl.terminal import Parser, print_table, printable, run
+from interp import vector_commands
 from interp.studies.checks import overridden_defaults
 from interp.studies.definition import STUDIES
-from interp.studies.outputs import same_file
-
-_LABELS = {"mask": "mask", "probs": "probability", "norms": "latent norm"}
-_FORMATS = ("png", "svg", "pdf", "html")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(
-        prog="dyvec-interp", description="See what a vector learned, and run ablations."
+        prog="dyvec-interp", description="See what a vector learned, test it, and run ablations."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
@@ -29,10 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         chosen.set_defaults(handler=handler)
         return chosen.add_argument
 
-    add = command("map", _map)
-    add("vector", help="a vector's file or hub id")
-    add("--out", metavar="FILE", type=Path, required=True, help=".png, .svg, .pdf or .html")
-    add("--kind", choices=_LABELS, default="mask")
+    vector_commands.configure_map(command("map", vector_commands.draw_map))
+    vector_commands.configure_audit(command("audit", vector_commands.run_audit))
 
     add = command("study", _study)
     add("study", help=f"a TOML file, or one of {', '.join(STUDIES)}")
@@ -56,27 +49,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("folder", help="a study's folder")
     add("--against", metavar="ARM", help="the arm to take differences from (default: the first)")
     return run(parser, arguments)
-
-
-def _map(options: Namespace) -> None:
-    """Draw a vector's (layer, segment) map."""
-    form = options.out.suffix.lower().removeprefix(".")
-    if form not in _FORMATS:
-        raise ValueError(
-            f"Can't tell the format of {options.out}; end it with .{', .'.join(_FORMATS)}."
-        )
-    if same_file(options.out, options.vector):
-        raise ValueError(f"--out {options.out} would overwrite the vector; name another file.")
-    vector = dv.load_vector(options.vector)
-    title = f"{printable(Path(vector.fingerprint.name).name)}, {vector.site.upper()}"
-    title += f", alpha = {vector.alpha:g}, beta = {vector.beta:g}"
-    drawing = interp.position_map(vector, options.kind), _LABELS[options.kind], title
-    with atomic_write(options.out) as scratch:
-        if form == "html":
-            interp.explore_map(*drawing).write_html(scratch)
-        else:
-            interp.plot_map(*drawing).savefig(scratch, format=form, dpi=130)
-    print(printable(options.out))
 
 
 def _study(options: Namespace) -> None:

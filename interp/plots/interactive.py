@@ -3,47 +3,86 @@
 from html import escape
 from itertools import cycle
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from jaxtyping import Float
 from plotly.subplots import make_subplots
-from torch import Tensor
 
-from interp.plots.style import PALETTE, colour_scale, strategy_name
+from interp.analyses.positions import Map, Mapped
+from interp.plots.grid import Grid
+from interp.plots.readings import CURVES, strategies
+from interp.plots.style import PALETTE, colour_scale
 
 
 def explore_map(
-    values: Float[Tensor, "layer segment"], label: str = "mask", title: str = ""
+    values: Map | Mapped,
+    label: str = "mask",
+    title: str = "",
+    *,
+    within: Mapped | None = None,
+    unit: str = "",
 ) -> go.Figure:
-    """``plot_map``, with zoom and each position's value on hover."""
-    array = values.detach().float().cpu().numpy()
-    colours, low, high = colour_scale(array)
-    figure = make_subplots(1, 2, shared_yaxes=True, column_widths=[4, 1], horizontal_spacing=0.02)
-    hover = "layer %{y}, segment %{x}: %{z:.3g}<extra></extra>"
-    bar = {"title": _literal(label)}
-    heat = go.Heatmap(
-        z=array, colorscale=colours, zmin=low, zmax=high, colorbar=bar, hovertemplate=hover
+    """``plot_map``, with zoom and values on hover. A pooled map has a button for every segment."""
+    grid = Grid.of(values, within, unit)
+    figure = make_subplots(1, 2, shared_yaxes=True, column_widths=[4, 1], horizontal_spacing=0.03)
+    is_pooled, outside = grid.columns < grid.segments, ""
+    figure.add_trace(_heat(grid, grid.values.numpy(), label).update(visible=not is_pooled), 1, 1)
+    figure.add_trace(go.Bar(x=grid.totals, orientation="h", marker_color=PALETTE[0], name=""), 1, 2)
+    if grid.values.isnan().any():
+        outside = "; grey is not in the mask"
+        corners = {"x0": 0, "x1": 1, "y0": 0, "y1": 1, "xref": "x domain", "yref": "y domain"}
+        figure.add_shape(fillcolor="darkgrey", opacity=1, layer="below", line_width=0, **corners)
+    if is_pooled:
+        figure.add_trace(_heat(grid, grid.pooled, label), 1, 1)
+        buttons = [
+            _view("pooled", [False, True, True], grid.caption + outside),
+            _view("every segment", [True, True, False], grid.unit + outside),
+        ]
+        place = {"direction": "right", "x": 1, "y": 1.02, "yanchor": "bottom"}
+        figure.update_layout(updatemenus=[{"type": "buttons", "buttons": buttons, **place}])
+    return figure.update_layout(
+        title=_literal(title),
+        template="simple_white",
+        xaxis_title=_literal(grid.caption + outside),
+        yaxis_title="layer",
+        xaxis2_title="layer's sum",
     )
-    figure.add_trace(heat, 1, 1)
-    figure.add_trace(
-        go.Bar(x=array.sum(1), orientation="h", marker_color=PALETTE[0], name="total"), 1, 2
-    )
-    titles = {"xaxis_title": "segment", "yaxis_title": "layer", "xaxis2_title": "layer total"}
-    return figure.update_layout(title=_literal(title), template="simple_white", **titles)
 
 
 def explore_curves(curves: pd.DataFrame) -> go.Figure:
     """``plot_curves``, with strategies that can be hidden one by one."""
     figure = make_subplots(1, 2)
-    for (strategy, run), colour in zip(
-        curves.groupby(["alpha", "beta"]), cycle(PALETTE), strict=False
-    ):
-        name = strategy_name(*strategy)
-        style = {"name": name, "legendgroup": name, "line_color": colour}
-        figure.add_trace(go.Scatter(x=run["step"], y=run["loss"], **style), 1, 1)
-        figure.add_trace(go.Scatter(x=run["step"], y=run["size"], showlegend=False, **style), 1, 2)
-    titles = {"yaxis_title": "training loss", "yaxis2_title": "positions in the mask"}
+    for (name, run), colour in zip(strategies(curves).items(), cycle(PALETTE)):
+        line = {"color": colour, "width": 4 if run["chosen"].any() else 1.5}
+        marker = {"symbol": "star", "size": (16 * run["kept"]).tolist(), "opacity": 1}
+        style = {"name": name, "legendgroup": name, "line": line, "marker": marker}
+        for panel, column in enumerate(CURVES, 1):
+            trace = go.Scatter(x=run["step"], y=run[column], mode="lines+markers", **style)
+            figure.add_trace(trace.update(showlegend=panel == 1), 1, panel)
+    titles = {"yaxis_title": CURVES["loss"], "yaxis2_title": CURVES["size"]}
     return figure.update_xaxes(title="step").update_layout(template="simple_white", **titles)
+
+
+def _heat(grid: Grid, array: np.ndarray, label: str) -> go.Heatmap:
+    colours, low, high = colour_scale(array)
+    width = grid.segments / array.shape[1]
+    place = _literal(grid.unit) if width == 1 else "mean around segment"
+    return go.Heatmap(
+        z=array,
+        x0=(width - 1) / 2,
+        dx=width,
+        colorscale=colours,
+        zmin=low,
+        zmax=high,
+        colorbar={"title": _literal(label)},
+        hoverongaps=False,
+        hovertemplate=f"layer %{{y}}, {place} %{{x}}: %{{z:.3g}}<extra></extra>",
+    )
+
+
+def _view(name: str, visible: list[bool], caption: str) -> dict[str, object]:
+    changes = [{"visible": visible}, {"xaxis.title.text": _literal(caption)}]
+    return {"label": name, "method": "update", "args": changes}
 
 
 def _literal(text: str) -> str:

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
+from interp.analyses.positions import latents_of, plain
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,28 +37,47 @@ class SiteComparison:
 
 
 def compare_sites(
-    model: Any, shots: Sequence[Sequence[str]], rows: Sequence[Sequence[str]], **options: Any
+    model: Any,
+    shots: Sequence[Sequence[str]],
+    rows: Sequence[Sequence[str]],
+    *,
+    tokenizer: Any = None,
+    **options: Any,
 ) -> SiteComparison:
     """Fit at both sites on the same shots, with ``fit``'s options, and score both on ``rows``."""
-    vectors = {
-        "sar": dv.fit(model, shots, "sar", **options),
-        "aha": dv.fit(model, shots, "aha", **options),
-    }
-    spread = head_spread(model, vectors["aha"].latents, vectors["sar"].segments)
-    return SiteComparison(vectors, dv.evaluate_each(model, vectors, rows), spread)
+    if "site" in options:
+        raise ValueError("compare_sites fits at both 'sar' and 'aha', so it takes no site.")
+    adapter = dv.adapt(model, tokenizer)
+    vectors = {site: dv.fit(adapter, shots, site, **options) for site in ("sar", "aha")}
+    spread = head_spread(adapter, vectors["aha"].latents, vectors["sar"].segments)
+    return SiteComparison(vectors, dv.evaluate_each(adapter, vectors, rows), spread)
 
 
 @torch.no_grad()
 def head_spread(
-    model: Any, heads: Float[Tensor, "layer d"], segments: int
+    model: Any,
+    heads: Float[Tensor, "layer d"] | dv.Intervention,
+    segments: int,
+    *,
+    tokenizer: Any = None,
 ) -> Float[Tensor, "layer head segment"]:
-    """The share of each head's squared output that ``W_O`` puts in each SAR segment."""
-    if segments < 1 or model.cfg.d_model % segments:
-        raise ValueError(f"segments={segments} doesn't divide the width, {model.cfg.d_model}.")
+    """The share of each head's squared output that ``W_O`` puts in each SAR segment.
+
+    Args:
+        heads: Latents at the ``"aha"`` site, or an intervention that has them.
+    """
+    adapter = dv.adapt(model, tokenizer)
+    if segments < 1 or adapter.d_model % segments:
+        raise ValueError(f"segments={segments} doesn't divide the width, {adapter.d_model}.")
+    if isinstance(heads, dv.Intervention):
+        heads.check(adapter)
+        heads = latents_of(heads.at("aha"))
+    if heads.shape != (shape := (adapter.n_layers, adapter.width("aha"))):
+        raise ValueError(f"heads has shape {list(heads.shape)}, but must be {list(shape)}.")
     layers = []
-    for block, z in zip(model.blocks, heads, strict=True):
-        weights = block.attn.W_O.float().cpu()
-        written = einsum(z.cpu().view(weights.shape[:2]), weights, "head x, head x d -> head d")
+    for layer, z in enumerate(plain(heads)):
+        weights = plain(adapter.output_weights(layer))
+        written = einsum(z.view(weights.shape[:2]), weights, "head x, head x d -> head d")
         energy = reduce(written**2, "head (segment width) -> head segment", "sum", segment=segments)
         layers.append((energy / energy.sum(-1, keepdim=True)).nan_to_num())
     return torch.stack(layers)

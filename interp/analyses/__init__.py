@@ -1,0 +1,1 @@
+"""Analyses of any intervention. Each gives numbers, which ``interp.plots`` draws."""

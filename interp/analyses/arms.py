@@ -1,0 +1,133 @@
+"""Scoring the arms of a test on the same rows, with 95% intervals."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+import pandas as pd
+from jaxtyping import Float
+from scipy import stats
+from torch import Tensor
+
+import dyvec_tl as dv
+
+Rows = Iterable[Sequence[str]]
+Results = Sequence[dv.Evaluation]
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def columns(self, name: str, prefix: str | None = None) -> dict[str, float]:
+        """As ``name``, ``name_low`` and ``name_high``, or with another prefix for the last two."""
+        prefix = f"{name}_" if prefix is None else prefix
+        return {name: self.value, f"{prefix}low": self.low, f"{prefix}high": self.high}
+
+
+def examples(rows: Rows) -> list[dv.Example]:
+    if isinstance(rows, dv.Task):
+        raise ValueError(f"Got the task {rows.name!r} for rows. Pass its .test instead.")
+    if not (found := list(dv.Shots(list(rows)))):
+        raise ValueError("There are no rows to score on.")
+    return found
+
+
+def rows_or_shots(vector: dv.Intervention, rows: Rows | None) -> list[dv.Example]:
+    if rows is None and not vector.shots:
+        raise ValueError("This intervention holds no shots, so pass rows to run it on.")
+    return examples(vector.shots if rows is None else rows)
+
+
+def check_count(name: str, value: int, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name}={value!r} must be a whole number, {least} or more.")
+
+
+def zero_shot(vector: dv.Intervention) -> dv.Prompted:
+    return dv.Prompted(vector.template, vector.labels)
+
+
+def few_shot(vector: dv.Intervention, edits: dv.Intervention | None = None) -> dv.Prompted:
+    """Its shots in the prompt, with or without edits at the last token."""
+    return dv.Prompted(vector.template, vector.labels, tuple(vector.shots), edits)
+
+
+def scorer_for(adapter: dv.Adapter, vector: dv.Intervention, rows: Rows) -> dv.Scorer:
+    return dv.Scorer(adapter, rows, template=vector.template, labels=vector.labels)
+
+
+def score(
+    adapter: dv.Adapter, arms: Mapping[Any, Sequence[Any]], rows: Rows
+) -> dict[Any, list[dv.Evaluation]]:
+    """Each draw of each arm. Draws that are equal run once."""
+    numbers: dict[Any, int] = {}
+    for draws in arms.values():
+        for method in draws:
+            numbers.setdefault(method, len(numbers))
+    methods = dict(enumerate(numbers))
+    results = dv.evaluate_each(adapter, methods, examples(rows), stop_when_wrong=True)
+    return {arm: [results[numbers[method]] for method in draws] for arm, draws in arms.items()}
+
+
+def accuracy(draws: Results, *, sampled: bool = True) -> Estimate:
+    """The mean accuracy. For one draw, the interval is ``evaluate``'s.
+
+    Args:
+        sampled: Whether the draws stand for others that might have been drawn.
+    """
+    each = [Estimate(draw.accuracy, *draw.interval) for draw in draws]
+    value, low, high = _over_draws(each, sampled)
+    return Estimate(value, max(low, 0.0), min(high, 1.0))
+
+
+def difference(draws: Results, other: dv.Evaluation, *, sampled: bool = True) -> Estimate:
+    """The draws' mean accuracy less the other's, paired by row."""
+    gaps = [draw.minus(other) for draw in draws]
+    value, low, high = _over_draws([Estimate(gap.value, *gap.interval) for gap in gaps], sampled)
+    return Estimate(value, max(low, -1.0), min(high, 1.0))
+
+
+def mean(values: Float[Tensor, "draw row"]) -> Estimate:
+    """The mean of a number for each row, with Student's interval."""
+    each = []
+    for draw in values.tolist():
+        centre, margin = fmean(draw), margin_of(draw)
+        each.append(Estimate(centre, centre - margin, centre + margin))
+    return _over_draws(each, sampled=True)
+
+
+def margin_of(values: Sequence[float]) -> float:
+    """Half the width of Student's interval for their mean. One value has none."""
+    if len(values) < 2 or not all(map(math.isfinite, values)):
+        return math.nan
+    return float(stats.t.ppf(0.975, len(values) - 1)) * stdev(values) / math.sqrt(len(values))
+
+
+def arm_table(
+    results: Mapping[str, Results], against: Mapping[str, str], fixed: Collection[str] = ()
+) -> pd.DataFrame:
+    """A row for each arm, with its difference from the arm that ``against`` names for it."""
+    table = []
+    for arm, draws in results.items():
+        sampled, other = arm not in fixed, against[arm]
+        gap = difference(draws, results[other][0], sampled=sampled)
+        table.append(
+            {"arm": arm}
+            | accuracy(draws, sampled=sampled).columns("accuracy", "")
+            | {"draws": len(draws), "against": other}
+            | (Estimate(0.0, 0.0, 0.0) if arm == other else gap).columns("difference")
+        )
+    return pd.DataFrame(table)
+
+
+def _over_draws(each: Sequence[Estimate], sampled: bool) -> Estimate:
+    """The rows' margin and the draws' are added in quadrature, so neither hides the other."""
+    if len(each) == 1:
+        return each[0]
+    value, low, high = map(fmean, zip(*each, strict=True))
+    margin = margin_of([draw.value for draw in each]) if sampled else 0.0
+    below, above = math.hypot(value - low, margin), math.hypot(high - value, margin)
+    return Estimate(value, value - below, value + above)

@@ -1,0 +1,76 @@
+"""What kind of head each one is: its induction score and its indirect effect."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+import dyvec_tl as dv
+from interp.analyses import arms
+from interp.analyses.positions import Mapped, common_columns, mask_of, sites_of, widen
+from interp.analyses.sources import as_tasks
+
+_LENGTH, _SEQUENCES = 50, 4
+
+
+@torch.no_grad()
+def head_scores(
+    model: Any,
+    tasks: Iterable[dv.Task],
+    *,
+    shots: int = 8,
+    template: dv.Template | None = None,
+    seed: int = 0,
+    tokenizer: Any = None,
+) -> pd.DataFrame:
+    """Two scores for each head, which depend on no vector.
+
+    ``induction`` is its attention, in 50 random tokens given twice, to the token after the earlier
+    occurrence (Olsson et al., 2022). Its interval is over four such sequences. ``indirect_effect``
+    is the mean of ``baselines.indirect_effects`` (Todd et al., 2024). Its interval is over the
+    tasks, and is NaN for one.
+    """
+    adapter, effects = dv.adapt(model, tokenizer), []
+    for task in as_tasks(tasks, "tasks"):
+        drawn = task.sample(min(shots, len(task.train)), seed)
+        means = dv.extract_latents(adapter, drawn, "aha", template=template).mean(0)
+        found = dv.baselines.indirect_effects(adapter, drawn, means, template=template, seed=seed)
+        effects.append(found.cpu())
+    generator = torch.Generator().manual_seed(seed)
+    induction = torch.stack([_induction(adapter, generator) for _ in range(_SEQUENCES)])
+    indirect = torch.stack(effects)
+    return pd.DataFrame(
+        {"layer": layer, "head": head}
+        | arms.mean(induction[None, :, layer, head]).columns("induction")
+        | arms.mean(indirect[None, :, layer, head]).columns("indirect_effect")
+        for layer in range(adapter.n_layers)
+        for head in range(adapter.n_heads)
+    )
+
+
+def _induction(adapter: dv.Adapter, generator: torch.Generator) -> Float[Tensor, "layer head"]:
+    tokenizer = adapter.tokenizer
+    order = torch.randperm(min(len(tokenizer), adapter.d_vocab), generator=generator)
+    ordinary = order[~torch.isin(order, torch.tensor(tokenizer.all_special_ids))]
+    once = ordinary[: min(_LENGTH, (adapter.context - 1) // 2)].tolist()
+    start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+    tokens = torch.tensor([start + once + once], device=adapter.device)
+    patterns = adapter.attention_patterns(tokens)[:, 0].cpu()
+    repeats = torch.arange(len(start) + len(once), tokens.shape[1])
+    return patterns[:, :, repeats, repeats - len(once) + 1].mean(-1)
+
+
+def chosen_heads(vector: Mapped) -> Float[Tensor, "layer head"] | None:
+    """Each head's mean gate, or a Function Vector's heads. ``None`` if it chooses no heads."""
+    heads = torch.zeros(vector.fingerprint.n_layers, vector.fingerprint.n_heads)
+    if isinstance(vector, dv.Intervention) and "heads" in vector.settings:
+        for layer, head in vector.settings["heads"]:
+            heads[layer, head] = 1
+        return heads
+    if "aha" not in sites_of(vector):
+        return None
+    mask = mask_of(vector.at("aha") if isinstance(vector, dv.Intervention) else vector)
+    return widen(mask, common_columns(mask, heads)).view(*heads.shape, -1).mean(-1)

@@ -1,0 +1,50 @@
+"""What each position does to the loss."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+import dyvec_tl as dv
+from interp.analyses.arms import Rows, rows_or_shots, scorer_for
+from interp.analyses.positions import Map, check, mask_of
+
+_AT_ONCE = 256  # Each holds a mask, and a fine map has thousands of positions.
+
+
+@torch.no_grad()
+def knockout_map(
+    model: Any,
+    vector: dv.Intervention,
+    rows: Rows | None = None,
+    *,
+    mode: Literal["removed", "alone"] = "removed",
+    tokenizer: Any = None,
+) -> Map:
+    """The change in cross-entropy on ``rows``, or else the shots, that each position causes.
+
+    ``"removed"`` takes it out of the vector, so a rise means that it is needed. A position outside
+    the mask gets 0; ``plot_map(changes, within=vector)`` draws those apart. ``"alone"`` injects
+    only it, in full, so a fall from the zero-shot loss means that it helps by itself.
+    """
+    if mode not in ("removed", "alone"):
+        raise ValueError(f"mode={mode!r} is unknown; choose 'removed' or 'alone'.")
+    adapter = dv.adapt(model, tokenizer)
+    check(vector, adapter)
+    mask = mask_of(vector)
+    scorer = scorer_for(adapter, vector, rows_or_shots(vector, rows))
+
+    def changed(position: int) -> dv.Intervention:
+        only = torch.zeros_like(mask)
+        only.view(-1)[position] = 1
+        if mode == "removed":
+            return vector.gated(1 - only)
+        return vector.with_edits(replace(edit, mask=only) for edit in vector.edits)
+
+    before = scorer([vector if mode == "removed" else None]).mean().cpu()
+    tested = mask.flatten().nonzero()[:, 0] if mode == "removed" else torch.arange(mask.numel())
+    changes = torch.zeros(mask.numel())
+    for positions in tested.split(_AT_ONCE):
+        losses = scorer(list(map(changed, positions.tolist())))
+        changes[positions] = losses.mean(1).cpu() - before
+    return changes.view_as(mask)

@@ -1,0 +1,135 @@
+"""The logit lens: which tokens the injected segments promote directly."""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+import dyvec_tl as dv
+from interp.analyses.arms import Rows, check_count, rows_or_shots
+from interp.analyses.positions import check, noise_like, plain, sites_of, widen
+from interp.analyses.terms import recording, run
+
+_NOISE_DRAWS = 19  # So that noise beats them all one time in twenty.
+_COLUMNS = ["layer", "rank", "token", "token_id", "logit", "noise_logit", "noise_high"]
+
+
+@torch.no_grad()
+def logit_lens(
+    model: Any,
+    vector: dv.Intervention,
+    top: int = 5,
+    *,
+    rows: Rows | None = None,
+    seed: int = 0,
+    tokenizer: Any = None,
+) -> pd.DataFrame:
+    """The ``top`` tokens that each layer's injected latents promote, read straight off.
+
+    ``logit`` is their direct effect, above the vocabulary's mean and before any cap or scale on the
+    logits. The final norm is held at its scale in a steered run on each of ``rows``, or else of the
+    shots. It leaves out what the vector removes, and all that later layers make of it.
+
+    Any direction promotes some tokens. ``noise_logit`` is the mean logit at the same rank for
+    Gaussian latents of the same lengths, and ``noise_high`` is the highest of its 19 draws.
+    """
+    adapter = dv.adapt(model, tokenizer)
+    check(vector, adapter)
+    check_count("top", top)
+    top, generator = min(top, adapter.d_vocab), torch.Generator().manual_seed(seed)
+    prompts = [vector.tokens(adapter, row.input) for row in rows_or_shots(vector, rows)]
+    if "aha" in sites_of(vector):
+        _require_linear_heads(adapter, prompts[0])
+    finals = torch.stack([_final_state(adapter, vector, tokens) for tokens in prompts])
+    noises = [
+        vector.with_edits(replace(e, latents=noise_like(e, generator)) for e in vector.edits)
+        for _ in range(_NOISE_DRAWS)
+    ]
+    written, unembedding = _written(adapter, [vector, *noises]), adapter.unembedding.float()
+    table = []
+    for layer in written[0].any(-1).nonzero()[:, 0].tolist():
+        normed = _through_norm(adapter, written[:, layer], finals)
+        logits = normed.to(unembedding) @ unembedding.T
+        values, tokens = (logits - logits.mean(-1, keepdim=True)).topk(top)
+        for rank, token in enumerate(tokens[0].tolist()):
+            real, noise = values[0, rank], values[1:, rank]
+            numbers = map(float, (real, noise.mean(), noise.max()))
+            table.append((layer, rank + 1, adapter.tokenizer.decode([token]), token, *numbers))
+    return pd.DataFrame(table, columns=_COLUMNS)
+
+
+def _final_state(
+    adapter: dv.Adapter, vector: dv.Intervention, tokens: Tensor
+) -> Float[Tensor, " d_model"]:
+    with vector.apply(adapter), recording(adapter, "block") as blocks:
+        run(adapter, tokens)
+    return blocks[-1][0, -1].cpu()
+
+
+def _written(
+    adapter: dv.Adapter, vectors: list[dv.Intervention]
+) -> Float[Tensor, "vector layer d_model"]:
+    """What each layer injects that reaches the final norm. The vectors differ only in latents."""
+
+    def added(site: str) -> Tensor:
+        total = torch.zeros(len(vectors), adapter.n_layers, vectors[0].fingerprint.width(site))
+        for number, vector in enumerate(vectors):
+            for edit in (edit for edit in vector.edits if edit.site == site):
+                gates = widen(plain(edit.mask), total.shape[-1])
+                total[number] += gates * plain(edit.beta * edit.latents)
+        return total
+
+    def kept(site: str) -> Tensor:
+        share = torch.ones(adapter.n_layers, adapter.d_model)
+        for edit in (edit for edit in vectors[0].edits if edit.site == site):
+            share += widen(plain(edit.mask * (edit.alpha - 1)), adapter.d_model)
+        return share
+
+    heads, attention = added("aha"), added("sar")
+    for layer in heads[0].any(-1).nonzero()[:, 0].tolist():
+        weights = plain(adapter.output_weights(layer)).flatten(0, 1)
+        attention[:, layer] += kept("sar")[layer] * (heads[:, layer] @ weights)
+    written = kept("block") * (attention + added("mlp")) + added("block")
+    # An edit to a block's output scales, or erases, all that the layers below it wrote.
+    for layer, share in enumerate(kept("block")):
+        written[:, :layer] *= share
+    return written
+
+
+def _through_norm(
+    adapter: dv.Adapter,
+    written: Float[Tensor, "vector d_model"],
+    finals: Float[Tensor, "prompt d_model"],
+) -> Float[Tensor, "vector d_model"]:
+    """The final norm's linear part, at each real state's scale, averaged over the prompts.
+
+    A vector that is stretched to a real state's length is divided by that state's scale. So the
+    model's own norm does the work, whatever its weights and epsilon.
+    """
+
+    def norm(states: Tensor) -> Tensor:
+        given = torch.cat([states, torch.zeros_like(states[:1])]).to(adapter.unembedding)
+        normed = plain(adapter.final_norm(given[None])[0])
+        return normed[:-1] - normed[-1]
+
+    if norm(torch.ones_like(written[:1])).abs().max() < 1e-4:  # It takes the mean away.
+        written, finals = (x - x.mean(-1, keepdim=True) for x in (written, finals))
+    lengths = written.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+    stretches = [final.norm() / lengths for final in finals]
+    return torch.stack([norm(written * stretch) / stretch for stretch in stretches]).mean(0)
+
+
+def _require_linear_heads(adapter: dv.Adapter, tokens: Tensor) -> None:
+    with recording(adapter, "aha") as heads, recording(adapter, "sar") as outputs:
+        run(adapter, tokens)
+    weights = plain(adapter.output_weights(0)).flatten(0, 1)
+    # Differences between tokens leave the bias out.
+    expected, found = plain(heads[0][0]).diff(dim=0) @ weights, plain(outputs[0][0]).diff(dim=0)
+    if (expected - found).norm() > 0.1 * found.norm():
+        raise dv.NotApplicableError(
+            f"In {adapter.name} a norm or a scale lies between the heads and the residual stream, "
+            "so an 'aha' vector's direct effect can't be read off. A 'sar' vector's can."
+        )

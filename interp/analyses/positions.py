@@ -1,0 +1,111 @@
+"""An intervention's positions: reading, ranking and shuffling them."""
+
+import math
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+
+import dyvec_tl as dv
+
+Mapped = dv.Intervention | dv.SharedMap
+Map = Float[Tensor, "layer segment"]
+
+
+def sites_of(vector: Mapped) -> list[str]:
+    if isinstance(vector, dv.SharedMap):
+        return [vector.site]
+    if not isinstance(vector, dv.Intervention):
+        raise ValueError(f"Got a {type(vector).__name__}, where an intervention is needed.")
+    return list(dict.fromkeys(edit.site for edit in vector.edits))
+
+
+def site_of(vector: Mapped) -> str:
+    """Its one site. A map of several would add up places that have nothing in common."""
+    first, *others = sites_of(vector)
+    if others:
+        raise ValueError(
+            f"This sum edits {' and '.join([first, *others])}, so it has no one map. Take one "
+            f"site's with .at({first!r})."
+        )
+    return first
+
+
+def mask_of(vector: Mapped) -> Map:
+    site_of(vector)
+    return plain(vector.mask)
+
+
+def latents_of(vector: dv.Intervention) -> Float[Tensor, "layer d"]:
+    """Its latents. A sum's are its edits', each times its beta."""
+    if len(vector.edits) == 1:
+        return plain(vector.latents)
+    return torch.stack([plain(edit.beta * edit.latents) for edit in vector.edits]).sum(0)
+
+
+def check(vector: dv.Intervention, adapter: dv.Adapter) -> None:
+    """Refuse what isn't an intervention for this model."""
+    if isinstance(vector, dv.SharedMap):
+        raise ValueError("A shared map has no latents. Pass shared.vector(model, shots) instead.")
+    sites_of(vector)
+    vector.check(adapter)
+
+
+def unit_of(vector: Mapped) -> str:
+    """What a column of its map is."""
+    is_head = site_of(vector) == "aha" and vector.segments == vector.fingerprint.n_heads
+    return "head" if is_head else "segment"
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """A float32 copy on the CPU, outside autograd."""
+    return tensor.detach().to("cpu", torch.float32, copy=True)
+
+
+def widen(mask: Map, columns: int) -> Float[Tensor, "layer column"]:
+    """The same gates, with each repeated to fill ``columns``."""
+    return mask.repeat_interleave(columns // mask.shape[-1], dim=-1)
+
+
+def common_columns(*masks: Map) -> int:
+    return math.lcm(*(mask.shape[1] for mask in masks))
+
+
+def segment_norms(latents: Float[Tensor, "layer d"], segments: int) -> Map:
+    pattern = "layer (segment width) -> layer segment width"
+    return rearrange(plain(latents), pattern, segment=segments).norm(dim=-1)
+
+
+def noise_like(edit: dv.Edit, generator: torch.Generator) -> Float[Tensor, "layer d"]:
+    """Gaussian latents, in which each position is as long as it is in the edit's."""
+    segments = edit.mask.shape[1]
+    noise = torch.randn(edit.latents.shape, generator=generator)
+    scale = segment_norms(edit.latents, segments) / segment_norms(noise, segments)
+    return noise * widen(scale, noise.shape[1])
+
+
+def ranked(scores: list[Map], generator: torch.Generator) -> Int[Tensor, " position"]:
+    """Flat positions, highest first. Each score breaks the ties of those before it.
+
+    Ties that remain fall at random, since an order by index would favour the first layers.
+    """
+    order = torch.randperm(scores[0].numel(), generator=generator)
+    for score in reversed(scores):
+        order = order[score.flatten()[order].argsort(descending=True, stable=True)]
+    return order
+
+
+def own_order(vector: Mapped, generator: torch.Generator) -> Int[Tensor, " position"]:
+    """Its positions by their gates, and then by its search's probabilities."""
+    probs = [vector.probs] if isinstance(vector, dv.DyVec | dv.SharedMap) else []
+    return ranked([mask_of(vector), *probs], generator)
+
+
+def shuffled_within_layers(mask: Map, generator: torch.Generator) -> Map:
+    return mask.gather(1, torch.rand(mask.shape, generator=generator).argsort())
+
+
+def is_whole_layers(mask: Map) -> bool:
+    """Whether shuffling within layers would leave it as it is."""
+    return bool((mask == mask[:, :1]).all())

@@ -1,0 +1,133 @@
+"""Whether other shots and other seeds give the same result (arXiv 2510.00845)."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+
+import dyvec_tl as dv
+from interp.analyses import arms, sources
+from interp.analyses.overlaps import compare_masks
+from interp.analyses.positions import Map, check, common_columns, mask_of, own_order, unit_of, widen
+
+Fit = Callable[[dv.Shots, int], dv.Intervention]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stability:
+    """What ``stability`` found.
+
+    Attributes:
+        accuracies: A row for each arm: ``"own"``, ``"other-shots"`` (their latents under the same
+            gates), and each refit.
+        pairs: ``overlap``'s table for the vector and its refits, all cut to the smallest's size.
+            ``None`` without refits, as ``share`` is.
+        share: The fraction of those maps that hold each position.
+        unit: What a column of ``share`` is.
+    """
+
+    accuracies: pd.DataFrame
+    pairs: pd.DataFrame | None
+    share: Map | None
+    refits: dict[str, dv.Intervention]
+    unit: str = "segment"
+
+    def __repr__(self) -> str:
+        return "\n\n".join(repr(table) for table in self._tables())
+
+    def _repr_html_(self) -> str:
+        return "".join(table.to_html() for table in self._tables())
+
+    def _tables(self) -> list[pd.DataFrame]:
+        return [table.round(3) for table in (self.accuracies, self.pairs) if table is not None]
+
+
+def stability(
+    model: Any,
+    vector: dv.Intervention,
+    task: dv.Task,
+    rows: arms.Rows | None = None,
+    *,
+    refits: int | None = None,
+    fit: Fit | None = None,
+    draws: int = 3,
+    seed: int = 0,
+    tokenizer: Any = None,
+) -> Stability:
+    """Read the latents again from other shots, and search again for the map.
+
+    Args:
+        rows: The default is the task's test rows.
+        refits: How many more fits. Each has a new seed, and every other one, from the first, has
+            new shots. The default is 2, or 0 if there is no fit to repeat.
+        fit: Makes a vector from shots and a seed. The default repeats the vector's ``config``.
+        draws: How many other sets of shots to read latents from.
+    """
+    if not isinstance(task, dv.Task):
+        raise ValueError(f"task must be a dv.Task to draw shots from, not {task!r:.60}.")
+    adapter, rows = dv.adapt(model, tokenizer), arms.examples(task.test if rows is None else rows)
+    check(vector, adapter)
+    fit = fit or own_fit(adapter, vector)
+    refits = (2 if fit else 0) if refits is None else refits
+    arms.check_count("refits", refits, 0)
+    arms.check_count("draws", draws, 2)
+    if refits and fit is None:
+        raise ValueError("This vector holds no fit that can be repeated. Pass fit=, or refits=0.")
+
+    fresh = _fresh_shots(vector, task, max(draws, refits), seed)
+    first_seed = 1 + seed + (vector.seed if isinstance(vector, dv.DyVec) else 0)
+    again: dict[str, dv.Intervention] = {}
+    for number in range(refits):
+        assert fit is not None
+        keeps_shots = number % 2 == 1 and bool(vector.shots)
+        name = f"seed {first_seed + number}, {'same' if keeps_shots else 'new'} shots"
+        again[name] = fit(vector.shots if keeps_shots else fresh[number], first_seed + number)
+
+    methods = {"own": [vector], **sources.reread(adapter, vector)}
+    latents = [sources.read(adapter, vector, shots) for shots in fresh[:draws]]
+    methods["other-shots"] = [sources.with_latents(vector, each) for each in latents]
+    methods |= {name: [refit] for name, refit in again.items()}
+    against = dict.fromkeys(methods, "own")
+    if "reread" in methods:
+        against["other-shots"] = "reread"
+    accuracies = arms.arm_table(arms.score(adapter, methods, rows), against)
+    if not again:
+        return Stability(accuracies, None, None, again)
+    named = {"own": vector, **again}
+    masks = _at_equal_size(named, torch.Generator().manual_seed(seed))
+    columns = common_columns(*masks.values())
+    share = torch.stack([widen(mask, columns) for mask in masks.values()]).mean(0)
+    unit = unit_of(vector) if columns == vector.segments else "segment"
+    return Stability(accuracies, compare_masks(named, masks, seed), share, again, unit)
+
+
+def own_fit(adapter: dv.Adapter, vector: dv.Intervention) -> Fit | None:
+    """The vector's fit, if its record is enough to repeat it."""
+    config = vector.config if isinstance(vector, dv.DyVec) else None
+    if config is None or config.needs:
+        return None
+    return lambda shots, seed: dv.fit(
+        adapter, shots, config=config, seed=seed, template=vector.template
+    )
+
+
+def _fresh_shots(vector: dv.Intervention, task: dv.Task, count: int, seed: int) -> list[dv.Shots]:
+    """Draws that aren't the vector's own, which one of these seeds may well have given."""
+    drawn = [sources.shots_like(vector, task, seed + n) for n in range(1, count + 2)]
+    drawn.sort(key=lambda shots: set(shots) == set(vector.shots))
+    return [dv.Shots(list(shots), vector.labels) for shots in drawn[:count]]
+
+
+def _at_equal_size(
+    named: Mapping[str, dv.Intervention], generator: torch.Generator
+) -> dict[str, Map]:
+    """Each one's first positions, as a binary map. Soft gates count for their sum."""
+    fraction = min(float(mask_of(vector).mean()) for vector in named.values())
+    masks = {}
+    for name, vector in named.items():
+        mask = torch.zeros_like(mask_of(vector))
+        mask.view(-1)[own_order(vector, generator)[: max(1, round(fraction * mask.numel()))]] = 1
+        masks[name] = mask
+    return masks

@@ -1,0 +1,128 @@
+"""An audit as one HTML page, with its figures inside it."""
+
+import base64
+import io
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jinja2
+import pandas as pd
+
+import dyvec_tl as dv
+import interp
+from interp.analyses.heads import chosen_heads
+from interp.analyses.positions import sites_of
+from interp.plots.style import Figure
+
+if TYPE_CHECKING:
+    from interp.auditing.running import Audit
+
+_SECTIONS = {
+    "faithfulness": (
+        "Faithfulness",
+        "Only each ranking's first positions are injected: the vector's own, those with the "
+        "longest latents, or random ones. After MIB (Mueller et al., 2025).",
+    ),
+    "necessity": (
+        "Necessity",
+        "In few-shot prompts, the last token's activations at the chosen positions are set to "
+        "their mean over other tasks. After Yin and Steinhardt (2025).",
+    ),
+    "controls": ("Controls", "The gates stay as they are, and only the latents change."),
+    "attribution_map": (
+        "Attribution",
+        "Each position's share of the fall in loss, by integrated gradients over the gates. It is "
+        "an estimate, and has no interval. After EAP-IG (Hanna et al., 2024).",
+    ),
+    "stability": (
+        "Stability",
+        "Latents from other shots under the same gates, and any further fits, whose maps are "
+        "compared at equal size. After arXiv 2510.00845.",
+    ),
+    "portability": (
+        "Portability",
+        "The same edits under other, model-written templates. After Todd et al. (2024).",
+    ),
+    "strength_sweep": (
+        "Strength",
+        "The vector times a number: on the task, and in the middle of model-written sentences.",
+    ),
+    "head_scores": (
+        "Heads",
+        "Induction scores (Olsson et al., 2022), and indirect effects on this task (Todd et al., "
+        "2024). Heads are outlined if the vector chooses any.",
+    ),
+    "logit_lens": (
+        "Logit lens",
+        "The tokens that each layer's injected latents promote directly, beside the best of 19 "
+        "draws of noise of the same lengths.",
+    ),
+}
+
+
+class Section(NamedTuple):
+    title: str
+    text: str
+    images: list[str]
+    tables: list[pd.DataFrame]
+
+
+def render(audit: "Audit") -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    source = (files("interp.auditing") / "page.html.jinja").read_text("utf-8")
+    return environment.from_string(source).render(
+        task=PurePath(audit.task.name).name,
+        model=PurePath(audit.vector.fingerprint.name).name,
+        audit=audit,
+        sections=list(_sections(audit)),
+    )
+
+
+def _sections(audit: "Audit") -> Iterator[Section]:
+    vector = audit.vector
+    maps = [interp.plot_map(vector.at(site), title=site.upper()) for site in sites_of(vector)]
+    facts = pd.DataFrame(vector.summary().items(), columns=["setting", "value"])
+    yield Section("The map", "Dark is injected.", list(map(_encoded, maps)), [facts])
+    for name, (title, text) in _SECTIONS.items():
+        if name in audit.skipped:
+            yield Section(title, f"Not run. {audit.skipped[name]}", [], [])
+        elif isinstance(result := audit.results[name], pd.DataFrame) and result.empty:
+            yield Section(title, "The vector injects nothing.", [], [])
+        else:
+            yield Section(title, text, [_encoded(_figure(name, result, vector))], _tables(result))
+
+
+def _figure(name: str, result: Any, vector: dv.Intervention) -> Figure:
+    if name == "attribution_map":
+        return interp.plot_map(result, "fall in loss", within=vector)
+    if name == "head_scores":
+        return interp.plot_heads(result, None if chosen_heads(vector) is None else vector)
+    plots: dict[str, Any] = {
+        "faithfulness": interp.plot_faithfulness,
+        "necessity": interp.plot_necessity,
+        "controls": interp.plot_controls,
+        "stability": interp.plot_stability,
+        "portability": interp.plot_portability,
+        "strength_sweep": interp.plot_strength,
+        "logit_lens": interp.plot_logit_lens,
+    }
+    return plots[name](result)
+
+
+def _tables(result: Any) -> list[pd.DataFrame]:
+    parts = [result.accuracies, result.pairs] if isinstance(result, interp.Stability) else [result]
+    return [part.map(_cell) for part in parts if isinstance(part, pd.DataFrame)]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return "" if pd.isna(value) else f"{value:.3f}"
+    return str(value).replace("\n", r"\n")
+
+
+def _encoded(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,129 @@
+"""The commands that read one vector or shared map: ``map`` and ``audit``."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import dyvec_tl as dv
+import interp
+from dyvec_tl.files import atomic_write, check_distinct
+from dyvec_tl.terminal import printable
+
+_LABELS = {"mask": "mask", "probs": "probability", "norms": "latent norm"}
+_FORMATS = ("png", "svg", "pdf", "html")
+_SOURCE = "the file or hub id of a vector or a shared map, or a model whose map ships"
+
+
+def configure_map(add: Callable[..., Any]) -> None:
+    add("vector", help=_SOURCE)
+    add("--out", metavar="FILE", type=Path, required=True, help=".png, .svg, .pdf or .html")
+    add("--kind", choices=_LABELS, default="mask")
+    add("--site", help="which one to draw, for a sum over several sites")
+
+
+def draw_map(options: Namespace) -> None:
+    """Draw a vector's (layer, segment) map."""
+    from interp.analyses.positions import sites_of, unit_of
+
+    form = options.out.suffix.lower().removeprefix(".")
+    if form not in _FORMATS:
+        raise ValueError(
+            f"Can't tell the format of {options.out}; end it with .{', .'.join(_FORMATS)}."
+        )
+    check_distinct(options.out, options.vector)
+    vector = _load(options.vector)
+    sites = sites_of(vector)
+    site = options.site or sites[0]
+    if site not in sites or (len(sites) > 1 and not options.site):
+        raise ValueError(f"The vector edits {' and '.join(sites)}; give --site one of those.")
+    vector = vector.at(site) if len(sites) > 1 else vector
+    title = f"{printable(Path(vector.fingerprint.name).name)}, {site.upper()}"
+    if isinstance(vector, dv.SharedMap) or len(vector.edits) == 1:
+        title += f", alpha = {vector.alpha:g}, beta = {vector.beta:g}"
+    drawing = interp.position_map(vector, options.kind), _LABELS[options.kind], title
+    with atomic_write(options.out) as scratch:
+        if form == "html":
+            interp.explore_map(*drawing, unit=unit_of(vector)).write_html(scratch)
+        else:
+            interp.plot_map(*drawing, unit=unit_of(vector)).savefig(scratch, format=form, dpi=130)
+    print(printable(options.out))
+
+
+def configure_audit(add: Callable[..., Any]) -> None:
+    add("vector", help=_SOURCE)
+    add("task", help="a task's name, a file, a folder or a hub data set")
+    add("--out", metavar="FILE", type=Path, required=True, help="the page, as .html")
+    add("--limit", metavar="N", type=int, help="use only the first N test rows")
+    add("--others", action="extend", nargs="+", metavar="TASK", help="default: the demo tasks")
+    add("--refits", metavar="N", type=int, help="more fits, for stability (default: 1 if it can)")
+    add("--seed", metavar="N", type=int, default=0)
+    add("--model", help="default: the one that the vector names")
+    add("--dtype", choices=("float32", "bfloat16", "float16"))
+    add("--device")
+    add("--device-map", help="'auto' spreads the layers over all devices")
+    add("--data-dir", metavar="DIR", help="a folder of named tasks, used instead of downloading")
+    add("--input-column", metavar="COLUMN", action="append", default=[], help="as for dyvec fit")
+    add("--output-column", metavar="COLUMN", help="as for dyvec fit")
+    add("--label-map", metavar="MAP", help="as in 0=negative,1=positive")
+    add("--split-seed", metavar="N", type=int, default=0, help="picks a single file's test rows")
+
+
+def run_audit(options: Namespace) -> None:
+    """Test a vector or a shared map on a task, and write one page of what is and isn't shown."""
+    if options.out.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out {options.out} must end with .html.")
+    _protect_inputs(options)
+    # Entered first, so that a path that can't be written is refused before the work.
+    with atomic_write(options.out) as scratch:
+        vector, task = _load(options.vector), _task(options)
+        others = options.others and [
+            dv.load_task(name, data_dir=options.data_dir) for name in options.others
+        ]
+        model = dv.load_model(
+            options.model or vector.fingerprint.name,
+            process_weights=vector.fingerprint.processed,
+            **{key: vars(options)[key] for key in ("dtype", "device", "device_map")},
+        )
+        found = interp.audit(
+            model,
+            vector,
+            task,
+            others=others,
+            on_step=lambda name: print(f"Running {name}", file=sys.stderr),
+            **{key: vars(options)[key] for key in ("limit", "refits", "seed")},
+        )
+        found.save(scratch)
+    for line in [*repr(found).split("\n"), options.out]:
+        print(printable(line))
+
+
+def _load(source: str) -> Any:
+    try:
+        return dv.load_vector(source)
+    except ValueError as as_vector:
+        try:
+            return dv.load_map(source)
+        except ValueError as as_map:
+            raise (as_map if "is a shared map" in str(as_vector) else as_vector) from None
+
+
+def _task(options: Namespace) -> Any:
+    pairs = [entry.partition("=") for entry in (options.label_map or "").split(",") if entry]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError(f"--label-map {options.label_map!r} must look like 0=negative,1=positive.")
+    reading = ("data_dir", "input_column", "output_column", "split_seed")
+    return dv.load_task(
+        options.task,
+        label_map={old.strip(): new for old, _, new in pairs} or None,
+        **{key: vars(options)[key] for key in reading},
+    )
+
+
+def _protect_inputs(options: Namespace) -> None:
+    """No input that is found in a folder ends with .html, but a link with that name may be one."""
+    check_distinct(options.out, options.vector, options.task, *(options.others or ()))
+    target = options.out.expanduser().resolve()
+    if target.exists() and target.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out {options.out} is a link to {target}, which it would overwrite.")
