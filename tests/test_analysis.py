@@ -5,7 +5,8 @@ import pytest
 import tiny
 import torch
 from conftest import assert_close, quick_fit, random_masks
-from reference import edit_of
+from matplotlib.figure import Figure
+from reference import Reference, edit_of
 
 import dyvec_tl as dv
 import interp
@@ -36,17 +37,91 @@ def test_knockouts_are_the_references(model, vector, reference, mode):
     assert_close(interp.knockout_map(model, vector, tiny.REVIEWS, mode=mode), wanted, 1e-3)
 
 
-@pytest.mark.parametrize("site", ["sar", "aha"])
-def test_the_logit_lens_is_the_plain_models(model, reference, site):
-    mask = torch.tensor([[0, 0], [1, 0], [0, 0]])
-    vector = quick_fit(model, tiny.WORDS, site=site).replace(mask=mask)
-    written = vector.beta * vector.latents[1] * mask[1].repeat_interleave(16)
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+@pytest.mark.parametrize("site", ["sar", "aha", "mlp", "block"])
+@torch.no_grad()
+def test_the_logit_lens_is_the_direct_effect_in_a_real_run(build, architecture, site):
+    model, plain = build(architecture), Reference(tiny.hugging_face(architecture), tiny.tokenizer())
+    mask, latents = torch.tensor([[0, 0], [1, 0], [0, 0]]), plain.latents(tiny.WORDS, site)[0]
+    vector = dv.intervention(model, site, mask, latents, beta=0.2, shots=tiny.WORDS)
+    written = 0.2 * latents[1] * mask[1].repeat_interleave(16)
     if site == "aha":
-        written = reference.blocks[1].self_attn.o_proj(written)
-    logits = reference.model.lm_head(reference.model.model.norm(written))
-    lens = interp.logit_lens(model, vector)
+        projection = plain.blocks[1].get_submodule(plain.projection)
+        written = projection(written) - projection(0 * written)
+    is_centred = architecture == "gpt2"
+    norm = plain.model.transformer.ln_f if is_centred else plain.model.model.norm
+    finals = []
+    norm.register_forward_pre_hook(lambda _, given: finals.append(given[0][0, -1]))
+    for text, _ in tiny.WORDS:
+        plain.logits(plain.encode(text), edit_of(vector))
+    finals, written = (x - is_centred * x.mean(-1, True) for x in (torch.stack(finals), written))
+    scales = (finals.square().mean(-1) + (1e-5 if is_centred else 1e-6)).rsqrt()
+    logits = plain.model.lm_head(norm.weight * written * scales.mean())
+    wanted, lens = (logits - logits.mean()).topk(5), interp.logit_lens(model, vector)
     assert set(lens["layer"]) == {1}
-    assert lens["token_id"].tolist() == logits.topk(5).indices.tolist()
+    assert lens["token_id"].tolist() == wanted.indices.tolist()
+    assert_close(torch.tensor(lens["logit"]).float(), wanted.values, 1e-4)
+
+
+def test_the_lens_leaves_out_what_a_later_edit_erases(model, vector):
+    erase = dv.intervention(model, "block", torch.tensor([[0], [1], [0]]))
+    everywhere = vector.replace(mask=torch.ones(3, 4))
+    assert set(interp.logit_lens(model, everywhere + erase)["layer"]) == {2}
+
+
+def test_the_lens_refuses_heads_that_a_norm_follows(build):
+    model = build("gemma2")
+    with pytest.raises(dv.NotApplicableError, match="a norm or a scale"):
+        interp.logit_lens(model, dv.intervention(model, "aha", shots=tiny.WORDS))
+
+
+@torch.no_grad()
+def test_the_heads_add_up_with_the_vectors_own_term(model, vector, reference):
+    tokens = vector.tokens(model, "hot")
+    with vector.apply(model):
+        _, cache = model.run_with_cache(tokens)
+    term = interp.own_term(model, vector, tokens)
+    assert term[:, 0, -1].abs().max() > 0.1
+    for layer, block in enumerate(reference.blocks):
+        heads = block.self_attn.o_proj(cache[f"blocks.{layer}.attn.hook_z"].flatten(2))
+        assert_close(heads + term[layer], cache[f"blocks.{layer}.hook_attn_out"], 1e-4)
+
+
+def test_attribution_is_the_references_integrated_gradient(model, vector, reference):
+    wanted = torch.zeros(3, 4)
+    for share in (0.1, 0.3, 0.5, 0.7, 0.9):
+        gates = (share * vector.mask).requires_grad_()
+        loss = reference.loss(tiny.WORDS, ("sar", vector.latents, gates, vector.alpha, vector.beta))
+        wanted -= vector.mask * torch.autograd.grad(loss, gates)[0] / 5
+    assert_close(interp.attribution_map(model, vector), wanted, 1e-3)
+
+
+def test_analyses_agree_on_every_class_of_model_and_take_a_sum(model):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(r=2, target_modules=["o_proj"])  # It starts at no change.
+    task = dv.Task("words", list(map(dv.Example._make, tiny.WORDS)), [])
+
+    def numbers(given, **options):
+        one = dv.baselines.task_vector(given, tiny.WORDS, **options)
+        latents = one.latents.flip(0)
+        both = 0.5 * one - dv.intervention(given, "block", random_masks(3, 2), latents, **options)
+        tables = [
+            interp.logit_lens(given, both, **options)["logit"],
+            interp.faithfulness(given, both, tiny.REVIEWS, [1], draws=2, **options)["loss"],
+            interp.head_scores(given, [task], **options)[["induction", "indirect_effect"]],
+        ]
+        maps = [
+            interp.knockout_map(given, both, **options),
+            interp.attribution_map(given, both, **options),
+            interp.head_spread(given, latents, 4, **options),
+            interp.own_term(given, both, both.tokens(given, "hot", **options), **options),
+        ]
+        return [torch.tensor(table.to_numpy()) for table in tables] + maps
+
+    wanted = numbers(model)
+    for other in tiny.hugging_face("llama"), peft.get_peft_model(tiny.hugging_face("llama"), lora):
+        for got, expected in zip(numbers(other, tokenizer=tiny.tokenizer()), wanted, strict=True):
+            assert_close(got, expected, 1e-3)
 
 
 def test_overlap_tells_agreement_from_chance(vector):
@@ -62,6 +137,46 @@ def test_overlap_tells_agreement_from_chance(vector):
     assert (
         layers_only["overlap"] == layers_only["chance_within_layers"] == 1 > layers_only["chance"]
     )
+
+
+def test_maps_that_agree_only_on_layers_dont_pass(vector):
+    layers = torch.eye(3)[:, :1]
+    pair = [vector.replace(mask=layers * random_masks(3, 32, seed=seed)) for seed in (0, 1)]
+    (row,) = interp.overlap(pair).itertuples()
+    assert row.p_anywhere < 0.05 < row.p_value
+    assert row.caveat == "agree on layers only"
+
+
+def test_unrelated_soft_gates_overlap_highly_and_adjust_to_nothing(vector):
+    pair = [vector.replace(mask=0.5 + 0.1 * random_masks(3, 32, seed=seed)) for seed in (0, 1)]
+    (row,) = interp.overlap(pair).itertuples()
+    assert row.overlap > 0.85
+    assert abs(row.adjusted) < 0.2
+    assert "soft gates" in row.caveat
+
+
+def test_unrelated_fits_with_one_seed_share_no_starting_mask(model):
+    # The search hardly moves, so each mask is its start.
+    still = {"search": dv.search.Gradient(steps=1, rate=1e-6), "segments": 32}
+    words, reviews = (quick_fit(model, shots, **still) for shots in (tiny.WORDS, tiny.REVIEWS))
+    heads = quick_fit(model, tiny.WORDS, site="aha", **still)
+    table = interp.overlap([words, reviews, words.replace(mask=heads.mask)])
+    assert (table["p_value"] > 0.05).all()
+
+    old = [replace(fitted, search={"name": "gradient"}) for fitted in (words, reviews)]
+    for pair in old, [words, words.transfer(model, tiny.REVIEWS)]:
+        with pytest.warns(UserWarning, match="shared their search's noise"):
+            assert interp.overlap(pair)["p_value"].isna().all()
+    assert interp.overlap([old[0], replace(old[1], seed=1)])["p_value"].notna().all()
+
+
+def test_fits_from_one_shared_map_get_no_p_value(model, vector):
+    mask = random_masks(3, 4)
+    shared = dv.SharedMap(mask, mask, 0, 1, "sar", "prompt", dv.Template(), vector.fingerprint, ())
+    refined = quick_fit(model, tiny.REVIEWS, start=shared)
+    with pytest.warns(UserWarning, match="shared map"):
+        table = interp.overlap([shared, shared.vector(model, tiny.WORDS), refined, vector])
+    assert table["p_value"].isna().tolist() == (table["second"] < 3).tolist()
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "gptj", "gpt_neox", "gemma2"])
@@ -83,11 +198,45 @@ def test_comparing_sites(model, reference):
     one_head = sites.vectors["aha"].latents[1] * torch.eye(4)[2].repeat_interleave(8)
     energy = reference.blocks[1].self_attn.o_proj(one_head).square().view(4, 8).sum(1)
     assert_close(sites.spread[1, 2], energy / energy.sum(), 1e-5)
-    assert sum(axes.get_ylabel() == "layer" for axes in interp.plot_sites(sites).axes) == 2
+    scores, _, heads, *_ = interp.plot_sites(sites).axes
+    drawn = [tuple(ends[:, 0]) for ends in scores.collections[0].get_segments()]
+    assert drawn == [result.interval for result in sites.results.values()]
+    assert heads.get_xlabel() == "head"
 
 
+def test_a_map_is_dark_where_it_is_injected_and_pooled_when_it_is_fine(vector):
+    (image,) = interp.plot_map(vector, ax=Figure().subplots()).axes[0].images
+    lightness = torch.tensor(image.to_rgba(image.get_array().data)[..., :3]).mean(-1)
+    assert torch.equal(lightness < 0.5, vector.mask == 1)
+
+    fine = random_masks(3, 768)
+    axes = interp.plot_map(fine).axes[0]
+    assert "768 pooled into 48" in axes.get_xlabel()
+    assert axes.images[0].get_array().tolist() == fine.view(3, 48, 16).mean(-1).tolist()
+    whole, _, pooled = interp.explore_map(fine).data
+    assert (whole.z.shape, whole.visible, pooled.z.shape) == ((3, 768), False, (3, 48))
+
+
+def test_no_effect_is_drawn_apart_from_not_in_the_mask(vector):
+    (image,) = interp.plot_map(torch.zeros(3, 4), within=vector).axes[0].images
+    assert image.get_array().mask.tolist() == (vector.mask == 0).tolist()
+
+
+def test_curves_mark_the_chosen_strategy_and_step(model):
+    vector = quick_fit(model, tiny.WORDS, strategies=[(0, 1), (1, 1)])
+    curves = interp.search_curves(vector)
+    (kept,) = curves[curves["kept"]].itertuples()
+    assert (kept.alpha, kept.size) == (vector.alpha, vector.mask.sum())
+    names = [text.get_text() for text in interp.plot_curves(curves).legends[0].texts]
+    marked = [name for name in names if "chosen" in name]
+    assert marked == [f"alpha = {vector.alpha:g}, beta = 1 (chosen)"]
+    with pytest.raises(ValueError, match="no search"):
+        interp.plot_curves(interp.search_curves(2 * vector))
+
+
+@pytest.mark.filterwarnings("error:Glyph", "ignore:.*no p-value")
 def test_figures_have_labels_and_keep_text_as_text(model, vector):
-    nasty = r"$\oops{$ <b>"
+    nasty = "$\\oops{$ <b> \u732b"
     figures = [
         interp.plot_map(vector.mask - 0.5, nasty, nasty),
         interp.plot_curves(interp.search_curves(vector)),
@@ -115,3 +264,11 @@ def test_the_map_command(vector, tmp_path, suffix, mark):
     assert main(["map", str(tmp_path / "v"), "--out", str(tmp_path / f"map.{suffix}")]) == 0
     assert mark in (tmp_path / f"map.{suffix}").read_bytes()
     assert main(["map", str(tmp_path / "v"), "--out", str(tmp_path / "map.doc")]) == 2
+
+
+def test_the_map_command_draws_one_site_of_a_sum(model, vector, tmp_path, capsys):
+    (vector + vector + dv.intervention(model, "mlp")).save(tmp_path / "v")
+    command = ["map", str(tmp_path / "v"), "--out", str(tmp_path / "map.svg")]
+    assert main(command) == 2
+    assert "--site" in capsys.readouterr().err
+    assert main([*command, "--site", "sar", "--kind", "norms"]) == 0

@@ -35,7 +35,7 @@ def read_findings(
         ("In-context learning needs its positions.", "necessity", _necessary),
         ("Its latents carry the task.", "controls", _latents),
         ("Its latents depend on the shots' labels being right.", "controls", _labels),
-        ("It helps under every other template.", "portability", _portable),
+        ("It helps under each other template that was tried.", "portability", _portable),
         ("Another fit finds a like map.", "stability", _stable),
         ("It harms ordinary text.", "strength_sweep", _harmful),
     ]
@@ -67,7 +67,7 @@ def _positions(table: pd.DataFrame, vector: dv.Intervention) -> Reading:
     at_size = table[table["size"] == size].set_index("ranking")
     random, norms = at_size.loc["random"], at_size.loc["norms"]
     return random["difference_high"] < 0, (
-        f"With the same {size} gates, random positions score {_gap(random)} against its own, and "
+        f"With the same gates, {size} in all, random positions score {_gap(random)} against its own, and "
         f"those with the longest latents {_gap(norms)}."
     )
 

@@ -1,5 +1,6 @@
 """Running every test on one vector."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -12,12 +13,18 @@ import dyvec_tl as dv
 import interp
 from dyvec_tl.files import StrPath, atomic_write
 from interp.analyses import arms, sources
-from interp.analyses.positions import Mapped, check, sites_of
+from interp.analyses.positions import Mapped, check, mask_of, sites_of
 from interp.analyses.stability import own_fit
 from interp.auditing.findings import read_findings
 from interp.auditing.page import render
 
-_STRENGTHS = (0, 0.5, 1, 1.5, 2)
+# Fewer than each analysis's own defaults, since an audit runs them all.
+_STRENGTHS = (0, 0.5, 1, 2)
+_FORMATS = (
+    "Input: {input}\nOutput: {output}",
+    "{input} -> {output}",
+    "When I see {input}, I write {output}.",
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,11 +133,11 @@ def _steps(
 
     return {
         "evaluate": evaluate,
-        "faithfulness": lambda: interp.faithfulness(*given, draws=4, seed=seed),
+        "faithfulness": lambda: interp.faithfulness(*given, _sizes(vector), draws=4, seed=seed),
         "necessity": lambda: interp.necessity(*given, others, seed=seed),
         "controls": lambda: interp.controls(*given, others, seed=seed),
         "attribution_map": lambda: interp.attribution_map(*given),
-        "portability": lambda: interp.portability(*given),
+        "portability": lambda: interp.portability(*given, _FORMATS),
         "strength_sweep": lambda: interp.strength_sweep(*given, _STRENGTHS),
         "logit_lens": lambda: interp.logit_lens(adapter, vector, rows=rows[:4], seed=seed),
         "head_scores": lambda: interp.head_scores(
@@ -138,6 +145,12 @@ def _steps(
         ),
         "stability": lambda: interp.stability(adapter, vector, task, refits=refits, seed=seed),
     }
+
+
+def _sizes(vector: dv.Intervention) -> list[int]:
+    mask = mask_of(vector)
+    used = int(mask.count_nonzero())
+    return [0, math.ceil(used / 4), math.ceil(used / 2), used, mask.numel()]
 
 
 def _refits(adapter: dv.Adapter, vector: dv.Intervention, given: int | None) -> int:

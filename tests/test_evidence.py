@@ -1,0 +1,322 @@
+"""Each test of a map, on a planted mechanism. The right map passes, and a wrong one fails."""
+
+import math
+import re
+from dataclasses import replace
+
+import planted
+import pytest
+import torch
+from matplotlib.figure import Figure
+from planted import DECOY, OTHERS, TASK, TASK_HEAD
+
+import dyvec_tl as dv
+import interp
+from interp.analyses import arms
+from interp.cli import main
+
+ROWS, SHOTS = TASK.test, TASK.sample(4)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return dv.adapt(planted.model(), planted.tokenizer())
+
+
+def at_heads(model, *heads, task=TASK):
+    shots = task.sample(4)
+    latents = dv.extract_latents(model, shots, "aha").mean(0)
+    return dv.intervention(model, "aha", planted.mask(*heads), latents, shots=shots)
+
+
+@pytest.fixture(scope="module")
+def right(model):
+    return at_heads(model, TASK_HEAD)
+
+
+@pytest.fixture(scope="module")
+def wrong(model):
+    return at_heads(model, DECOY)
+
+
+@pytest.fixture(scope="module")
+def audited(model, right):
+    return interp.audit(model, right, TASK, others=OTHERS)
+
+
+def accuracies(table, key="arm"):
+    return dict(zip(table[key], table["accuracy"], strict=True))
+
+
+def test_faithfulness_finds_that_one_head_is_enough(model, right, wrong):
+    effects = {"attribution": interp.attribution_map(model, right, ROWS)}
+    table = interp.faithfulness(model, right, ROWS, sizes=[0, 1, 24], rankings=effects)
+    one = table[table["size"] == 1].set_index("ranking")
+    assert one["accuracy"][["own", "attribution", "norms"]].tolist() == [1, 1, 0]
+    assert one["faithfulness"]["own"] == 1
+    assert one["difference_high"]["norms"] < 0
+    assert one["area_low"]["own"] > one["area_high"]["norms"]
+    # With every head replaced the input is lost, so the curve is a triangle.
+    assert table[table["ranking"] == "own"]["accuracy"].tolist() == [0, 1, 0]
+    assert one["area"]["own"] == pytest.approx(0.5)
+    assert (one["zero_shot_accuracy"]["own"], one["icl_accuracy"]["own"]) == (0, 1)
+    assert (one["low"]["own"], one["high"]["own"]) == dv.evaluate(model, right, ROWS).interval
+    assert one["loss"]["own"] == pytest.approx(float(dv.Scorer(model, ROWS)([right]).mean()))
+    assert one["icl_loss"]["own"] < 0.1 < one["zero_shot_loss"]["own"]
+
+    failed = interp.faithfulness(model, wrong, ROWS, sizes=[1]).set_index("ranking")
+    assert failed["accuracy"]["own"] == 0
+    assert math.isnan(failed["faithfulness"]["own"])
+
+
+def test_faithfulness_at_the_masks_size_is_the_vector_for_soft_gates_and_sums(model, right):
+    other = at_heads(model, TASK_HEAD, (0, 0), task=OTHERS[0])
+    vector = right.gated(torch.full((3, 1), 0.8)) + 0.1 * other
+    own = interp.faithfulness(model, vector, ROWS, sizes=[2], draws=2).iloc[0]
+    assert own["loss"] == pytest.approx(float(dv.Scorer(model, ROWS)([vector]).mean()), abs=1e-5)
+
+
+def test_only_the_right_map_is_necessary(model, right, wrong):
+    table = interp.necessity(model, right, ROWS, reference=OTHERS)
+    found = accuracies(table)
+    assert (found["intact"], found["chosen"]) == (1, 0)
+    assert found["shuffled"] > 0.5
+    assert accuracies(interp.necessity(model, wrong, ROWS, OTHERS))["chosen"] == 1
+
+
+def test_the_vectors_own_task_is_no_reference(model, right):
+    renamed = replace(TASK, name="copy")
+    with pytest.warns(UserWarning, match="'copy' is the vector's own task"):
+        table = interp.necessity(model, right, ROWS, [renamed, renamed, OTHERS[0]])
+    assert accuracies(table)["chosen"] == 0
+    with pytest.raises(ValueError, match="only the vector's own task"):
+        interp.controls(model, right, ROWS, [renamed])
+
+
+def test_whole_layers_are_set_against_other_layers(model, right):
+    layer = right.replace(mask=torch.tensor([[0.0], [1], [0]]))
+    found = accuracies(interp.necessity(model, layer, ROWS, OTHERS))
+    # Of the other two layers, one holds the head that copies the input.
+    assert found == {"intact": 1, "chosen": 0, "shuffled": 0, "other-layers": 0.5}
+
+
+def test_controls_change_only_the_latents(model, right):
+    table = interp.controls(model, right, ROWS, others=OTHERS)
+    # The planted head reads the outputs' kind, and not which input each belongs to.
+    wanted = {"own": 1, "other-task": 0, "noise": 0, "zero-shot": 0, "shuffled-labels": 1}
+    assert accuracies(table) == wanted | {"unsteered": 0}
+    assert set(table["against"]) == {"own"}
+
+
+def test_latents_of_another_kind_get_a_like_for_like_control(model):
+    vector = dv.baselines.function_vector(model, SHOTS, heads=[TASK_HEAD])
+    table = interp.controls(model, vector, ROWS, OTHERS).set_index("arm")
+    assert table["accuracy"]["own"] == 1
+    assert table["against"][["other-task", "noise"]].tolist() == ["reread", "own"]
+
+
+def test_attribution_gives_the_whole_fall_to_the_planted_head(model):
+    vector = at_heads(model, TASK_HEAD, DECOY, (2, 1))
+    with torch.no_grad():
+        scores = interp.attribution_map(model, vector, ROWS, steps=20)
+    before, after = dv.Scorer(model, ROWS)([None, vector]).mean(1)
+    torch.testing.assert_close(
+        scores, (before - after) * planted.mask(TASK_HEAD), atol=0.02, rtol=0
+    )
+    assert all(weight.grad is None for weight in model.model.parameters())
+
+
+def test_portability_fails_where_the_mechanism_does(model, right, wrong):
+    # With no space before it, an input isn't the token that the model knows.
+    formats = ["Word: {input} = {output}", "({input}) {output}"]
+    table = interp.portability(model, right, ROWS, formats)
+    assert table["template"].tolist() == [right.template.format, *formats]
+    assert table["accuracy"].tolist() == table["icl_accuracy"].tolist() == [1, 1, 0]
+    failed = interp.portability(model, wrong, ROWS, formats[:1])
+    assert (failed["accuracy"].tolist(), failed["icl_accuracy"].tolist()) == ([0, 0], [1, 1])
+
+
+def test_strength_trades_the_task_against_ordinary_text(model, right, wrong):
+    texts = ["the inb was here", "a inc is no more"]
+    table = interp.strength_sweep(model, right, ROWS, [0, 0.5, 1, 2], texts=texts)
+    assert table["accuracy"].tolist() == [0, 0, 1, 1]
+    assert table["harm"][0] == 0 < table["harm"][2] < table["harm"][3]
+    assert interp.strength_sweep(model, wrong, ROWS, [2])["harm"][0] == 0
+
+    losses = []
+    for start, word in [("the inb", " was"), ("a inc", " is")]:
+        tokens = torch.tensor([[0, *planted.tokenizer().encode(start)]])
+        with torch.no_grad(), right.apply(model):
+            log_probs = model.model(tokens).logits[0, -1].log_softmax(-1)
+        # The tokenizer spells these words out, so the space and one letter are scored.
+        space, letter, *_ = planted.tokenizer().encode(word)
+        with torch.no_grad(), right.apply(model, positions=-2):
+            longer = model.model(torch.cat([tokens, torch.tensor([[space]])], 1))
+        losses.append(-log_probs[space] - longer.logits[0, -1].log_softmax(-1)[letter])
+    assert table["text_loss"][2] == pytest.approx(float(sum(losses) / 2), abs=1e-3)
+
+
+def test_stability_tells_one_mechanism_from_luck(model, right):
+    heads = [TASK_HEAD, (2, 0), (2, 1), (0, 4)]
+    vector, given = at_heads(model, *heads), []
+
+    def by_luck(shots, seed):
+        given.append((set(shots) == set(SHOTS), seed))
+        return dv.baselines.random_mask(vector, seed=seed)
+
+    stable = interp.stability(model, vector, TASK, fit=lambda *_: vector, refits=1)
+    assert accuracies(stable.accuracies)["other-shots"] == 1
+    assert stable.pairs["p_value"][0] < 0.05
+    assert torch.equal(stable.share, planted.mask(*heads))
+    lucky = interp.stability(model, vector, TASK, fit=by_luck)
+    assert given == [(False, 1), (True, 2)]
+    assert (lucky.pairs["p_value"] > 0.05).all()
+    assert lucky.share.sum() == pytest.approx(4)
+    assert len(interp.plot_stability(lucky).axes) == 4
+    with pytest.raises(ValueError, match="no fit that can be repeated"):
+        interp.stability(model, right, TASK, refits=1)
+
+
+def test_a_search_finds_the_planted_head_each_time(model):
+    options = {"segments": 8, "steps": 6, "objective": "ce", "strategies": [(0, 1)], "budget": 1}
+    vector = dv.fit(model, SHOTS, "aha", search="soft", **options)
+    result = interp.stability(model, vector, TASK)
+    assert [refit.seed for refit in result.refits.values()] == [1, 2]
+    assert torch.equal(result.share, planted.mask(TASK_HEAD))
+
+
+def test_the_induction_score_finds_the_head_that_attends_after_the_repeat():
+    for distance, wanted in [(49, 1), (50, 0)]:
+        model = planted.with_a_head_that_looks_back(3, distance)
+        small = replace(TASK, train=TASK.train[:2])
+        scores = interp.head_scores(model, [small], tokenizer=planted.tokenizer())
+        induction = scores.set_index(["layer", "head"])["induction"]
+        assert induction[0, 3] == pytest.approx(wanted, abs=0.01)
+        assert induction.drop((0, 3)).max() < 0.02
+
+
+def test_the_indirect_effect_finds_the_head_that_restores_the_task(model):
+    # Each shot is of another task than most of its demonstrations, so their mean helps it.
+    mixed = replace(TASK, train=[TASK.train[0], OTHERS[0].train[1]])
+    scores = interp.head_scores(model, [mixed, mixed]).set_index(["layer", "head"])
+    assert scores["indirect_effect"].idxmax() == TASK_HEAD
+    assert scores["indirect_effect"].drop([TASK_HEAD, (0, 0)]).abs().max() < 1e-6
+
+
+def test_the_lens_reads_the_planted_direction_above_noise(model, right, wrong):
+    lens = interp.logit_lens(model, right, top=24)
+    assert {token.strip() for token in lens["token"]} == {y for _, y in TASK.train + TASK.test}
+    assert (lens["logit"] > lens["noise_high"]).all()
+    assert interp.logit_lens(model, wrong).empty
+
+
+def test_draws_that_disagree_widen_an_interval():
+    def result(share):
+        rows = [dv.Example(str(n), "a") for n in range(100)]
+        return dv.Evaluation(rows, ["a"] * share + ["b"] * (100 - share), None)
+
+    alike = arms.accuracy([result(50)] * 3)
+    assert (alike.low, alike.high) == pytest.approx(result(50).interval)
+    unlike = [result(40), result(50), result(60)]
+    margin = math.hypot(4.303 * 0.1 / math.sqrt(3), 0.095)
+    assert arms.accuracy(unlike).high == pytest.approx(0.5 + margin, abs=0.002)
+    assert arms.difference(unlike, result(35)).low < 0 < result(50).minus(result(35)).interval[0]
+
+
+def test_an_audit_shows_the_right_map_and_not_a_wrong_one(model, audited, wrong):
+    verdicts = dict(zip(audited.findings["claim"], audited.findings["verdict"], strict=True))
+    assert verdicts == {
+        "The vector beats zero-shot.": "shown",
+        "Its positions beat random ones.": "shown",
+        "In-context learning needs its positions.": "shown",
+        "Its latents carry the task.": "shown",
+        "Its latents depend on the shots' labels being right.": "not shown",
+        "It helps under each other template that was tried.": "not shown",
+        "Another fit finds a like map.": "not tested",
+        "It harms ordinary text.": "not shown",
+    }
+    assert "shown" not in set(interp.audit(model, wrong, TASK, others=OTHERS).findings["verdict"])
+
+
+def test_two_rows_show_nothing_but_a_strong_vectors_harm(model, right):
+    # At twice the strength, the task's tokens outbid the end of the line in any text.
+    findings = interp.audit(model, 2 * right, TASK, limit=2, others=OTHERS).findings
+    assert findings[findings["verdict"] == "shown"]["claim"].tolist() == ["It harms ordinary text."]
+
+
+def test_an_audit_says_what_it_cant_run(model, right):
+    mixed = dv.intervention(model, "mlp", alpha=1) + right
+    found = interp.audit(model, mixed, TASK, limit=2, others=OTHERS)
+    assert set(found.skipped) == {"faithfulness", "attribution_map", "necessity"}
+    assert found.findings["verdict"][1:3].tolist() == ["not tested"] * 2
+
+
+def test_every_figure_draws_on_the_callers_axes(audited, right):
+    plots = {
+        "faithfulness": interp.plot_faithfulness,
+        "necessity": interp.plot_necessity,
+        "controls": interp.plot_controls,
+        "portability": interp.plot_portability,
+        "strength_sweep": interp.plot_strength,
+        "stability": interp.plot_stability,
+        "logit_lens": interp.plot_logit_lens,
+        "attribution_map": interp.plot_map,
+        "head_scores": lambda scores, ax: interp.plot_heads(scores, right, ax=ax),
+    }
+    for name, plot in plots.items():
+        figure = Figure()
+        axes = figure.subplots()
+        assert plot(audited.results[name], ax=axes) is figure
+        assert axes.has_data()
+        assert axes.get_xlabel()
+        assert axes.get_ylabel()
+    assert [patch.get_center().round().tolist() for patch in axes.patches] == [[2, 1]]
+
+
+def test_the_audit_command_takes_a_shared_map(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dv, "load_model", lambda *_, **__: model)
+    shared = dv.fit_map(model, [TASK, *OTHERS], budget=1, steps=4, shots=3, draws=1, folds=0)
+    assert torch.equal(shared.mask, planted.mask(TASK_HEAD))
+    shared.save("map")
+    for name, task in {"<script>.csv": OTHERS[0], "red.csv": TASK}.items():
+        rows = "".join(f"{x},{y}\n" for x, y in task.train + task.test)
+        (tmp_path / name).write_text(f"input,output\n{rows}")
+    options = ["--out", "page.html", "--limit", "6", "--others", "<script>.csv"]
+    assert main(["audit", "map", "red.csv", *options]) == 0
+    said, page = capsys.readouterr().out, (tmp_path / "page.html").read_text()
+    assert "Shown: The vector beats zero-shot. It gets 100% of 6 rows right" in said
+    assert "The shared map was learned on red" in page
+    assert "&lt;script&gt;.csv" in page
+    assert "<script" not in page
+    assert [source[:22] for source in re.findall('src="(.*?)"', page)] == [
+        "data:image/png;base64,"
+    ] * 10
+
+    (tmp_path / "link.html").symlink_to("red.csv")
+    for out in ("link.html", "map", "missing/page.html"):
+        assert main(["audit", "map", "red.csv", "--out", out]) == 2
+    assert (tmp_path / "red.csv").read_text().endswith(rows)
+    assert main(["map", "map", "--out", "map.svg", "--kind", "probs"]) == 0
+    assert main(["map", "map", "--out", "map.svg", "--kind", "norms"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m, v: interp.faithfulness(m, v, ROWS, sizes=[25]), "from 0 to 24"),
+        (lambda m, v: interp.faithfulness(m, v, ROWS, sizes=[0.5]), "whole numbers"),
+        (lambda m, v: interp.faithfulness(m, v, []), "no rows"),
+        (lambda m, v: interp.faithfulness(m, v, TASK), r"Pass its \.test"),
+        (lambda m, v: interp.necessity(m, v, ROWS, ["antonym"]), "one or more tasks"),
+        (lambda m, v: interp.necessity(m, dv.intervention(m), ROWS), "few-shot prompts"),
+        (lambda m, v: interp.controls(m, v, ROWS, draws=1), "2 or more"),
+        (lambda m, v: interp.controls(m, v.mask, ROWS), "an intervention is needed"),
+        (lambda m, v: interp.attribution_map(m, v + dv.intervention(m)), "no one map"),
+        (lambda m, v: interp.strength_sweep(m, v, ROWS, texts=["one"]), "two words"),
+        (lambda m, v: interp.audit(m, v, TASK, limit=0), "1 or more"),
+    ],
+)
+def test_bad_input_is_refused(model, right, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(model, right)
