@@ -12,7 +12,7 @@ from planted import DECOY, OTHERS, TASK, TASK_HEAD
 
 import dyvec_tl as dv
 import interp
-from interp.analyses import arms
+from interp.analyses import arms, sources
 from interp.cli import main
 
 ROWS, SHOTS = TASK.test, TASK.sample(4)
@@ -91,6 +91,16 @@ def test_the_vectors_own_task_is_no_reference(model, right):
     assert accuracies(table)["chosen"] == 0
     with pytest.raises(ValueError, match="only the vector's own task"):
         interp.controls(model, right, ROWS, [renamed])
+
+
+def test_the_demo_tasks_that_stand_in_are_of_other_kinds():
+    def left_out(rows):
+        kept = sources.other_tasks(None, list(map(dv.Example._make, rows)), "others")
+        return {"antonym", "capitalize", "present-past", "sentiment"} - {t.name[5:] for t in kept}
+
+    assert left_out([("go", "went"), ("eat", "ate")]) == {"present-past"}
+    assert left_out([("go", "goes"), ("eat", "eats")]) == set()
+    assert left_out([("Superb", "Positive"), ("Dire", "Negative")]) == {"sentiment"}
 
 
 def test_whole_layers_are_set_against_other_layers(model, right):

@@ -32,7 +32,10 @@ def other_tasks(
     """The tasks, or else the demo tasks, less any that answers as the ``own`` rows do."""
     tasks = list(map(dv.load_task, _DEMO_TASKS)) if given is None else as_tasks(given, name)
     same = [task for task in tasks if _is_same_task(task, own)]
-    if len(same) == len(tasks):
+    if given is None:  # Another data set of the same labels shares no inputs, but is no control.
+        outputs = {row.output.casefold() for row in own}
+        same += [task for task in tasks if task.labels and outputs <= set(task.labels)]
+    if all(task in same for task in tasks):
         raise ValueError(f"{name} holds only the vector's own task. It needs other tasks.")
     if same and given is not None:
         message = f"{same[0].name!r} is the vector's own task, so it is left out of {name}."

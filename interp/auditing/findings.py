@@ -67,8 +67,8 @@ def _positions(table: pd.DataFrame, vector: dv.Intervention) -> Reading:
     at_size = table[table["size"] == size].set_index("ranking")
     random, norms = at_size.loc["random"], at_size.loc["norms"]
     return random["difference_high"] < 0, (
-        f"With the same gates, {size} in all, random positions score {_gap(random)} against its own, and "
-        f"those with the longest latents {_gap(norms)}."
+        f"With the same gates, {size} in all, random positions score {_gap(random)} against its "
+        f"own, and those with the longest latents {_gap(norms)}."
     )
 
 

@@ -19,7 +19,7 @@ from interp.auditing.findings import read_findings
 from interp.auditing.page import render
 
 # Fewer than each analysis's own defaults, since an audit runs them all.
-_STRENGTHS = (0, 0.5, 1, 2)
+_STRENGTHS = (0, 0.5, 1, 1.5, 2)
 _FORMATS = (
     "Input: {input}\nOutput: {output}",
     "{input} -> {output}",
@@ -96,7 +96,7 @@ def audit(
         if isinstance(vector, dv.SharedMap):
             vector = vector.vector(adapter, task.sample(min(8, len(task.train)), seed))
         check(vector, adapter)
-        own_rows = [*vector.shots, *arms.examples(task.test)]
+        own_rows = [*vector.shots, *task.train, *arms.examples(task.test)]
         tasks = sources.other_tasks(others, own_rows, "others")
         refits = _refits(adapter, vector, refits)
         results, skipped = {}, _inapplicable(vector)
@@ -164,7 +164,7 @@ def _refits(adapter: dv.Adapter, vector: dv.Intervention, given: int | None) -> 
 
 
 def _inapplicable(vector: dv.Intervention) -> dict[str, str]:
-    skipped = {}
+    skipped: dict[str, str] = {}
     if len(sites_of(vector)) > 1:
         reason = "The vector edits several sites, so it has no one map to rank."
         skipped |= dict.fromkeys(("faithfulness", "attribution_map"), reason)
