@@ -283,6 +283,15 @@ def test_every_figure_draws_on_the_callers_axes(audited, right):
     assert [patch.get_center().round().tolist() for patch in axes.patches] == [[2, 1]]
 
 
+def test_the_heads_of_each_kind_of_vector_are_drawn(model, audited, right):
+    mtv = dv.baselines.multimodal_task_vector(model, right.shots, steps=2, samples=2)
+    function_vector = dv.baselines.function_vector(model, right.shots, heads=2)
+    for vector, count in [(mtv, int(mtv.mask.sum())), (function_vector, 2)]:
+        axes = Figure().subplots()
+        interp.plot_heads(audited.results["head_scores"], vector, ax=axes)
+        assert len(axes.patches) == count > 0
+
+
 def test_the_audit_command_takes_a_shared_map(model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(dv, "load_model", lambda *_, **__: model)

@@ -1,6 +1,6 @@
 """What kind of head each one is: its induction score and its indirect effect."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -66,8 +66,9 @@ def _induction(adapter: dv.Adapter, generator: torch.Generator) -> Float[Tensor,
 def chosen_heads(vector: Mapped) -> Float[Tensor, "layer head"] | None:
     """Each head's mean gate, or a Function Vector's heads. ``None`` if it chooses no heads."""
     heads = torch.zeros(vector.fingerprint.n_layers, vector.fingerprint.n_heads)
-    if isinstance(vector, dv.Intervention) and "heads" in vector.settings:
-        for layer, head in vector.settings["heads"]:
+    listed = vector.settings.get("heads") if isinstance(vector, dv.Intervention) else None
+    if isinstance(listed, Sequence):  # MTV's is a count, and its heads are in its mask.
+        for layer, head in listed:
             heads[layer, head] = 1
         return heads
     if "aha" not in sites_of(vector):

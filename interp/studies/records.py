@@ -60,7 +60,7 @@ def sealed(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_intact(record: dict[str, Any], study: Study) -> bool:
-    """Whether the checksum holds or, where there is none, release 0.1 could have written this."""
+    """Whether the checksum holds or, with none, the first release could have written this."""
     if "checksum" in record:
         return record["checksum"] == sealed(record)["checksum"]
     try:

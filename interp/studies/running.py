@@ -90,7 +90,7 @@ def _check_settings(study: Study, resuming: bool) -> None:
                 f"The arm {name!r} needs one of the baselines {', '.join(dv.baselines.NAMES)}."
             )
     for fault in (*excesses(study), *unused_settings(study), *map_faults(study)):
-        if not resuming:  # Release 0.1 started such studies, and those may finish.
+        if not resuming:  # The first release started such studies, and those may finish.
             raise ValueError(fault)
         _warn(fault)
     # Not refused: leaving arms out of a sound study can bring this about.
