@@ -35,8 +35,11 @@ def test_the_demo_tasks():
     assert {name: task.labels for name, task in tasks.items()} == {
         "demo-antonym": None,
         "demo-capitalize": None,
+        "demo-gerund": None,
+        "demo-past-tense": None,
         "demo-present-past": None,
         "demo-sentiment": ("negative", "positive"),
+        "demo-topics": ("food", "music", "sport", "weather"),
     }
     assert all(len(task.test) >= 25 and not task.dropped for task in tasks.values())
 

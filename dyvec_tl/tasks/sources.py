@@ -16,7 +16,11 @@ from dyvec_tl.tasks.splits import TRAINING, in_order, mentions_split, split_of, 
 from dyvec_tl.tasks.tables import ReadOptions, Table, plain_name
 
 _DEMO_FOLDER = Path(__file__).parent / "demo"
-DEMO_TASKS = tuple(sorted(f"demo-{path.stem}" for path in _DEMO_FOLDER.glob("*.csv")))
+_DEMO_PATHS = {
+    f"demo-{path.stem}": path
+    for path in [*_DEMO_FOLDER.glob("*.csv"), *(f.parent for f in _DEMO_FOLDER.glob("*/test.csv"))]
+}
+DEMO_TASKS = tuple(sorted(_DEMO_PATHS))
 
 _DATA_SUFFIXES = {*READERS, ".xls", ".xlsm", ".ods", ".arrow", ".feather", ".xml", ".gz", ".zip"}
 _NOT_DATA = ("readme", "license", "licence", "notice", "datasetinfo", "datasetinfos")
@@ -88,7 +92,7 @@ def _local_path(source: StrPath, data_dir: StrPath | None) -> Path | None:
     """The file or folder that a name stands for, unless it has to be downloaded."""
     name, path = str(source), Path(source).expanduser()
     if name in DEMO_TASKS:
-        return _DEMO_FOLDER / f"{name.removeprefix('demo-')}.csv"
+        return _DEMO_PATHS[name]
     is_named = isinstance(source, str) and name in named.NAMED_TASKS
     # Only the paper's names come before a path: the others were free for users' folders first.
     if name and path.exists() and not (is_named and name in named.PAPER_TASKS):
