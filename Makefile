@@ -13,8 +13,13 @@ STUDIES := main source eqr segments transfer cost search controls
 
 demo: .venv/installed
 	mkdir -p runs
-	$(BIN)/dyvec fit demo-present-past --model $(MODEL) --out runs/demo.safetensors
-	$(BIN)/dyvec eval runs/demo.safetensors demo-present-past --against zero-shot,icl --show 6
+	set -e; for task in demo-past-tense demo-topics; do \
+		$(BIN)/dyvec fit $$task --model $(MODEL) --recipe best --out runs/$$task.safetensors; \
+		$(BIN)/dyvec eval runs/$$task.safetensors $$task --against zero-shot,icl --show 4; \
+	done
+	$(BIN)/dyvec fit demo-gerund --model $(MODEL) --map $(MODEL) --out runs/demo-gerund.safetensors
+	$(BIN)/dyvec eval runs/demo-gerund.safetensors demo-gerund --against zero-shot,icl --show 4
+	$(BIN)/dyvec-interp map $(MODEL) --out runs/map.png
 
 test: lint
 	$(BIN)/pytest -q

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from dyvec_tl import baselines
-from dyvec_tl.baselines.names import check_name
+from dyvec_tl.baselines.names import TRAINED, check_name
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.evaluate import score_methods, warn_of_leaks
@@ -163,6 +163,13 @@ def compare(
         if oracle and "layer" in getattr(methods.get(name), "settings", {}):
             add(f"{name}-oracle", partial(baselines.oracle, adapter, methods[name], test))
 
+    more = getattr(vector, "search", {}).get("more_data")
+    if more and (fitted := [name for name in TRAINED if rivals.get(name) == name]):
+        warnings.warn(
+            f"The vector had more data than its shots, which are all that {fitted[0]} is given. "
+            "For a fair comparison, fit that on the same rows and pass it in against=.",
+            stacklevel=2,
+        )
     warn_of_leaks(methods.values(), test)
     results = _score(adapter, methods, test, skipped)
     for name, result in results.items():

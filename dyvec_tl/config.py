@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NoReturn, Self
@@ -11,8 +12,8 @@ from typing import Any, Literal, NoReturn, Self
 from dyvec_tl.interventions.segments import check_segments, count_positions, nearest_divisor
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.objectives import Loss, Objective
-from dyvec_tl.options import Precision, Selection, Steer, check_choice
-from dyvec_tl.prompts import Template
+from dyvec_tl.options import Precision, Recipe, Selection, Steer, check_choice
+from dyvec_tl.prompts import Template, in_groups
 from dyvec_tl.search import SEARCHES, Paper, Reinforce, Search, by_name
 from dyvec_tl.search.descent import Descent
 from dyvec_tl.sites import Site, check_site
@@ -28,6 +29,12 @@ _OPEN_ANSWERS = Objective("kl+ce", leave_one_out=True, whole_answers=True, sampl
 # A backward pass costs the same however many gates there are, while REINFORCE's noise grows.
 _FINE_SEGMENTS_PER_HEAD = 64
 _AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
+# With more data a gradient search makes one pass, at 16 rows a step, within these many steps.
+_FEWEST_STEPS, _MOST_STEPS = 64, 128
+_RECIPES: dict[str, dict[str, Any]] = {
+    "best": {"search": "soft"},
+    "map": {"site": "aha", "search": "reinforce", "budget": 0.15},
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,8 @@ class FitConfig:
 
     Attributes:
         classification: The kind of task, which decides what a search's name means.
-        needs: The arguments that the fit had and a config can't hold: ``latents`` or ``start``.
+        needs: The arguments that the fit had and a config can't hold: ``latents``, ``start``,
+            ``train`` or ``unlabelled``.
     """
 
     site: Site
@@ -55,6 +63,7 @@ class FitConfig:
     template: Template
     classification: bool
     needs: tuple[str, ...] = ()
+    shots_per_prompt: int | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -71,6 +80,10 @@ class FitConfig:
         model: Model,
         shots: Pairs,
         *,
+        recipe: Recipe | None = None,
+        train: Sized | None = None,
+        unlabelled: Sized | None = None,
+        shots_per_prompt: int | None = None,
         site: Site | None = None,
         segments: int | Literal["auto"] | None = None,
         search: str | Search | None = None,
@@ -85,15 +98,33 @@ class FitConfig:
         template: Template | None = None,
     ) -> Self:
         """The settings that ``fit`` would use on this model and these shots, given these."""
-        adapter, classification = adapt(model), bool(Shots(shots).labels)
-        site = "sar" if site is None else site
+        adapter, shots = adapt(model), Shots(shots)
+        classification, preset = bool(shots.labels), _recipe(recipe)
+        site = preset.get("site", "sar") if site is None else site
+        search = preset.get("search", "reinforce") if search is None else search
+        budget = preset.get("budget") if budget is None else budget
         width = adapter.width(site)
-        search = as_search("reinforce" if search is None else search, classification)
+        if segments is None and recipe == "map":
+            segments = nearest_divisor(width, adapter.n_heads)
+
+        counts = {"train": train, "unlabelled": unlabelled}
+        more = {name: len(rows) for name, rows in counts.items() if rows is not None and len(rows)}
+        beyond = len(shots) - len(in_groups(shots, shots_per_prompt)[0])
+        labelled, rows = beyond + more.get("train", 0), beyond + sum(more.values())
+        is_named, search = isinstance(search, str), as_search(search, classification)
         is_descent = isinstance(search, Descent)
+        if steps is None and rows and is_named and is_descent:
+            steps = min(max(rows // 16, _FEWEST_STEPS), _MOST_STEPS)
         if objective is None and isinstance(search, Paper):
             objective = "ce"
+        elif objective is None and classification:
+            objective = "centred"
+        elif objective is None and labelled:  # True answers can take a vector past ICL.
+            objective = Objective("ce", leave_one_out=True, whole_answers=True)
         elif objective is None:
-            objective = "centred" if classification else _OPEN_ANSWERS
+            objective = (
+                dataclasses.replace(_OPEN_ANSWERS, sampled_queries=0) if rows else _OPEN_ANSWERS
+            )
         objective = _as_objective(objective)
         if segments is None:
             per_head = _FINE_SEGMENTS_PER_HEAD if is_descent else 1
@@ -102,7 +133,8 @@ class FitConfig:
             strategies = (_STRONG if classification else _GENTLE) if is_descent else _TABLE_14
         is_choosing = len(segment_options(segments, width, adapter.n_heads)) > 1
         if selection is None:
-            selection = "held-out" if objective.sampled_queries else "cv" if is_choosing else "loss"
+            can_hold_out = objective.sampled_queries or rows
+            selection = "held-out" if can_hold_out else "cv" if is_choosing else "loss"
         if precision is None:
             # A draft's history is scored again exactly, which costs a gradient search its gain.
             precision = "draft" if isinstance(search, Reinforce) else "exact"
@@ -119,6 +151,8 @@ class FitConfig:
             0 if seed is None else seed,
             template or Template(),
             classification,
+            tuple(more),
+            shots_per_prompt,
         )
         return config if steps is None else config.replace(steps=steps)
 
@@ -141,6 +175,11 @@ class FitConfig:
                 f"There is no setting {min(changes)!r}; choose from {', '.join(known)}."
             )
         return dataclasses.replace(self, **own)
+
+    def has_more_data(self, shots: int) -> bool:
+        """Whether a fit on this many shots has rows besides those of one prompt."""
+        is_grouped = self.shots_per_prompt is not None and shots > self.shots_per_prompt + 1
+        return is_grouped or bool({"train", "unlabelled"} & set(self.needs))
 
     def summary(self) -> dict[str, str]:
         """The settings that a vector's own facts don't show, as text."""
@@ -187,9 +226,14 @@ class FitConfig:
         if self.budget is not None:
             count = count_positions(self.budget, 1)
             vars(self)["budget"] = float(self.budget) if self.budget < 1 else count
-        if self.selection == "held-out" and not self.objective.sampled_queries:
+        if self.shots_per_prompt is not None:
+            in_groups((), self.shots_per_prompt)  # It checks the size.
+            vars(self)["shots_per_prompt"] = int(self.shots_per_prompt)
+        has_rows = self.objective.sampled_queries or self.has_more_data(sys.maxsize)
+        if self.selection == "held-out" and not has_rows:
             raise ValueError(
-                "selection='held-out' needs an objective with sampled_queries; try 'cv'."
+                "selection='held-out' needs an objective with sampled_queries, or more rows; "
+                "try 'cv'."
             )
         if self.objective.loss == "centred" and getattr(self.search, "per_example", False):
             raise ValueError(
@@ -204,6 +248,7 @@ class FitConfig:
             "with no budget": self.budget is not None,
             "on cross-entropy": self.objective != Objective(),
             "from p = 0.5": "start" in self.needs,
+            "on the shots of one prompt": self.has_more_data(sys.maxsize),
         }
         for rule, is_broken in departures.items():
             if is_broken:
@@ -270,6 +315,13 @@ def as_strategies(given: Any) -> Strategies:
     if not pairs or not all(math.isfinite(alpha + beta) for alpha, beta in pairs):
         raise ValueError(f"strategies={given!r} must list (alpha, beta) pairs, as in [(0, 1)].")
     return tuple(dict.fromkeys(pairs))
+
+
+def _recipe(name: str | None) -> dict[str, Any]:
+    if name is None:
+        return {}
+    check_choice("recipe", name, Recipe)
+    return _RECIPES[name]
 
 
 def _as_objective(given: Any) -> Objective:

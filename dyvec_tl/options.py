@@ -12,6 +12,7 @@ from dyvec_tl.sites import SITES, check_site
 SearchName = Literal["reinforce", "paper", "gradient", "soft"]
 LossName = Literal["ce", "centred", "kl", "kl+ce"]
 Selection = Literal["loss", "held-out", "cv"]
+Recipe = Literal["best", "map"]
 Precision = Literal["exact", "draft"]
 Steer = Literal["prompt", "all"]
 """Which tokens are edited: the prompt's last one, or that and every token of the answer."""
@@ -25,6 +26,9 @@ class FitOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    recipe: Recipe | None = Field(
+        default=None, description="best: the most accurate settings; map: a sparse map of heads"
+    )
     site: str | None = Field(default=None, description="where in a block to inject (default: sar)")
     segments: PositiveInt | Literal["auto"] | None = Field(
         default=None, description="a divisor of the site's width, or auto"
@@ -41,6 +45,9 @@ class FitOptions(BaseModel):
     )
     steer: Steer | None = Field(default=None, description="all: new tokens too (default: prompt)")
     precision: Precision | None = Field(default=None, description="how the search scores its masks")
+    shots_per_prompt: PositiveInt | None = Field(
+        default=None, description="rotate within groups of this many shots, and train on them all"
+    )
 
     @field_validator("site")
     @classmethod

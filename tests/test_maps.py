@@ -73,7 +73,9 @@ def test_a_task_left_out_is_scored_under_the_map_that_didnt_see_it(model, monkey
     monkeypatch.setattr(
         maps, "_score", lambda _, name, vector, draws: masks.append(vector.mask) or name
     )
-    monkeypatch.setattr(maps, "_deal", lambda n, *_: torch.tensor([[0, 0, 0], [0, 0, 1]]).bool()[:, :n])
+    monkeypatch.setattr(
+        maps, "_deal", lambda n, *_: torch.tensor([[0, 0, 0], [0, 0, 1]]).bool()[:, :n]
+    )
     assert dv.fit_map(model, TASKS, **QUICK | {"budget": 6}).held_out == (NAMES[2],)
     assert torch.equal(masks[0], dv.fit_map(model, TASKS[:2], **QUICK | {"budget": 6}).mask)
 

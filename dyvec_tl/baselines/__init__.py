@@ -5,6 +5,7 @@ edit activations return an ``Intervention``. One that doesn't apply raises ``Not
 """
 
 from dyvec_tl.baselines.calibrated_icl import calibrated_icl
+from dyvec_tl.baselines.free_vector import free_vector
 from dyvec_tl.baselines.function_vector import function_vector, indirect_effects
 from dyvec_tl.baselines.icl import icl
 from dyvec_tl.baselines.layers import oracle
@@ -21,6 +22,7 @@ __all__ = [
     "NAMES",
     "by_name",
     "calibrated_icl",
+    "free_vector",
     "function_vector",
     "icl",
     "indirect_effects",

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from dyvec_tl.baselines.calibrated_icl import calibrated_icl
+from dyvec_tl.baselines.free_vector import free_vector
 from dyvec_tl.baselines.function_vector import function_vector
 from dyvec_tl.baselines.icl import icl
 from dyvec_tl.baselines.lora import lora
@@ -33,8 +34,11 @@ NAMES = (
     "probe",
     "random-mask",
     "majority",
+    "free",
 )
 """What ``compare`` and ``dyvec eval --against`` call them."""
+TRAINED = ("lora", "probe", "free")
+"""Those that can learn from more rows than a prompt holds."""
 
 
 def check_name(name: str) -> None:
@@ -66,6 +70,7 @@ def by_name(
         return random_mask(vector, seed=seed)
     if name == "majority":
         return majority(model, vector.shots, train=train)
+    size = vector.shots_per_prompt
     fitters: dict[str, Callable[..., Method]] = {
         "zero-shot": zero_shot,
         "icl": icl,
@@ -76,5 +81,7 @@ def by_name(
         "mtv": partial(multimodal_task_vector, seed=seed, store=store),
         "lora": partial(lora, seed=seed),
         "probe": probe,
+        "free": partial(free_vector, shots_per_prompt=size, seed=seed, store=store),
     }
-    return fitters[name](adapt(model, tokenizer), vector.shots, template=vector.template)
+    shots = vector.shots if name in TRAINED else vector.prompt_shots
+    return fitters[name](adapt(model, tokenizer), shots, template=vector.template)

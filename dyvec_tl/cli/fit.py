@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from pathlib import Path
 
 from dyvec_tl.cli import options as shared
 from dyvec_tl.cli.fit_flags import add_fit_options, fit_options_from
@@ -16,6 +17,8 @@ def configure(parser: ArgumentParser) -> None:
     add("--shots", metavar="N", type=int, default=8, help="how many examples (default: 8)")
     add("--seed", metavar="N", type=int, default=0, help="draws the shots and drives the search")
     add("--map", metavar="MAP", help="use a shared map with no search, or with --search refine it")
+    add("--train", metavar="N", type=shared.positive, help="search on N more training rows too")
+    add("--unlabelled", metavar="FILE", help="search on its lines too, as ICL answers them")
     add_fit_options(parser)
     shared.add_model(parser, for_vector=False)
     shared.add_template(parser)
@@ -24,13 +27,25 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> None:
-    shared.check_output(options.out, options, [options.task], options.map)
+    shared.check_output(options.out, options, [options.task], options.map, options.unlabelled)
     settings, template = fit_options_from(options), shared.template_from(options)
-    if options.map and settings and "search" not in settings:
+    task = shared.task_from(options)
+    shots = task.sample(options.shots, options.seed)
+    if options.train:
+        others = task.besides(shots)
+        if not 2 <= options.train <= len(others.train):
+            raise ValueError(
+                f"--train takes from 2 to {len(others.train)} rows, which is all that the task "
+                "has besides its shots."
+            )
+        settings["train"] = others.sample(options.train, options.seed)
+    if options.unlabelled:
+        lines = shared.read_lines(Path(options.unlabelled), options.encoding, "--unlabelled")
+        settings["unlabelled"] = [line for line in lines if line]
+    if options.map and settings and not {"search", "recipe"} & settings.keys():
         raise ValueError(
             f"--map alone runs no search, so it can't use {min(settings)}. Add --search."
         )
-    shots = shared.task_from(options).sample(options.shots, options.seed)
 
     from dyvec_tl.fitting.fit import fit
     from dyvec_tl.vector.shared_map import load_map

@@ -15,11 +15,12 @@ def add_fit_options(
     parsing: dict[str, dict[str, Any]] = {
         "segments": {"metavar": "S", "type": _segments},
         "steps": {"metavar": "N", "type": positive},
+        "shots_per_prompt": {"metavar": "N", "type": positive},
         "strategies": {"metavar": "ALPHA,BETA", "type": _strategy, "action": "append"},
         "budget": {"metavar": "N", "type": _budget},
     }
     for name in names:
-        flag = "--strategy" if name == "strategies" else f"--{name}"
+        flag = "--strategy" if name == "strategies" else f"--{name.replace('_', '-')}"
         meaning = helps.get(name, FitOptions.model_fields[name].description)
         add(
             flag,

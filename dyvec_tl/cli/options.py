@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from dyvec_tl.files import check_distinct, check_writable
 from dyvec_tl.prompts import Template
+from dyvec_tl.tasks.formats import READERS
+from dyvec_tl.tasks.formats.text import check_size, read_text
 from dyvec_tl.tasks.loading import load_task, source_files
 from dyvec_tl.tasks.task import Task
 
@@ -70,6 +72,17 @@ def task_from(options: Namespace, source: str | None = None) -> Task:
         config=options.config,
         split_seed=options.split_seed,
     )
+
+
+def read_lines(path: Path, encoding: str, flag: str = "--file") -> list[str]:
+    """A plain text file's inputs, one on each line."""
+    if path.suffix.lower() in READERS.keys() - {".txt"}:
+        hint = " For a task's test rows, use `dyvec eval --predictions`." * (flag == "--file")
+        raise ValueError(
+            f"{path} is a table, but {flag} takes plain text with an input on each line.{hint}"
+        )
+    check_size(path, path.stat().st_size)
+    return [line.strip() for line in read_text(path, encoding).removesuffix("\n").split("\n")]
 
 
 def add_template(parser: ArgumentParser) -> None:

@@ -5,8 +5,6 @@ from pathlib import Path
 
 from dyvec_tl.cli import options as shared
 from dyvec_tl.progress import show_progress
-from dyvec_tl.tasks.formats import READERS
-from dyvec_tl.tasks.formats.text import check_size, read_text
 from dyvec_tl.terminal import print_json, printable
 
 
@@ -23,7 +21,7 @@ def configure(parser: ArgumentParser) -> None:
 def execute(options: Namespace) -> None:
     if bool(options.text) == bool(options.file):
         raise ValueError("Give the inputs either as arguments or in a --file.")
-    inputs = options.text or _lines(options.file, options.encoding)
+    inputs = options.text or shared.read_lines(options.file, options.encoding)
 
     from dyvec_tl.vector.file import load_vector
 
@@ -37,13 +35,3 @@ def execute(options: Namespace) -> None:
         print_json([{"input": text, "prediction": answer} for text, answer in pairs])
     else:
         print(*map(printable, predictions), sep="\n")
-
-
-def _lines(path: Path, encoding: str) -> list[str]:
-    if path.suffix.lower() in READERS.keys() - {".txt"}:
-        raise ValueError(
-            f"{path} is a table, but --file takes plain text with an input on each line. For a "
-            "task's test rows, use `dyvec eval --predictions`."
-        )
-    check_size(path, path.stat().st_size)
-    return [line.strip() for line in read_text(path, encoding).removesuffix("\n").split("\n")]

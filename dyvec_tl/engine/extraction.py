@@ -13,7 +13,7 @@ from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.progress import track
-from dyvec_tl.prompts import Prompt, Template, Tokens, rotations
+from dyvec_tl.prompts import Prompt, Template, Tokens, in_groups, rotations
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
 
@@ -34,6 +34,7 @@ def extract_latents(
     *,
     template: Template | None = None,
     prompts: Sequence[Prompt] | None = None,
+    shots_per_prompt: int | None = None,
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> Float[Tensor, "prompt layer d"]:
@@ -43,12 +44,20 @@ def extract_latents(
 
     Args:
         prompts: ``(demonstrations, query example)`` pairs to read in place of the rotations.
+        shots_per_prompt: Rotate within groups of this many shots, as ``fit`` does.
     """
     adapter = adapt(model, tokenizer)
     encoder = adapter.encoder(template)
-    chosen = rotations(Shots(shots)) if prompts is None else prompts
-    tokens = [encoder.prompt(query[0], demonstrations) for demonstrations, query in chosen]
-    return read(adapter, tokens, site, ModelStore(store, adapter)).latents
+    kept, found = ModelStore(store, adapter), []
+    groups = (
+        [prompts]
+        if prompts is not None
+        else map(rotations, in_groups(Shots(shots), shots_per_prompt))
+    )
+    for group in groups:
+        tokens = [encoder.prompt(query[0], demonstrations) for demonstrations, query in group]
+        found.append(read(adapter, tokens, site, kept).latents)
+    return torch.cat(found)
 
 
 def leave_one_out(latents: Float[Tensor, "prompt layer d"]) -> Float[Tensor, "shot layer d"]:

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +15,8 @@ from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.prompts import Encoder, Tokens
 from dyvec_tl.prompts.reachability import warn_of_unreachable
 from dyvec_tl.tasks.examples import Example, Pairs, Shots, as_examples
-from dyvec_tl.tasks.task import warn_of_overlap
+from dyvec_tl.tasks.task import warn_of_known, warn_of_overlap
+from dyvec_tl.vector.dyvec import DyVec
 from dyvec_tl.vector.intervention import Intervention
 
 
@@ -53,10 +54,13 @@ def evaluate_each(
     return score_methods(adapter, methods, examples, stop_when_wrong)
 
 
-def warn_of_leaks(methods: Iterable[Any], rows: Sequence[Example]) -> None:
+def warn_of_leaks(methods: Collection[Any], rows: Sequence[Example]) -> None:
     names = ("shots", "demonstrations")
     seen = [row for method in methods for name in names for row in getattr(method, name, ())]
     warn_of_overlap(as_examples(seen), rows, "the shots")
+    records = [method.search for method in methods if isinstance(method, DyVec)]
+    if hashes := {one for record in records for one in record.get("input_hashes", "").split()}:
+        warn_of_known(hashes, rows, "the vector's training rows")
 
 
 def score_methods(

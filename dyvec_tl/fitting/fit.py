@@ -1,28 +1,29 @@
 """``fit``: from shots to a vector."""
 
+import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.config import FitConfig, describe, segment_options
+from dyvec_tl.config import FitConfig, describe
 from dyvec_tl.engine.store import ModelStore, StoreOption
-from dyvec_tl.fitting.selection import Choice, best, cross_validate
-from dyvec_tl.fitting.tracing import SearchRunner, Trace, noise_seed
-from dyvec_tl.fitting.training import TrainingSet, TrainingSetBuilder
+from dyvec_tl.fitting.choosing import run_search
+from dyvec_tl.fitting.more_data import MoreData
+from dyvec_tl.fitting.verdict import against_icl, warn_if_far_behind
 from dyvec_tl.interventions.segments import count_positions
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.objectives import Loss, Objective
-from dyvec_tl.options import Precision, Selection, Steer
+from dyvec_tl.options import Precision, Recipe, Selection, Steer
 from dyvec_tl.prompts import Template, rotations
-from dyvec_tl.prompts.reachability import warn_of_unreachable
 from dyvec_tl.search import Search
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
+from dyvec_tl.tasks.task import input_hash
 from dyvec_tl.vector.dyvec import DyVec
 from dyvec_tl.vector.shared_map import SharedMap
 
@@ -36,6 +37,10 @@ def fit(
     search: str | Search | None = None,
     seed: int | None = None,
     *,
+    recipe: Recipe | None = None,
+    train: Pairs | None = None,
+    unlabelled: Iterable[str] | None = None,
+    shots_per_prompt: int | None = None,
     labels: Sequence[str] | None = None,
     steps: int | None = None,
     strategies: Sequence[tuple[float, float]] | None = None,
@@ -61,6 +66,11 @@ def fit(
         search: ``"reinforce"`` (the default), ``"paper"``, ``"gradient"``, ``"soft"`` or a search
             object.
         seed: The default is 0.
+        recipe: ``"best"`` for the most accurate settings for this kind of task, or ``"map"`` for a
+            sparse binary map of heads, by REINFORCE. Any other argument overrides it.
+        train: More labelled rows for the search. The shots give the latents.
+        unlabelled: Real inputs, which ICL answers, in place of those that the model writes.
+        shots_per_prompt: Rotate within groups of this many shots, and train on all of them.
         labels: Makes plain pairs a classification task. ``task.sample`` carries its own.
         steps: The search's number of steps.
         strategies: The ``(alpha, beta)`` pairs to try. The default is Table 14's six, or two of
@@ -68,7 +78,7 @@ def fit(
         objective: An ``Objective``, or a loss for one. The default is ``"centred"`` for
             classification, and ``"kl+ce"`` on sampled queries for open answers.
         selection: How the strategy and the stopping step are chosen: by training ``"loss"``, on
-            ``"held-out"`` sampled queries, or by ``"cv"`` over the shots.
+            ``"held-out"`` rows or sampled queries, or by ``"cv"`` over the shots.
         budget: The most positions that the mask may use, or below 1 a fraction of them all.
         steer: ``"all"`` edits each token of an answer, as well as the prompt's last.
         precision: Whether the search ranks its masks by ``"exact"`` losses or by a quicker
@@ -78,8 +88,11 @@ def fit(
         latents: Inject these, in place of the shots' own. For controls and ablations.
     """
     began, adapter, shots = time.perf_counter(), adapt(model, tokenizer), Shots(shots, labels)
-    rotations(shots)
+    rotations(shots[:2])
+    more = MoreData.checked(shots, train, unlabelled)
     settings = {
+        "recipe": recipe,
+        "shots_per_prompt": shots_per_prompt,
         "site": site,
         "segments": segments,
         "search": search,
@@ -94,38 +107,26 @@ def fit(
         "template": template,
     }
     given = {name: value for name, value in settings.items() if value is not None}
-    config = _configure(adapter, shots, given, config, start, latents)
-    options = segment_options(config.segments, adapter.width(config.site), adapter.n_heads)
-    builder = TrainingSetBuilder(adapter, config, ModelStore(store, adapter))
-    warn_of_unreachable(builder.encoder, shots, "shots")
-    noise = noise_seed(config.seed, config.site, shots)
-    runner = SearchRunner(config, noise, None if start is None else start.mask)
-    grid = torch.tensor(config.strategies, device=adapter.device)
-
-    used = config.selection
-    training = builder.build(shots, hold_out=used == "held-out", given=latents)
-    if used == "held-out" and training.held_out is None:  # The model wrote too few queries.
-        used = "cv" if len(options) > 1 and latents is None else "loss"
-    if used == "cv":
-        chosen, choice = cross_validate(builder, runner, shots, grid, options)
-        trace = runner.trace(training, grid[[choice.run]], chosen, stop=choice.step + 1)
-        choice = Choice(choice.score, len(trace.steps) - 1, 0)
-    else:
-        tried = [_search(runner, training, grid, option) for option in options]
-        trace, choice = min(tried, key=lambda outcome: outcome[1].score)
+    config = _configure(adapter, shots, more, given, config, start, latents)
+    kept, first_mask = ModelStore(store, adapter), None if start is None else start.mask
+    found = run_search(adapter, config, kept, shots, more, latents, first_mask)
+    training, trace, choice = found.training, found.trace, found.choice
 
     mask, probs, (alpha, beta) = trace.at(choice.step, choice.run)
     _check_budget(mask, config.budget)
     record = describe(config.search) | {
         "objective": describe(config.objective),
-        "selection": used,
+        "selection": found.selection,
         "budget": config.budget,
-        "precision": "draft" if runner.drafts(training) else "exact",
-        "noise_seed": noise,
+        "precision": "draft" if found.runner.drafts(training) else "exact",
+        "noise_seed": found.runner.noise_seed,
         "chosen_step": choice.step,
         "score": choice.score,
     }
-    return DyVec(
+    if more.inputs:
+        record["more_data"] = {"train": len(more.train), "unlabelled": len(more.unlabelled)}
+        record["input_hashes"] = " ".join(sorted(set(map(input_hash, more.inputs))))
+    vector = DyVec(
         training.latents,
         mask,
         probs,
@@ -139,23 +140,32 @@ def fit(
         record,
         config.seed,
         trace.curves(),
-        time.perf_counter() - began,
-        config,
+        config=config,
     )
+    if training.held_out is not None:
+        record = record | {"held_out": against_icl(adapter, vector, training.held_out)}
+    vector = dataclasses.replace(vector, search=record, fit_seconds=time.perf_counter() - began)
+    if latents is None:  # A control is expected to lose.
+        warn_if_far_behind(vector)
+    return vector
 
 
 def _configure(
     adapter: Adapter,
     shots: Shots,
+    more: MoreData,
     given: dict[str, Any],
     config: FitConfig | None,
     start: SharedMap | None,
     latents: Tensor | None,
 ) -> FitConfig:
     needs = tuple(name for name, x in (("latents", latents), ("start", start)) if x is not None)
+    needs += tuple(name for name, rows in vars(more).items() if rows)
     if start is not None and not isinstance(start, SharedMap):
         raise ValueError(f"start= takes a SharedMap, as load_map gives, not {start!r:.60}.")
     if config is not None:
+        if "recipe" in given:
+            raise ValueError("A config leaves no setting to a recipe. Give one or the other.")
         if missing := [name for name in config.needs if name not in needs]:
             raise ValueError(
                 f"This config's fit was also given {missing[0]}=. Pass that again, or use "
@@ -167,7 +177,14 @@ def _configure(
         if start is not None:
             inherited = {name: getattr(start, name) for name in ("site", "segments", "template")}
             inherited |= {"strategies": [(start.alpha, start.beta)], "steer": start.steer}
-        config = FitConfig.resolve(adapter, shots, **inherited | given).replace(needs=needs)
+        config = FitConfig.resolve(adapter, shots, **inherited | given | vars(more))
+        config = config.replace(needs=needs)
+    if config.selection == "cv" and config.has_more_data(len(shots)):
+        raise ValueError("With more rows than the prompt's, use selection='held-out', not 'cv'.")
+    if config.selection == "held-out" and not (
+        config.objective.sampled_queries or config.has_more_data(len(shots))
+    ):
+        raise ValueError("selection='held-out' needs more shots than shots_per_prompt; try 'cv'.")
     if config.selection == "cv" and latents is not None:
         raise ValueError(
             "Cross-validation extracts latents for each fold, so it can't be given any."
@@ -184,17 +201,6 @@ def _configure(
                 "starts from it needs that site, and a multiple of those segments."
             )
     return config
-
-
-def _search(
-    runner: SearchRunner, training: TrainingSet, grid: Tensor, segments: int
-) -> tuple[Trace, Choice]:
-    trace = runner.trace(training, grid, segments)
-    if training.held_out is not None:
-        return trace, best(trace.scored([training.held_out], trace.checkpoints()))
-    if len(training.batches) > 1:  # Then the steps' own losses are on different examples.
-        return trace, best(trace.scored(training.batches, trace.candidates()[-1:]))
-    return trace, best(trace.by_own_losses())
 
 
 def _check_budget(mask: Tensor, budget: float | None) -> None:

@@ -25,8 +25,7 @@ def sample_examples(
     opening = encoder.opening(shots)
     longest = max(len(encoder.prompt(shot.input)) for shot in shots)
     input_limit = longest - len(encoder.prompt("")) + 3
-    answer_limit = max(len(encoder.answer(*shot)) for shot in shots) + 2
-    if len(opening) + longest + 3 + answer_limit > encoder.context:
+    if len(opening) + longest + 3 + _answer_limit(encoder, shots) > encoder.context:
         return []
 
     def finished(_: int, tokens: Sequence[int]) -> bool:
@@ -46,6 +45,17 @@ def sample_examples(
             if is_new and len(encoder.prompt(text)) <= longest + 3:
                 known.add(input_key(text))
                 texts.append(text)
+    return answered_by_icl(adapter, encoder, shots, texts[:n])
+
+
+def answered_by_icl(
+    adapter: Adapter, encoder: Encoder, shots: Shots, texts: list[str]
+) -> list[Example]:
+    """Each input with ICL's answer, unless that is empty."""
     icl = Question(encoder.template, shots.labels, tuple(shots))
-    (answers,) = answer_each(adapter, icl, [()], texts[:n], answer_limit)
-    return [Example(text, a.text) for text, a in zip(texts[:n], answers, strict=True) if a.text]
+    (answers,) = answer_each(adapter, icl, [()], texts, _answer_limit(encoder, shots))
+    return [Example(text, a.text) for text, a in zip(texts, answers, strict=True) if a.text]
+
+
+def _answer_limit(encoder: Encoder, shots: Shots) -> int:
+    return max(len(encoder.answer(*shot)) for shot in shots) + 2

@@ -6,12 +6,13 @@ from functools import partial
 
 from torch import Tensor
 
-from dyvec_tl.fitting.tracing import Choice, SearchRunner
+from dyvec_tl.fitting.tracing import Choice, SearchRunner, Trace
 from dyvec_tl.fitting.training import Batch, TrainingSetBuilder
 from dyvec_tl.progress import track
 from dyvec_tl.tasks.examples import Shots
 
 _FOLDS = 4
+_CHECKS, _PATIENCE = 8, 3
 
 
 def best(choices: Sequence[Choice]) -> Choice:
@@ -20,6 +21,29 @@ def best(choices: Sequence[Choice]) -> Choice:
     if not finite:
         raise ValueError("No mask had a finite loss. Try float32 or bfloat16, or a smaller beta.")
     return min(finite, key=lambda choice: (choice.score, -choice.step, choice.run))
+
+
+class EarlyStop:
+    """Scores a search on held-out batches at each eighth of its steps, until it stops gaining."""
+
+    def __init__(self, batches: list[Batch], steps: int | None) -> None:
+        self._batches, self._every = batches, max(1, (steps or 64) // _CHECKS)
+        self._checks: dict[int, list[Choice]] = {}
+
+    def __call__(self, trace: Trace) -> bool:
+        number = len(trace.steps) - 1
+        is_due = (number + 1) % self._every == 0 or (trace.is_refining and not number)
+        if not is_due or not trace.steps[number].candidate:
+            return False
+        self._checks[number] = trace.scored(self._batches, [number])
+        lowest = [min(choices).score for choices in self._checks.values()]
+        return len(lowest) - lowest.index(min(lowest)) > _PATIENCE
+
+    def choices(self, trace: Trace) -> list[Choice]:
+        """Those that were checked, and the last step."""
+        if (last := trace.candidates()[-1]) not in self._checks:
+            self._checks[last] = trace.scored(self._batches, [last])
+        return [choice for choices in self._checks.values() for choice in choices]
 
 
 def folds(shots: Shots) -> list[tuple[Shots, Shots]]:

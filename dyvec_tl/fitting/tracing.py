@@ -2,9 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 import torch
@@ -82,7 +82,7 @@ class Trace:
         return [c for n in self.candidates() for c in self._choices(n, self.steps[n].losses)]
 
     @torch.no_grad()
-    def scored(self, batches: Sequence[Score], numbers: list[int]) -> list[Choice]:
+    def scored(self, batches: Iterable[Score], numbers: list[int]) -> list[Choice]:
         """These steps, scored by their mean loss on ``batches``."""
         steps = [self.steps[n] for n in numbers]
         masks, runs = torch.cat([s.masks for s in steps]), torch.cat([s.runs for s in steps])
@@ -105,7 +105,7 @@ class SearchRunner:
 
     def drafts(self, training: TrainingSet) -> bool:
         """Only the fused back end has a draft."""
-        is_fused = any(batch.scorer.backend.name == "fused" for batch in training.batches)
+        is_fused = training.batches[0].scorer.backend.name == "fused"
         return self.config.precision == "draft" and is_fused
 
     def trace(
@@ -115,11 +115,13 @@ class SearchRunner:
         segments: int,
         may_drop: bool = True,
         stop: int | None = None,
+        should_stop: Callable[[Trace], bool] | None = None,
     ) -> Trace:
-        config, draft, used = self.config, self.drafts(training), training.batches[:1]
+        config, draft, used = self.config, self.drafts(training), [training.batches[0]]
 
         def in_turn() -> Iterator[Examples]:
-            for batch in cycle(training.batches):
+            # Not itertools.cycle, which would hold on to every batch.
+            for batch in chain.from_iterable(repeat(training.batches)):
                 used[0] = batch
                 yield batch.as_examples(strategies, draft)
 
@@ -136,14 +138,18 @@ class SearchRunner:
             draft,
         )
         search = config.search(problem, torch.Generator().manual_seed(self.noise_seed))
-        steps, batches = [], []
+        trace, batches = Trace([], strategies, self.start is not None), []
         total = stop or getattr(config.search, "steps", None)
         for step in track(islice(search, stop), "Searching", total):
-            steps.append(copy_of(step))
-            batches.append(used[0])
-        if draft:
-            steps = _with_exact_losses(steps, batches, strategies)
-        return Trace(steps, strategies, self.start is not None)
+            trace.steps.append(copy_of(step))
+            if draft and training.is_streamed:
+                trace.steps[-1:] = _with_exact_losses(trace.steps[-1:], used, strategies)
+            elif draft:
+                batches.append(used[0])
+            if should_stop and should_stop(trace):
+                break
+        trace.steps[:] = _with_exact_losses(trace.steps, batches, strategies)
+        return trace
 
 
 def noise_seed(seed: int, site: Site, rows: Iterable[Example]) -> int:

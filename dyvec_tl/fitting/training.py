@@ -61,12 +61,32 @@ class Batch:
 
 
 @dataclass(frozen=True, eq=False)
+class HeldOut:
+    """Rows that a search never trains on.
+
+    Attributes:
+        prompt: The shots that ICL is given.
+        are_labelled: Whether their outputs are the user's, and not ICL's.
+    """
+
+    batches: list[Batch]
+    rows: list[Example]
+    prompt: Shots
+    are_labelled: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """The latents to inject, and the batches to score masks on. The first batch is the shots."""
+    """The latents to inject, and the batches to score masks on. The first batch is the shots.
+
+    Attributes:
+        is_streamed: Whether batches are made on demand, so that none should be held on to.
+    """
 
     latents: Float[Tensor, "layer d"]
-    batches: list[Batch]
-    held_out: Batch | None
+    batches: Sequence[Batch]
+    held_out: HeldOut | None
+    is_streamed: bool = False
 
 
 class TrainingSetBuilder:
@@ -83,10 +103,18 @@ class TrainingSetBuilder:
         is_per_shot = self.objective.leave_one_out and latents.shape[:-2] == (len(shots),)
         first = self.plain_batch(shots, leave_one_out(latents) if is_per_shot else mean)
         batches = [replace(first, loss=node_loss(self.objective, teacher))]
+        groups: list[list[Example]] = []
         if self.objective.sampled_queries:
-            batches += self._sampled_batches(shots, self._sampled(shots), mean)
-        held_out = batches.pop() if hold_out and len(batches) > 1 else None
+            examples = self._sampled(shots)
+            count = round(len(examples) / _BATCH_SIZE)
+            groups = [examples[n::count] for n in range(count)]
+            batches += self._batches(groups, shots, mean, self.store)
+        held_out = HeldOut([batches.pop()], groups[-1], shots) if hold_out and groups else None
         return TrainingSet(mean, batches, held_out)
+
+    def batch_of(self, rows: list[Example], prompt: Shots, latents: Tensor) -> Batch:
+        """The rows, scored by the objective. ICL's logits are too large to store for so many."""
+        return self._batches([rows], prompt, latents, ModelStore(False, self.adapter))[0]
 
     def plain_batch(self, rows: Shots, latents: Tensor) -> Batch:
         """The rows, scored by cross-entropy."""
@@ -130,21 +158,16 @@ class TrainingSetBuilder:
         stored = self.store.fetch(as_bytes, "sampled examples", prompt, count, seed)
         return as_examples(json.loads(bytes(stored.tolist())))
 
-    def _sampled_batches(
-        self, shots: Shots, examples: Sequence[Example], latents: Tensor
+    def _batches(
+        self, groups: list[list[Example]], prompt: Shots, latents: Tensor, store: ModelStore
     ) -> list[Batch]:
-        n_batches = round(len(examples) / _BATCH_SIZE)
-        if not n_batches:
-            return []
-        groups = [Shots(examples[n::n_batches], shots.labels) for n in range(n_batches)]
-        batches = [self.plain_batch(group, latents) for group in groups]
-        if not self.objective.needs_icl:
+        batches = [self.plain_batch(Shots(group, prompt.labels), latents) for group in groups]
+        if not self.objective.needs_icl or not batches:
             return [replace(batch, loss=node_loss(self.objective, None)) for batch in batches]
-        prompts = [self.encoder.prompt(example.input, shots) for example in examples]
-        ordered = [prompt for n in range(n_batches) for prompt in prompts[n::n_batches]]
+        prompts = [self.encoder.prompt(row.input, prompt) for group in groups for row in group]
         answers = [answer for batch in batches for answer in batch.scorer.answers]
-        run = partial(_answer_logits, self.adapter, ordered, answers)
-        logits = self.store.fetch(run, "logits", ordered, answers).to(self.adapter.device)
+        run = partial(_answer_logits, self.adapter, prompts, answers)
+        logits = store.fetch(run, "logits", prompts, answers).to(self.adapter.device)
         teachers = map(Teacher, logits.split([len(batch.scorer.targets) for batch in batches]))
         return [
             replace(batch, loss=node_loss(self.objective, teacher))

@@ -236,5 +236,7 @@ def _require_tokens(output: str, tokens: Tokens) -> None:
 
 
 def _too_long(query: str, demonstrations: Sequence[Example], problem: str) -> NotApplicableError:
-    remedy = "fewer or shorter shots" if demonstrations else "a shorter input"
+    remedy = (
+        "fewer or shorter shots, or fit's shots_per_prompt" if demonstrations else "a shorter input"
+    )
     return NotApplicableError(f"The prompt for {query[:40]!r} has {problem}. Use {remedy}.")

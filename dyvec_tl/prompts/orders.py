@@ -2,6 +2,8 @@
 
 import random
 from collections.abc import Sequence
+from itertools import pairwise
+from numbers import Integral
 
 from dyvec_tl.tasks.examples import Example
 
@@ -16,6 +18,16 @@ def rotations(shots: Sequence[Example]) -> list[Prompt]:
             f"Got {len(shots)} shots, but at least 2 are needed: one query, one demonstration."
         )
     return [([*shots[:n], *shots[n + 1 :]], shot) for n, shot in enumerate(shots)]
+
+
+def in_groups(shots: Sequence[Example], size: int | None) -> list[Sequence[Example]]:
+    """The shots in order, ``size`` at a time. One that is left over joins the last group."""
+    if size is None:
+        return [shots]
+    if not isinstance(size, Integral) or size < 2:
+        raise ValueError(f"shots_per_prompt={size!r} must be a whole number, 2 or more.")
+    starts = [0, *range(size, len(shots) - 1, size)]
+    return [shots[start:end] for start, end in pairwise([*starts, len(shots)])]
 
 
 def shuffle_outputs(examples: Sequence[Example], rng: random.Random) -> list[Example]:

@@ -2,8 +2,9 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import xxhash
 
@@ -34,6 +35,11 @@ class Task:
         """Draw ``n`` training rows, spread evenly over the classes (Appendix B)."""
         return sample_shots(self.train, self.labels, n, seed)
 
+    def besides(self, rows: Iterable[tuple[str, str]]) -> Self:
+        """The task without the training rows that have these inputs, to draw others from."""
+        used = {input_key(text) for text, _ in rows}
+        return replace(self, train=[row for row in self.train if input_key(row.input) not in used])
+
     def __repr__(self) -> str:
         kind = f"labels={self.labels}" if self.labels else "open answers"
         return f"Task({self.name!r}, {len(self.train)} train, {len(self.test)} test, {kind})"
@@ -42,6 +48,11 @@ class Task:
 def input_key(text: str) -> str:
     """Inputs that differ only in case or spacing count as one."""
     return " ".join(text.casefold().split())
+
+
+def input_hash(text: str) -> str:
+    """Enough to know an input again, without keeping its text."""
+    return xxhash.xxh3_64_hexdigest(input_key(text).encode("utf-8", "surrogatepass"))
 
 
 def looks_like_classification(rows: Sequence[Example]) -> bool:
@@ -70,10 +81,15 @@ def split_rows(rows: Sequence[Example], seed: int) -> tuple[list[Example], list[
 
 
 def warn_of_overlap(seen: Sequence[Example], test: Sequence[Example], where: str) -> None:
-    inputs = {input_key(row.input) for row in seen}
-    if leaked := [row for row in test if input_key(row.input) in inputs]:
+    warn_of_known({input_hash(row.input) for row in seen}, test, where, stacklevel=4)
+
+
+def warn_of_known(
+    hashes: Container[str], test: Sequence[Example], where: str, stacklevel: int = 3
+) -> None:
+    if leaked := [row for row in test if input_hash(row.input) in hashes]:
         warnings.warn(
             f"{len(leaked)} of {len(test)} test inputs also occur in {where}, such as "
             f"{leaked[0].input[:40]!r}. That overlap can inflate accuracy.",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )

@@ -65,6 +65,11 @@ class DyVec(Intervention):
             raise ValueError(f"The probs have shape {list(self.probs.shape)}, unlike the mask.")
         super().__init__([edit], self.template, self.shots, self.fingerprint)
 
+    @property
+    def shots_per_prompt(self) -> int | None:
+        """The size of the groups that its shots were read in, if they were."""
+        return self.config.shots_per_prompt if self.config else None
+
     def transfer(
         self, model: Model, shots: Pairs, *, store: StoreOption = True, tokenizer: Any = None
     ) -> Self:
@@ -72,13 +77,22 @@ class DyVec(Intervention):
         adapter = adapt(model, tokenizer)
         self.check(adapter)
         others = Shots(shots, None if isinstance(shots, Shots) else self.labels)
-        latents = extract_latents(adapter, others, self.site, template=self.template, store=store)
-        return dataclasses.replace(self, latents=latents.mean(0), shots=others)
+        options: dict[str, Any] = {
+            "template": self.template,
+            "shots_per_prompt": self.shots_per_prompt,
+        }
+        latents = extract_latents(adapter, others, self.site, store=store, **options)
+        return dataclasses.replace(self._edited(), latents=latents.mean(0), shots=others)
 
     def summary(self) -> dict[str, str]:
         """Its main facts, as text."""
         facts = super().summary() | {"search": f"{self.search.get('name')}, seed {self.seed}"}
-        return facts | (self.config.summary() if self.config else {})
+        facts |= self.config.summary() if self.config else {}
+        if more := self.search.get("more_data"):
+            facts["more data"] = f"{more['train']} rows, {more['unlabelled']} unlabelled inputs"
+        if held_out := self.search.get("held_out"):
+            facts["held out"] = describe_held_out(held_out)
+        return facts
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DyVec):
@@ -93,4 +107,19 @@ class DyVec(Intervention):
         (edit,) = edits
         parts = {name: value for name, value in vars(edit).items() if name != "site"}
         probs = self.probs if edit.mask.shape == self.mask.shape else edit.mask
-        return dataclasses.replace(self, **parts, probs=probs, **changes)
+        is_same = edit == self.edits[0] and all(getattr(self, k) == v for k, v in changes.items())
+        return dataclasses.replace(
+            self if is_same else self._edited(), **parts, probs=probs, **changes
+        )
+
+    def _edited(self) -> Self:
+        """Without the held-out accuracy, which was that of the vector as it was fitted."""
+        record = {name: value for name, value in self.search.items() if name != "held_out"}
+        return dataclasses.replace(self, search=record)
+
+
+def describe_held_out(found: dict[str, Any]) -> str:
+    rows, accuracy = found["rows"], found["accuracy"]
+    if found["labelled"]:
+        return f"{accuracy:.0%} against ICL's {found['icl_accuracy']:.0%}, on {rows} held-out rows"
+    return f"it gives ICL's answer to {round(accuracy * rows)} of {rows} held-out queries"

@@ -21,7 +21,7 @@ from dyvec_tl.interventions.segments import check_segments, widen
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.options import Steer
-from dyvec_tl.prompts import Template
+from dyvec_tl.prompts import Template, in_groups
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
 from dyvec_tl.vector import display
@@ -75,6 +75,16 @@ class Intervention:
     def labels(self) -> tuple[str, ...] | None:
         """The task's labels, or ``None`` for open answers."""
         return self.shots.labels
+
+    @property
+    def shots_per_prompt(self) -> int | None:
+        """The size of the groups that its shots were read in, if they were."""
+        return None
+
+    @property
+    def prompt_shots(self) -> Shots:
+        """The shots to give ICL: all of them, or the first group."""
+        return Shots(in_groups(self.shots, self.shots_per_prompt)[0], self.labels)
 
     @property
     def segments(self) -> int:

@@ -52,7 +52,7 @@ def zero_shot(vector: dv.Intervention) -> dv.Prompted:
 
 def few_shot(vector: dv.Intervention, edits: dv.Intervention | None = None) -> dv.Prompted:
     """Its shots in the prompt, with or without edits at the last token."""
-    return dv.Prompted(vector.template, vector.labels, tuple(vector.shots), edits)
+    return dv.Prompted(vector.template, vector.labels, tuple(vector.prompt_shots), edits)
 
 
 def scorer_for(adapter: dv.Adapter, vector: dv.Intervention, rows: Rows) -> dv.Scorer:

@@ -146,7 +146,7 @@ def _losses(
     found = dict(zip(distinct, arms.scorer_for(adapter, vector, rows)(distinct), strict=True))
     losses = {key: torch.stack([found[one] for one in draws]) for key, draws in groups.items()}
     if vector.shots:
-        demonstrations = [list(vector.shots)] * len(rows)
+        demonstrations = [list(vector.prompt_shots)] * len(rows)
         losses["icl"] = dv.Scorer(
             adapter,
             rows,

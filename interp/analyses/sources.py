@@ -53,6 +53,7 @@ def read(
 ) -> Latents:
     """The mean latents of the shots' rotations, or of ``prompts``, at the vector's sites."""
     options = {"template": vector.template, "prompts": prompts}
+    options["shots_per_prompt"] = vector.shots_per_prompt
     return {
         site: plain(dv.extract_latents(adapter, shots, site, **options).mean(0))
         for site in sites_of(vector)

@@ -1,6 +1,7 @@
 """Running one cell of a study. A job carries its own rows, so a worker needs no files of ours."""
 
 import gc
+import random
 import threading
 import time
 from collections import defaultdict
@@ -124,6 +125,8 @@ def _run_arms(job: Job, model: Any) -> dict[str, Any]:
 
 def _method(job: Job, arm: Arm, model: Any, first: dv.DyVec) -> Any:
     store = not job.study.timed
+    if arm.baseline and (more := _more_data(job, first.shots, arm.train, arm.unlabelled)):
+        return _trained_on(more, arm.baseline, model, first, store)
     if arm.baseline:
         return dv.baselines.by_name(arm.baseline, model, first, train=job.task.train, store=store)
     if arm.transfer:
@@ -135,18 +138,53 @@ def _method(job: Job, arm: Arm, model: Any, first: dv.DyVec) -> Any:
     return _fit(job, arm, model, first.shots)
 
 
+def _more_data(
+    job: Job, shots: dv.Shots, train: int | None, unlabelled: int | None
+) -> dict[str, Any]:
+    """``fit``'s ``train`` and ``unlabelled``, from the training rows that aren't shots."""
+    others, more = job.task.besides(shots), dict[str, Any]()
+    if (train or 0) + (unlabelled or 0) > len(others.train):
+        raise dv.NotApplicableError(f"The task has only {len(others.train)} other training rows.")
+    if train:
+        more["train"] = others.sample(train, job.cell.seed)
+        others = others.besides(more["train"])
+    if unlabelled:  # Not by task.sample, which reads the labels to balance them.
+        rows = random.Random(job.cell.seed).sample(others.train, min(unlabelled, len(others.train)))
+        more["unlabelled"] = [row.input for row in rows]
+    return more
+
+
+def _trained_on(more: dict[str, Any], name: str, model: Any, first: dv.DyVec, store: bool) -> Any:
+    if name == "free":
+        return dv.baselines.free_vector(
+            model,
+            first.shots,
+            shots_per_prompt=first.shots_per_prompt,
+            seed=first.seed,
+            store=store,
+            **more,
+        )
+    rows = dv.Shots([*first.shots, *more["train"]], first.labels)
+    if name == "lora":
+        return dv.baselines.lora(model, rows, seed=first.seed)
+    return dv.baselines.probe(model, rows)
+
+
 def _fit(job: Job, arm: Arm, model: Any, shots: dv.Shots) -> dv.DyVec:
     own = arm.model_dump(include=set(FitSettings.model_fields), exclude_none=True)
     options = job.study.fit.model_dump(exclude_none=True) | own
-    site = options.get("site", "aha" if arm.shared else "sar")
+    options |= _more_data(job, shots, options.pop("train", None), options.pop("unlabelled", None))
     seed, adapter = job.cell.seed, dv.adapt(model)
+    usual = dv.FitConfig.resolve(adapter, shots, recipe=options.get("recipe")).site
+    site = options.get("site", "aha" if arm.shared else usual)
     if heads := HEAD_MULTIPLE.fullmatch(str(options.get("segments"))):
         wanted = adapter.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
         options["segments"] = dv.nearest_divisor(adapter.width(site), wanted)
     if arm.latents != "eqr":
-        other = job.other_task.sample(len(shots), seed) if arm.latents == "other-task" else shots
+        shown = shots[: options.get("shots_per_prompt")]
+        other = job.other_task.sample(len(shown), seed) if arm.latents == "other-task" else shown
         options["latents"] = other_latents(
-            arm.latents, model, shots, other, site, seed, not job.study.timed
+            arm.latents, model, shown, other, site, seed, not job.study.timed
         )
     if not arm.shared:
         return dv.fit(model, shots, seed=seed, store=not job.study.timed, **options)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import dyvec_tl as dv
-from interp.studies.definition import MAP_KEYS, Study
+from interp.studies.definition import BASELINE_KEYS, MAP_KEYS, FitSettings, Study
 
 
 def unused_settings(study: Study) -> Iterator[str]:
@@ -15,13 +15,14 @@ def unused_settings(study: Study) -> Iterator[str]:
         if arm.fits and arm.shared:
             given = study.fit.model_dump(exclude_none=True) | arm.model_dump(exclude_none=True)
             if unused := [
-                key for key in dv.FitOptions.model_fields if key in given.keys() - MAP_KEYS
+                key for key in FitSettings.model_fields if key in given.keys() - MAP_KEYS
             ]:
                 yield f"The shared arm {name!r} doesn't use {', '.join(unused)}."
         if arm.fits:
             continue
         kind = "baseline" if arm.baseline else "transfer"
-        given = arm.model_dump(exclude_defaults=True, exclude={kind, "paper"})
+        used = {kind, "paper", *BASELINE_KEYS.get(arm.baseline or "", ())}
+        given = arm.model_dump(exclude_defaults=True, exclude=used)
         if given:
             yield (
                 f"The {kind} arm {name!r} doesn't use {', '.join(given)}, since it runs no search "

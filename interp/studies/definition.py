@@ -17,13 +17,22 @@ HEAD_MULTIPLE = re.compile(r"([1-9]\d*)?H(?:/([1-9]\d*))?")
 _Segments = PositiveInt | Annotated[str, Field(pattern=f"^(auto|{HEAD_MULTIPLE.pattern})$")]
 MAP_KEYS = ("site", "segments", "search", "steps", "budget")
 """The settings that an arm with ``shared = true`` has a use for."""
+BASELINE_KEYS = {"lora": {"train"}, "probe": {"train"}, "free": {"train", "unlabelled"}}
+"""The settings that a baseline's arm has a use for."""
 _LATENTS = r"^(eqr|random-[1-9]\d*|partial|full|zero-shot|shuffled-labels|other-task|noise)$"
 
 
 class FitSettings(FitOptions):
-    """``dyvec_tl.fit``'s options. ``segments`` may also count heads: ``"2H"``, ``"H/2"``."""
+    """``dyvec_tl.fit``'s options. ``segments`` may also count heads: ``"2H"``, ``"H/2"``.
+
+    Attributes:
+        train: How many more of the task's training rows the search gets.
+        unlabelled: How many more of them it gets without their outputs.
+    """
 
     segments: _Segments | None = None  # type: ignore[assignment]
+    train: Annotated[int, Field(ge=2)] | None = None
+    unlabelled: PositiveInt | None = None
 
 
 class Arm(FitSettings):

@@ -13,6 +13,9 @@ MAX_WORKERS = 128
 _MOST = {
     "shots": 1_000,
     "transfer": 1_000,
+    "shots_per_prompt": 1_000,
+    "train": 1_000_000,
+    "unlabelled": 1_000_000,
     "strategies": 1_000,
     "latents": 10_000,
     "steps": 100_000,

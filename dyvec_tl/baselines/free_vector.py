@@ -1,0 +1,76 @@
+"""A free vector (after arXiv 2509.24169): what a search with fine gates could find unaided."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dyvec_tl.config import FitConfig
+from dyvec_tl.engine.extraction import extract_latents
+from dyvec_tl.engine.store import ModelStore, StoreOption
+from dyvec_tl.fitting.choosing import run_search
+from dyvec_tl.fitting.more_data import MoreData
+from dyvec_tl.models import Model, adapt
+from dyvec_tl.prompts import Template, in_groups
+from dyvec_tl.search import Problem, Step
+from dyvec_tl.search.descent import Descent
+from dyvec_tl.sites import Site
+from dyvec_tl.tasks.examples import Pairs, Shots
+from dyvec_tl.vector.intervention import Intervention, intervention
+
+
+@dataclass(frozen=True)
+class _Unbounded(Descent):
+    def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
+        return self._descend(problem, problem.full(0), torch.clone)
+
+
+@torch.inference_mode(False)
+def free_vector(
+    model: Model,
+    shots: Pairs,
+    site: Site = "sar",
+    *,
+    train: Pairs | None = None,
+    unlabelled: Iterable[str] | None = None,
+    shots_per_prompt: int | None = None,
+    steps: int | None = None,
+    rate: float = 0.2,
+    template: Template | None = None,
+    seed: int = 0,
+    store: StoreOption = True,
+    tokenizer: Any = None,
+) -> Intervention:
+    """Add an unconstrained vector in every layer, learned from zero as ``search="soft"`` learns.
+
+    It has that search's objective, steps, optimiser and selection, and the same data arguments.
+
+    Args:
+        rate: Adam's first step, in units of a layer's mean absolute activation. That unit is all
+            that it takes from the latents.
+    """
+    adapter, shots = adapt(model, tokenizer), Shots(shots)
+    more, width = MoreData.checked(shots, train, unlabelled), adapter.width(site)
+    soft = FitConfig.resolve(
+        adapter,
+        shots,
+        site=site,
+        segments=width,
+        search="soft",
+        steps=steps,
+        strategies=[(1, 1)],
+        seed=seed,
+        template=template,
+        shots_per_prompt=shots_per_prompt,
+        train=more.train,
+        unlabelled=more.unlabelled,
+    )
+    assert isinstance(soft.search, Descent)
+    config = soft.replace(search=_Unbounded(soft.search.steps, rate))
+    first = in_groups(shots, shots_per_prompt)[0]
+    latents = extract_latents(adapter, first, site, template=template, store=store)
+    units = latents.abs().mean((0, 2))[:, None].expand(-1, width)
+    found = run_search(adapter, config, ModelStore(store, adapter), shots, more, units)
+    learned = found.trace.at(found.choice.step, found.choice.run)[0] * units
+    return intervention(adapter, site, None, learned.cpu(), 1, template=template, shots=shots)

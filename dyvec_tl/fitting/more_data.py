@@ -1,0 +1,154 @@
+"""Training on more rows than a prompt holds, a minibatch at a time."""
+
+import random
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from dyvec_tl.engine.extraction import read
+from dyvec_tl.fitting.queries import answered_by_icl
+from dyvec_tl.fitting.training import Batch, HeldOut, TrainingSet, TrainingSetBuilder
+from dyvec_tl.progress import track
+from dyvec_tl.prompts import in_groups, rotations
+from dyvec_tl.search.descent import Descent
+from dyvec_tl.tasks.examples import Example, Pairs, Shots
+from dyvec_tl.tasks.task import Task, input_key
+
+_HELD_SHARE, _FEWEST_HELD, _MOST_HELD = 0.2, 4, 64
+_KEPT_BATCHES = 8
+_COLLAPSED_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class MoreData:
+    """What a fit is given besides its shots."""
+
+    train: Shots
+    unlabelled: list[str]
+
+    @classmethod
+    def checked(cls, shots: Shots, train: Pairs | None, unlabelled: Iterable[str] | None) -> Self:
+        if isinstance(train, Task):
+            raise ValueError(f"Got the task {train.name!r} for train=. Pass its .train instead.")
+        if isinstance(unlabelled, str):
+            raise ValueError("unlabelled= takes a list of inputs, not one string.")
+        rows = Shots(() if train is None else list(train), shots.labels)
+        inputs = [] if unlabelled is None else list(unlabelled)
+        if wrong := [text for text in inputs if not isinstance(text, str) or not text.strip()]:
+            raise ValueError(f"unlabelled= takes inputs as text, but one is {wrong[0]!r:.60}.")
+        for name, given, found in [("train", train, rows), ("unlabelled", unlabelled, inputs)]:
+            if given is not None and not found:
+                raise ValueError(f"{name}= is empty. Leave it out to fit without it.")
+        return cls(rows, inputs)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [*(row.input for row in self.train), *self.unlabelled]
+
+
+def build_with_more(
+    builder: TrainingSetBuilder, shots: Shots, more: MoreData, hold_out: bool, given: Tensor | None
+) -> TrainingSet:
+    """The first group of shots, as in any fit, and then all the other rows in a random order."""
+    config, rng = builder.config, random.Random(builder.config.seed)
+    groups = in_groups(shots, config.shots_per_prompt)
+    if given is None and len(groups) > 1:
+        given = _mean_latents(builder, groups)
+    prompt = Shots(groups[0], shots.labels)
+    base = builder.build(prompt, hold_out=False, given=given)
+    # A backward pass serves a few masks, and a REINFORCE step dozens.
+    size = 16 if isinstance(config.search, Descent) else 8
+    steps = getattr(config.search, "steps", None)
+    most = steps and steps * size
+
+    shown = {input_key(shot.input) for shot in prompt}
+    rows = [r for r in dict.fromkeys([*more.train, *shots]) if input_key(r.input) not in shown]
+    rng.shuffle(rows)
+    rows, held = _split(rows) if hold_out else (rows, [])
+    held_out = HeldOut([], held, prompt, are_labelled=bool(held))
+
+    known = {input_key(row.input) for row in (*shots, *more.train)}
+    texts = [t for key, t in {input_key(t): t for t in more.unlabelled}.items() if key not in known]
+    rng.shuffle(texts)
+    answered = answered_by_icl(builder.adapter, builder.encoder, prompt, texts[:most])
+    _warn_of_one_label(answered, shots)
+    if hold_out and not held:
+        answered, held = _split(answered)
+
+    rows = rng.sample([*rows, *answered], len(rows) + len(answered))[:most]
+    for row in rows:  # So that a row which is too long is refused now, and not in mid-search.
+        builder.encoder.prompt(row.input, prompt if config.objective.needs_icl else ())
+    make = partial(builder.batch_of, prompt=prompt, latents=base.latents)
+    batches = _Minibatches(list(base.batches), _dealt(rows, size), make)
+    held_out = replace(held_out, batches=list(map(make, _dealt(held, 16))), rows=held)
+    return TrainingSet(base.latents, batches, held_out if held else None, is_streamed=True)
+
+
+class _Minibatches(Sequence[Batch]):
+    """Batches that are made when they are asked for. Only the first few keep their prefixes."""
+
+    def __init__(
+        self, first: list[Batch], rows: list[list[Example]], make: Callable[[list[Example]], Batch]
+    ) -> None:
+        self._kept, self._skip, self._rows, self._make = (
+            dict(enumerate(first)),
+            len(first),
+            rows,
+            make,
+        )
+
+    def __len__(self) -> int:
+        return self._skip + len(self._rows)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, number: int) -> Batch:  # type: ignore[override]
+        if number in self._kept:
+            return self._kept[number]
+        with torch.no_grad():
+            batch = self._make(self._rows[number - self._skip])
+        if number < _KEPT_BATCHES:
+            self._kept[number] = batch
+        return batch
+
+
+def _mean_latents(
+    builder: TrainingSetBuilder, groups: list[Sequence[Example]]
+) -> Float[Tensor, "layer d"]:
+    total: Tensor | int = 0
+    for group in track(groups, "Reading the shots"):
+        prompts = [builder.encoder.prompt(query.input, shown) for shown, query in rotations(group)]
+        total += read(builder.adapter, prompts, builder.config.site, builder.store).latents.sum(0)
+    return torch.as_tensor(total) / sum(map(len, groups))
+
+
+def _split(rows: list[Example]) -> tuple[list[Example], list[Example]]:
+    """The rows to train on, and those to hold out. No input is on both sides."""
+    count = min(_MOST_HELD, int(_HELD_SHARE * len(rows)))
+    held = rows[:count] if count >= _FEWEST_HELD else []
+    inputs = {input_key(row.input) for row in held}
+    return [row for row in rows if input_key(row.input) not in inputs], held
+
+
+def _dealt(rows: list[Example], size: int) -> list[list[Example]]:
+    count = -(-len(rows) // size)
+    return [rows[first::count] for first in range(count)]
+
+
+def _warn_of_one_label(answered: list[Example], shots: Shots) -> None:
+    if shots.labels and len(answered) >= _FEWEST_HELD:
+        ((label, count),) = Counter(row.output for row in answered).most_common(1)
+        if count >= _COLLAPSED_SHARE * len(answered):
+            warnings.warn(
+                f"ICL answers {label!r} for {count} of {len(answered)} unlabelled inputs, and the "
+                "vector will learn that. Label some rows and pass them as train=.",
+                stacklevel=5,
+            )

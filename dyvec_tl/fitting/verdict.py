@@ -1,0 +1,47 @@
+"""How a new vector does against ICL, on the rows that its search held out."""
+
+import warnings
+from typing import Any
+
+from dyvec_tl.evaluation.evaluate import score_methods
+from dyvec_tl.evaluation.intervals import paired_difference
+from dyvec_tl.evaluation.methods import Prompted
+from dyvec_tl.fitting.training import HeldOut
+from dyvec_tl.models import Adapter
+from dyvec_tl.search.descent import Descent
+from dyvec_tl.vector.dyvec import DyVec, describe_held_out
+
+_FAR = 0.1
+
+
+def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any]:
+    """Both accuracies, as plain data. Rows that ICL answered are all right for it."""
+    methods: dict[str, Any] = {"vector": vector}
+    if held.are_labelled:
+        methods["icl"] = Prompted(vector.template, vector.labels, tuple(held.prompt))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\d+ of \d+ rows have")  # They aren't test rows.
+        results = score_methods(adapter, methods, held.rows, stop_when_wrong=True)
+    icl = results["icl"].correct if held.are_labelled else [True] * len(held.rows)
+    gap = paired_difference(results["vector"].correct, icl)
+    return {
+        "rows": len(held.rows),
+        "labelled": held.are_labelled,
+        "accuracy": results["vector"].accuracy,
+        "icl_accuracy": sum(icl) / len(icl),
+        "is_far_behind": bool(gap.value <= -_FAR and gap.interval[1] < 0),
+    }
+
+
+def warn_if_far_behind(vector: DyVec) -> None:
+    if not (found := vector.search.get("held_out")) or not found["is_far_behind"]:
+        return
+    assert vector.config is not None
+    if not isinstance(vector.config.search, Descent):
+        remedy = "Try recipe='best' (--recipe best)."
+    elif not found["labelled"]:
+        remedy = "Labelled rows may help, as train= (--train); so may more steps."
+    else:
+        remedy = "Try more steps or more rows."
+    message = f"The vector is far behind ICL: {describe_held_out(found)}. {remedy}"
+    warnings.warn(message, stacklevel=4)
