@@ -14,6 +14,7 @@ import dyvec_tl as dv
 import interp
 
 _MASKS, _ROWS = 128, 100
+_BASELINES = "zero-shot,icl,calibrated-icl,tv,tv-eqr,fv,mtv,lora,probe,random-mask,majority"
 
 
 @cache
@@ -60,7 +61,7 @@ def sweep(task):
 
 def against_all(task):
     vector, rows = quick_vector(task, 4), dv.load_task(task).test[:_ROWS]
-    return lambda: dv.compare(model, vector, rows, "all").fit_seconds
+    return lambda: dv.compare(model, vector, rows, _BASELINES).fit_seconds
 
 
 if __name__ == "__main__":

@@ -1,0 +1,143 @@
+"""Accuracy of a few fits side by side. It resumes from its file.
+
+``draft`` and ``settings`` choose defaults, so they score rows held out of ``train``. ``recipes``
+and ``more-data`` score the last test rows. All use other seeds than the studies.
+"""
+
+import argparse
+import json
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import dyvec_tl as dv
+from interp.studies.statistics import mean_interval
+
+Fits = dict[str, Callable[[], dv.Method]]
+"""The others are compared with the first."""
+
+_MORE_ROWS = 256
+
+
+def draft(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    return {p: partial(dv.fit, model, shots, seed=seed, precision=p) for p in ("exact", "draft")}
+
+
+def settings(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    soft = partial(dv.fit, model, shots, search="soft", seed=seed)
+    free = partial(dv.baselines.free_vector, model, shots, seed=seed)
+    return {
+        "soft-sar": soft,
+        "soft-aha": partial(soft, site="aha"),
+        **{f"free-{rate}": partial(free, rate=rate) for rate in (0.03, 0.1, 0.3)},
+        "icl": partial(dv.baselines.icl, model, shots),
+    }
+
+
+def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    fit = partial(dv.fit, model, shots, seed=seed)
+    return {
+        "icl": partial(dv.baselines.icl, model, shots),
+        "default": fit,
+        "map": partial(fit, recipe="map"),
+        "best": partial(fit, recipe="best"),
+        "free": partial(dv.baselines.free_vector, model, shots, seed=seed),
+    }
+
+
+def more_data(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    others = task.besides(shots)
+    rows = others.sample(min(_MORE_ROWS, len(others.train)), seed)
+    return {
+        "icl": partial(dv.baselines.icl, model, shots),
+        "best": partial(dv.fit, model, shots, recipe="best", train=rows, seed=seed),
+        "free": partial(dv.baselines.free_vector, model, shots, train=rows, seed=seed),
+        "lora": partial(
+            dv.baselines.lora, model, dv.Shots([*shots, *rows], task.labels), seed=seed
+        ),
+    }
+
+
+# Each one's fits, its first seed, and whether it may see test rows.
+_EXPERIMENTS = {
+    "draft": (draft, 100, False),
+    "settings": (settings, 100, False),
+    "recipes": (recipes, 200, True),
+    "more-data": (more_data, 200, True),
+}
+
+
+def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
+    fits_of, first_seed, is_test = _EXPERIMENTS[options.experiment]
+    model = dv.load_model(options.model)
+    for seed in range(first_seed, first_seed + options.seeds):
+        for task in map(dv.load_task, options.tasks):
+            # The same rows for every seed, which the interval over rows relies on.
+            rows = (task.test if is_test else task.train[len(task.train) // 2 :])[-options.rows :]
+            seen = task.besides(rows)
+            fits = fits_of(model, seen, seen.sample(8, seed), seed)
+            wanted = [a for a in options.arms or fits if (task.name, seed, a) not in done]
+            methods = {arm: fits[arm]() for arm in wanted}
+            results = dv.evaluate_each(model, methods, rows, stop_when_wrong=True) if wanted else {}
+            cell = {"task": task.name, "seed": seed, "classification": bool(task.labels)}
+            with options.out.open("a") as file:
+                for arm, result in results.items():
+                    correct = "".join(str(int(right)) for right in result.correct)
+                    print(json.dumps(cell | {"arm": arm, "correct": correct}), file=file)
+
+
+def report(cells: pd.DataFrame, against: str) -> None:
+    base = cells[cells["arm"] == against].set_index(["task", "seed"])["correct"]
+    kinds = {"classification": cells["classification"], "words": ~cells["classification"]}
+    for kind, chosen in (kinds | {"all": cells["arm"].notna()}).items():
+        for arm, group in cells[chosen].groupby("arm", sort=False):
+            tasks = [part for _, part in group.groupby("task")]
+            own = [_digits(part["correct"]) for part in tasks]
+            theirs = [
+                _digits([base[t, s] for t, s in part[["task", "seed"]].values]) for part in tasks
+            ]
+            gaps = [a - b for a, b in zip(own, theirs, strict=True)]
+            gap, low, high = (100 * value for value in mean_interval(gaps))
+            means = {
+                part["task"].iloc[0]: round(100 * float(x.mean()))
+                for part, x in zip(tasks, own, strict=True)
+            }
+            print(
+                f"{kind}, {arm}, {len(group)} cells: {100 * np.mean([x.mean() for x in own]):.1f}; "
+                f"less {against} {gap:+.1f} [{low:+.1f}, {high:+.1f}]; {means}"
+            )
+
+
+def _digits(texts: list[str]) -> np.ndarray:
+    return np.array([list(map(int, text)) for text in texts], float)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("experiment", choices=_EXPERIMENTS)
+    parser.add_argument("--out", type=Path, required=True, help="JSON Lines, for one model")
+    parser.add_argument("--model", default="gpt2")
+    parser.add_argument("--tasks", nargs="+", required=True)
+    parser.add_argument("--arms", nargs="+", help="default: all")
+    parser.add_argument("--against", help="default: the first arm")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=100)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    options.out.touch()
+
+    def read() -> list[dict]:
+        return list(map(json.loads, options.out.read_text().splitlines()))
+
+    run(options, {(cell["task"], cell["seed"], cell["arm"]) for cell in read()})
+    cells = pd.DataFrame(read())
+    report(cells, options.against or cells["arm"].iloc[0])
+
+
+if __name__ == "__main__":
+    main()
