@@ -55,7 +55,7 @@ def fit_map(
     shots: int = 8,
     draws: int = 3,
     rows: int = 24,
-    whole_answers: bool = True,
+    whole_answers: bool = False,
     folds: int = 3,
     template: Template | None = None,
     store: StoreOption = True,
