@@ -28,10 +28,17 @@ def assert_answers_as(method, model, reference, edit):
 
 @torch.no_grad()
 def best_block(reference, shots, latents, alpha):
-    """The layer with the lowest loss, where each shot has its own latent."""
+    """The layer with the lowest loss among any labels, where each shot has its own latent."""
+
+    def loss(shot, edit):
+        if not shots.labels:
+            return reference.loss([shot], edit)
+        each = torch.stack([reference.loss([(shot.input, y)], edit) for y in shots.labels])
+        return -(-each).log_softmax(0)[shots.labels.index(shot.output)]
+
     losses = [
         sum(
-            reference.loss([shot], ("block", latent, mask[:, None], alpha, 1))
+            loss(shot, ("block", latent, mask[:, None], alpha, 1))
             for shot, latent in zip(shots, latents, strict=True)
         )
         for mask in torch.eye(3)
@@ -55,18 +62,25 @@ def test_calibrated_icl(model, reference):
 
 
 @pytest.mark.parametrize("eqr", [False, True])
-def test_task_vector(model, reference, eqr):
-    latents = reference.latents(tiny.REVIEWS, "block")
-    if eqr:
-        vector, mask = latents.mean(0), best_block(reference, SHOTS, others(latents), 0)
-    else:
-        vector, mask = latents[-1], best_block(reference, SHOTS[:-1], [latents[-1]] * 3, 0)
-    method = dv.baselines.task_vector(model, SHOTS, eqr=eqr)
-    assert_answers_as(method, model, reference, ("block", vector, mask, 0, 1))
+@pytest.mark.parametrize("shots", [SHOTS, dv.Shots(tiny.REVIEWS), SHOTS[::-1]])
+def test_task_vector(model, reference, shots, eqr):
+    latents = reference.latents(shots, "block")[0 if eqr else -2 :]
+    vector = latents.mean(0)
+    scored_with = [vector] * (4 - len(latents)) + others(latents)
+    (edit,) = dv.baselines.task_vector(model, shots, eqr=eqr).edits
+    assert (edit.site, edit.alpha, edit.beta) == ("block", 0, 1)
+    assert_close(edit.latents, vector, 1e-4)
+    assert torch.equal(edit.mask, best_block(reference, shots, scored_with, 0))
+
+
+@pytest.mark.real
+def test_a_task_vector_isnt_put_where_it_only_copies_a_label(gpt2):
+    shots = dv.load_task("demo-topics").sample(8)
+    assert dv.baselines.task_vector(gpt2, shots).settings["layer"] < 11
 
 
 def test_the_oracle_takes_the_best_layer_on_the_rows(model, reference):
-    latent = reference.latents(tiny.REVIEWS, "block")[-1]
+    latent = reference.latents(tiny.REVIEWS, "block")[-2:].mean(0)
     accuracies = [
         sum(
             tiny.LABELS[

@@ -81,6 +81,12 @@ def function_vector(
     return at_best_layer(adapter, everywhere, shots, leave_one_out(by_prompt), heads=chosen)
 
 
+def authors_count(adapter: Adapter) -> int:
+    """Todd et al.'s number of heads: 10 for GPT-J, then 20 at 7B, 50 at 13B, 100 at 70B."""
+    total = adapter.n_layers * adapter.n_heads
+    return 10 if total < 1024 else 20 if total < 1600 else 50 if total < 5120 else 100
+
+
 def _checked(adapter: Adapter, heads: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     chosen = list(dict.fromkeys((int(layer), int(head)) for layer, head in heads))
     if not chosen or not all(

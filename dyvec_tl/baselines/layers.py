@@ -1,6 +1,7 @@
 """Choosing the layer at which a Task Vector or a Function Vector goes in."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +21,24 @@ def at_best_layer(
     adapter: Adapter,
     vector: Intervention,
     shots: Shots,
-    scored_with: Float[Tensor, "*shot layer d"],
+    scored_with: Float[Tensor, "shot layer d"],
     **settings: Any,
 ) -> Intervention:
-    """The vector at the one block where ``scored_with`` gives the shots the lowest loss."""
-    scorer = MaskScorer(adapter, shots, scored_with, "block", template=vector.template)
-    losses = scorer(torch.eye(adapter.n_layers)[..., None], vector.alpha, 1)
+    """The vector at the one block where ``scored_with`` gives the shots the lowest loss.
+
+    On classification that is the cross-entropy among the labels. Over the whole vocabulary the
+    last layer would win, by copying one label and so making all the labels likely.
+    """
+    layers = torch.eye(adapter.n_layers)[..., None]
+    score = partial(MaskScorer, adapter, site="block", template=vector.template)
+    if labels := shots.labels:
+        rows = Shots([(shot.input, label) for shot in shots for label in labels], labels)
+        latents = scored_with.repeat_interleave(len(labels), 0)
+        scores = score(rows, latents).log_probs(layers, vector.alpha, 1).cpu()
+        among = scores.unflatten(1, (len(shots), -1)).log_softmax(-1)
+        losses = -among[:, range(len(shots)), [labels.index(s.output) for s in shots]].mean(1)
+    else:
+        losses = score(shots, scored_with)(layers, vector.alpha, 1)
     if not losses.isfinite().any():
         raise ValueError(f"No layer's loss is finite in {adapter.dtype}. Try bfloat16 or float32.")
     return _at_layer(vector, int(losses.nan_to_num(torch.inf).argmin()), **settings)

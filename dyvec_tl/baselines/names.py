@@ -6,7 +6,7 @@ from typing import Any
 
 from dyvec_tl.baselines.calibrated_icl import calibrated_icl
 from dyvec_tl.baselines.free_vector import free_vector
-from dyvec_tl.baselines.function_vector import function_vector
+from dyvec_tl.baselines.function_vector import authors_count, function_vector
 from dyvec_tl.baselines.icl import icl
 from dyvec_tl.baselines.lora import lora
 from dyvec_tl.baselines.majority import majority
@@ -70,18 +70,18 @@ def by_name(
         return random_mask(vector, seed=seed)
     if name == "majority":
         return majority(model, vector.shots, train=train)
-    size = vector.shots_per_prompt
+    adapter, size = adapt(model, tokenizer), vector.shots_per_prompt
     fitters: dict[str, Callable[..., Method]] = {
         "zero-shot": zero_shot,
         "icl": icl,
         "calibrated-icl": calibrated_icl,
         "tv": partial(task_vector, store=store),
         "tv-eqr": partial(task_vector, eqr=True, store=store),
-        "fv": partial(function_vector, seed=seed, store=store),
+        "fv": partial(function_vector, heads=authors_count(adapter), seed=seed, store=store),
         "mtv": partial(multimodal_task_vector, seed=seed, store=store),
         "lora": partial(lora, seed=seed),
         "probe": probe,
         "free": partial(free_vector, shots_per_prompt=size, seed=seed, store=store),
     }
     shots = vector.shots if name in TRAINED else vector.prompt_shots
-    return fitters[name](adapt(model, tokenizer), shots, template=vector.template)
+    return fitters[name](adapter, shots, template=vector.template)

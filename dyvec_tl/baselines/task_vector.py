@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from dyvec_tl.baselines.layers import at_best_layer
 from dyvec_tl.engine.extraction import extract_latents, leave_one_out
 from dyvec_tl.engine.store import StoreOption
@@ -22,20 +24,20 @@ def task_vector(
 ) -> Intervention:
     """Overwrite one block's last-token output with its value after the demonstrations.
 
-    The last shot is the dummy query or, with ``eqr``, every shot is in turn (Table 6). No shot
-    helps to choose the layer with a latent for which it was the query: late layers would win by
-    holding its answer.
+    That is the mean over the last two shots as dummy queries or, with ``eqr``, over them all
+    (Table 6). No shot helps to choose the layer with a latent for which it was the query: late
+    layers would win by holding its answer.
     """
     adapter, shots = adapt(model, tokenizer), Shots(shots)
-    prompts = rotations(shots) if eqr else rotations(shots)[-1:]
+    prompts = rotations(shots) if eqr else rotations(shots)[-2:]
     latents = extract_latents(
         adapter, shots, "block", template=template, prompts=prompts, store=store
     )
-    if eqr:
-        vector, scored_on, scored_with = latents.mean(0), shots, leave_one_out(latents)
-    else:
-        vector, scored_on, scored_with = latents[0], shots[:-1], latents[0]
+    vector = latents.mean(0)
+    not_queries = vector.expand(len(shots) - len(latents), -1, -1)
     everywhere = intervention(
         adapter, "block", None, vector, alpha=0, template=template, shots=shots
     )
-    return at_best_layer(adapter, everywhere, scored_on, scored_with)
+    return at_best_layer(
+        adapter, everywhere, shots, torch.cat([not_queries, leave_one_out(latents)])
+    )
