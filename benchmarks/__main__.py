@@ -24,6 +24,7 @@ BENCHMARKS = {
         release.release_scorers,
         release.release_baselines,
         size.scaling,
+        size.more_data,
         size.memory,
         size.csv,
     )

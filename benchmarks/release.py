@@ -64,12 +64,17 @@ def race(
 
 
 def release_fits(work: Workload) -> None:
-    """Default fits from an empty store."""
+    """Default fits from an empty store, and a word task's vector from the shipped map."""
     with workers(work.model_name) as pair:
         for task in (work.task.name, "demo-present-past"):
             runs = race(pair, f"a fit of {task}", work.rounds // 2, "fit", task)
             old, new = ([run["peak"] for run in side] for side in runs)
             report(f"its peak memory ({median(new) / 1e6:.2g} GB) over the release's", new, old)
+        fitting = [run["seconds"] for run in runs[0]]
+        reading = [pair[1]("from_map", task=task)["seconds"] for _ in fitting]
+        report(
+            f"its vector from the map ({median(reading):.2g} s), times as fast", fitting, reading
+        )
 
 
 def release_scorers(work: Workload) -> None:

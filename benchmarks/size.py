@@ -36,6 +36,18 @@ def scaling(work: Workload) -> None:
         report(f"{name}, peak memory", peaks["large"], peaks["small"])
 
 
+def more_data(work: Workload) -> None:
+    """``recipe="best"`` on 100, 1,000 and 10,000 made-up rows, each in a process of its own."""
+    for count in (100, 1_000, 10_000):
+        code = (
+            "import dyvec_tl as dv; task = dv.load_task('demo-topics'); "
+            f"rows = [(f'{{n}}. {{x}}', y) for n, (x, y) in enumerate(task.train * 250)]; "
+            f"rows = rows[:{count}]; "
+            f"dv.fit(dv.load_model({work.model_name!r}), task.sample(8), recipe='best', train=rows)"
+        )
+        _in_a_process(f"{count} rows", code)
+
+
 def memory(work: Workload) -> None:
     """The peak memory of a default ``dyvec fit``, in a process of its own."""
     with TemporaryDirectory() as folder:

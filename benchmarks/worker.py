@@ -43,6 +43,10 @@ def fit(task):
     return lambda: dv.fit(model, shots_of(task)).search["score"]
 
 
+def from_map(task):
+    return lambda: dv.load_map(sys.argv[1]).vector(model, shots_of(task)).alpha
+
+
 def scorer(task, **options):
     score = dv.MaskScorer(model, shots_of(task), quick_vector(task).latents, **options)
     score(masks()[:16], 1, 2)
