@@ -33,7 +33,7 @@ def settings(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     return {
         "soft-sar": soft,
         "soft-aha": partial(soft, site="aha"),
-        **{f"free-{rate}": partial(free, rate=rate) for rate in (0.03, 0.1, 0.3)},
+        **{f"free-{rate}": partial(free, rate=rate) for rate in (0.03, 0.1, 0.3, 1.0)},
         "icl": partial(dv.baselines.icl, model, shots),
     }
 

@@ -70,7 +70,9 @@ def release_fits(work: Workload) -> None:
             runs = race(pair, f"a fit of {task}", work.rounds // 2, "fit", task)
             old, new = ([run["peak"] for run in side] for side in runs)
             report(f"its peak memory ({median(new) / 1e6:.2g} GB) over the release's", new, old)
-        fitting = [run["seconds"] for run in runs[0]]
+            fitting = [run["seconds"] for run in runs[0]]
+            drafts = [pair[1]("fit", task=task, precision="draft")["seconds"] for _ in fitting]
+            report(f"with a draft ({median(drafts):.3g} s), times as fast", fitting, drafts)
         reading = [pair[1]("from_map", task=task)["seconds"] for _ in fitting]
         report(
             f"its vector from the map ({median(reading):.2g} s), times as fast", fitting, reading

@@ -39,8 +39,8 @@ def wait():
     return lambda: None
 
 
-def fit(task):
-    return lambda: dv.fit(model, shots_of(task)).search["score"]
+def fit(task, **options):
+    return lambda: dv.fit(model, shots_of(task), **options).search["score"]
 
 
 def from_map(task):

@@ -14,7 +14,7 @@ from dyvec_tl.models import Model, adapt
 from dyvec_tl.objectives import Loss, Objective
 from dyvec_tl.options import Precision, Recipe, Selection, Steer, check_choice
 from dyvec_tl.prompts import Template, in_groups
-from dyvec_tl.search import SEARCHES, Paper, Reinforce, Search, by_name
+from dyvec_tl.search import SEARCHES, Paper, Search, by_name
 from dyvec_tl.search.descent import Descent
 from dyvec_tl.sites import Site, check_site
 from dyvec_tl.tasks.examples import Pairs, Shots
@@ -135,9 +135,6 @@ class FitConfig:
         if selection is None:
             can_hold_out = objective.sampled_queries or rows
             selection = "held-out" if can_hold_out else "cv" if is_choosing else "loss"
-        if precision is None:
-            # A draft's history is scored again exactly, which costs a gradient search its gain.
-            precision = "draft" if isinstance(search, Reinforce) else "exact"
         config = cls(
             site,
             segments if segments == "auto" else int(segments),
@@ -147,7 +144,7 @@ class FitConfig:
             selection,
             budget,
             "prompt" if steer is None else steer,
-            precision,
+            "exact" if precision is None else precision,
             0 if seed is None else seed,
             template or Template(),
             classification,

@@ -44,7 +44,9 @@ class FitOptions(BaseModel):
         default=None, description="inject at most this many positions, or this fraction of them"
     )
     steer: Steer | None = Field(default=None, description="all: new tokens too (default: prompt)")
-    precision: Precision | None = Field(default=None, description="how the search scores its masks")
+    precision: Precision | None = Field(
+        default=None, description="draft is quicker (default: exact)"
+    )
     shots_per_prompt: PositiveInt | None = Field(
         default=None, description="rotate within groups of this many shots, and train on them all"
     )

@@ -32,7 +32,7 @@ def multimodal_task_vector(
     template: Template | None = None,
     seed: int = 0,
     store: StoreOption = True,
-    precision: Precision = "draft",
+    precision: Precision = "exact",
     tokenizer: Any = None,
 ) -> Intervention:
     """Replace the heads that REINFORCE picks by their means, learning from one shot a step.
