@@ -49,7 +49,7 @@ bench: .venv-bench/installed
 # The paper's own models, tasks and sizes. It needs a GPU, the hub, and access to LLaMA-2.
 paper: .venv/installed-for-tests
 	set -e; for study in $(STUDIES); do \
-		$(BIN)/dyvec-interp study $$study --out runs/paper/$$study --device-map auto $(ARGS); \
+		$(BIN)/dyvec-interp study $$study --out runs/paper/$$study --protocol paper --device-map auto $(ARGS); \
 		$(BIN)/dyvec-interp report runs/paper/$$study; \
 	done
 

@@ -38,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--arms", action="extend", nargs="+", metavar="ARM", help="run only these, and the first")
     add("--search", help="for the arms that don't name their own")
     add("--steps", metavar="N", type=int, help="for the arms that don't give their own")
+    add("--protocol", choices=("ours", "paper"), help="paper: decode freely, with oracle layers")
+    add("--dry-run", action="store_true", help="count the cells left, and estimate their time")
     add("--data-dir", metavar="DIR", help="a folder of named tasks, used instead of downloading")
     add("--dtype", help="float32, bfloat16 or float16")
     add("--device")
@@ -52,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _study(options: Namespace) -> None:
-    """Run a study, or resume it."""
+    """Run a study, resume it, or add to it."""
     from interp.studies.folder import has_cells, protect_inputs
 
     fit = {key: value for key in ("search", "steps") if (value := vars(options)[key]) is not None}
@@ -62,7 +64,7 @@ def _study(options: Namespace) -> None:
         models=_listed(options.model),
         tasks=_listed(options.tasks),
         fit=fit,
-        **{key: vars(options)[key] for key in ("shots", "seeds", "limit", "dtype")},
+        **{key: vars(options)[key] for key in ("shots", "seeds", "limit", "dtype", "protocol")},
     )
     unused = [key for key in overridden_defaults(study) if key in fit]
     if unused and not has_cells(options.out):
@@ -71,6 +73,8 @@ def _study(options: Namespace) -> None:
             "Leave it out, or change the arms."
         )
     protect_inputs(options.out, [options.study])
+    if options.dry_run:
+        return _dry_run(study, options)
     where = ("workers", "scheduler", "data_dir", "device", "device_map")
     results = interp.run_study(
         study, options.out, on_cell=_announce, **{k: vars(options)[k] for k in where}
@@ -78,6 +82,18 @@ def _study(options: Namespace) -> None:
     if all("error" in record for record in results.records):
         raise ValueError(f"Every cell failed, the first with {results.records[0]['error']}")
     _print(results, None)
+
+
+def _dry_run(study: Any, options: Namespace) -> None:
+    from interp.studies.planning import plan
+    from interp.studies.running import estimated_seconds
+
+    placement = {"device": options.device, "device_map": options.device_map}
+    todo = plan(study, options.out, options.data_dir, placement)
+    print(f"{len(todo.to_run)} of {study.cell_count} cells to run.", flush=True)
+    if todo.to_run:
+        minutes = estimated_seconds(todo) / 60
+        print(f"About {minutes:.1f} minutes in one process, by a trial of a cell of each kind.")
 
 
 def _report(options: Namespace) -> None:
@@ -88,11 +104,13 @@ def _report(options: Namespace) -> None:
 
 
 def _print(results: Any, against: str | None) -> None:
+    from interp.studies.details import undecided
     from interp.studies.report import readable
 
     summary = readable(results.summary(against=against), against or next(iter(results.study.arms)))
     for title, table in {
         results.study.name: summary,
+        "Undecided differences": undecided(results, against),
         "Failed or skipped": results.problems(),
     }.items():
         if len(table):

@@ -108,7 +108,7 @@ def test_a_full_store_drops_what_was_used_longest_ago(model, tmp_path):
     kept, value = ModelStore(store, dv.adapt(model)), torch.ones(1000)
     for age, key in enumerate("abc"):
         kept.put(value, key)
-        os.utime(tmp_path / kept._name((key,)), (age, age))
+        os.utime(store.path_for(kept._key((key,))), (age, age))
     kept.get("a")
     kept.put(value, "d")
     assert [key for key in "abcd" if kept.get(key) is not None] == ["a", "c", "d"]

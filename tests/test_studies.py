@@ -17,6 +17,7 @@ from conftest import assert_close
 
 import dyvec_tl as dv
 import interp
+from dyvec_tl.tasks.named import PAPER_TASKS
 from interp.cli import main
 from interp.studies import cells
 from interp.studies.cluster import local_cluster
@@ -57,7 +58,7 @@ def test_each_of_the_papers_studies_runs_on_a_tiny_model(name, model_folder, tmp
     paper = interp.load_study(name)
     assert name in re.findall("STUDIES := (.*)", (HERE.parent / "Makefile").read_text())[0].split()
     assert (paper.models[0], paper.limit) == ("meta-llama/Llama-2-7b-chat-hf", 1000)
-    assert set(paper.tasks) <= set(dv.tasks.named.PAPER_TASKS)
+    assert set(paper.tasks) <= set(PAPER_TASKS)
     (task := tmp_path / "short.json").write_text(
         json.dumps([(str(n), "ab"[n % 2]) for n in range(40)])
     )
@@ -75,8 +76,9 @@ def test_each_of_the_papers_studies_runs_on_a_tiny_model(name, model_folder, tmp
         "--steps",
         "2",
     ]
-    assert main(["study", name, "--out", str(tmp_path), *small]) == 0
-    assert list(interp.StudyResults.load(tmp_path).summary()["arm"]) == list(paper.arms)
+    assert main(["study", name, "--out", str(tmp_path), "--protocol", "paper", *small]) == 0
+    ran = list(interp.StudyResults.load(tmp_path).summary()["arm"])
+    assert ran == [arm for arm in paper.arms if arm != "calibrated-icl"]
 
 
 def test_the_study_of_shared_maps(model_folder, tmp_path):

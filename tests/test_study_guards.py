@@ -16,7 +16,7 @@ import tiny
 import dyvec_tl as dv
 import interp
 from interp.cli import main
-from interp.studies import cells, running
+from interp.studies import cells, planning, running
 from interp.studies.folder import StudyFolder
 from interp.studies.report import plot_summary
 
@@ -38,17 +38,21 @@ def _here(tmp_path, monkeypatch, model_folder):
     shutil.copytree(model_folder, "tiny")
 
 
+def all_right(job, _):
+    return outcome(**dict.fromkeys(job.arms, "1" * len(job.task.test)))
+
+
 @pytest.fixture
 def no_model(monkeypatch):
     """Cells that finish at once, with no model."""
     monkeypatch.setattr(cells, "_model", lambda job: (None, "digest"))
-    monkeypatch.setattr(cells, "_run_arms", lambda job, _: outcome(v="1" * len(job.task.test)))
+    monkeypatch.setattr(cells, "_run_arms", all_right)
 
 
 @pytest.fixture
 def released(monkeypatch):
     """A folder that release 0.1 wrote."""
-    monkeypatch.setattr(running, "version", lambda _: "0.1.0")
+    monkeypatch.setattr(planning, "version", lambda _: "0.1.0")
     return Path(shutil.copytree(FIXTURE, "out"))
 
 
@@ -81,7 +85,7 @@ def outcome(skipped=(), **correct):
 
 
 def store(study, outcome_of):
-    folder = StudyFolder.claim("out", study, {}, [])
+    (folder := StudyFolder(Path("out"), study, {})).begin(None)
     for cell in folder.cells:
         if found := outcome_of(cell):
             folder.write(cell, cell._asdict() | {"classification": True} | found)
@@ -107,6 +111,12 @@ REFUSALS = [
     ("arms.t = {baseline = ''}", "", "empty baseline"),
     ("arms.t = {budget = true}", "", "arms.t.budget: give a number"),
     ("arms.t = {bugdet = 2}", "", "selection, budget, steer"),
+    ("arms.t = {frozen = true}", "", "needs other latents"),
+    ("arms.t = {frozen = true, latents = 'noise', budget = 2}", "", "doesn't use budget"),
+    ("arms.t = {map = 'gpt2'}", "", "doesn't use search, steps"),
+    ("arms.t = {template = {fromat = ''}}", "", "format, separator"),
+    ("arms.t = {config = {steps = 100001}}", "", "arms.t.config.steps is over the limit"),
+    ("analyses = ['all']", "", "'necessity'"),
     ("seed = 2", "", "shots, seeds, limit"),
     ("", "--scheduler=", "scheduler's address"),
     ("", "--workers 100000", "from 1 to 128"),
@@ -151,7 +161,7 @@ def test_flags_are_used_or_refused(no_model, capsys):
 def test_a_started_study_with_an_unused_setting_reports_and_resumes(no_model, monkeypatch):
     study = define("arms.t = {transfer = 4, budget = 2}")
     with monkeypatch.context() as patch:
-        patch.setattr(running, "unused_settings", lambda _: ())
+        patch.setattr(planning, "unused_settings", lambda _: ())
         interp.run_study(study, "out")
     Path("out/cells/model0-task0-shots4-seed1.json").unlink()
     assert "doesn&#39;t use budget" in interp.write_report("out").read_text("utf-8")
@@ -160,7 +170,7 @@ def test_a_started_study_with_an_unused_setting_reports_and_resumes(no_model, mo
 
 
 def test_a_folder_with_a_billion_cells_opens():
-    StudyFolder.claim("out", define(seeds=10**9), {}, [])
+    StudyFolder(Path("out"), define(seeds=10**9), {}).begin(None)
     assert interp.StudyResults.load("out").pending == 10**9
     assert main(["report", "out"]) == 0
 

@@ -65,6 +65,10 @@ class ActivationStore:
         for entry in self._entries():
             entry.unlink(missing_ok=True)
 
+    def path_for(self, key: str) -> Path:
+        """A place for a file of your own, which is counted, dropped and cleared as an entry."""
+        return self.path / f"{xxhash.xxh3_128_hexdigest(key.encode())}.activation"
+
     def _trim(self) -> int:
         """Drop the oldest entries of a store that is over its limit, and return its size."""
         entries = self._by_age()
@@ -109,7 +113,7 @@ class ModelStore:
         """The entry for ``key``, unless it is missing or damaged."""
         if self._store is None:
             return None
-        path = self._store.path / self._name(key)
+        path = self._store.path_for(self._key(key))
         try:
             ((checksum, value),) = load(path.read_bytes()).items()
         except (OSError, SafetensorError, ValueError, KeyError):
@@ -121,7 +125,7 @@ class ModelStore:
     def put(self, value: Tensor, *key: object) -> None:
         if self._store is None:
             return
-        path = self._store.path / self._name(key)
+        path = self._store.path_for(self._key(key))
         data = save({digest([value], path.name): value.cpu().contiguous()})
         try:
             self._store.path.mkdir(parents=True, exist_ok=True)
@@ -141,8 +145,8 @@ class ModelStore:
             self.put(value := compute(), *key)
         return value
 
-    def _name(self, key: tuple[object, ...]) -> str:
-        return xxhash.xxh3_128_hexdigest(repr((self._model, key)).encode()) + ".activation"
+    def _key(self, key: tuple[object, ...]) -> str:
+        return repr((self._model, key))
 
 
 def _model_key(adapter: Adapter) -> str:

@@ -1,52 +1,29 @@
-"""Running one cell of a study. A job carries its own rows, so a worker needs no files of ours."""
+"""Running one cell of a study."""
 
 import gc
-import random
+import json
 import threading
 import time
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
 import dyvec_tl as dv
-from interp.studies.definition import HEAD_MULTIPLE, Arm, FitSettings, Study
-from interp.studies.sources import other_latents
+import interp
+from interp.studies import protocol
+from interp.studies.jobs import Cell, Job
+from interp.studies.methods import Maker
+from interp.studies.reuse import Reuse
 
+_TRIAL_ROWS = 16
 # A fit hooks the model, so a worker's threads take turns with it.
 _lock = threading.Lock()
 _loaded: dict[Any, tuple[Any, str]] = {}
-_maps: dict[Any, dv.SharedMap] = {}  # Those learned on the loaded model, by their settings.
-
-
-class Cell(NamedTuple):
-    """A point in the grid."""
-
-    model: str
-    task: str
-    shots: int
-    seed: int
-
-
-@dataclass(frozen=True)
-class Job:
-    """A cell, with all that running it takes.
-
-    Attributes:
-        run: Differs for each ``run_study``. A worker outlives a run, and the model that it holds
-            may no longer be the one on disk.
-        identify_only: Give the model's digest, and run nothing.
-    """
-
-    study: Study
-    cell: Cell
-    task: dv.Task
-    other_task: dv.Task
-    placement: dict[str, Any]
-    run: str
-    identify_only: bool
-    map_tasks: tuple[dv.Task, ...] = ()
+_fits: dict[Any, Reuse] = {}
 
 
 def run_cell(job: Job) -> dict[str, Any]:
@@ -61,6 +38,18 @@ def run_cell(job: Job) -> dict[str, Any]:
     return job.cell._asdict() | facts | outcome
 
 
+def trial_seconds(job: Job) -> float:
+    """About how long the job takes, from its fits and a few of its test rows."""
+    rows, (model, _) = job.task.test, _model(job)
+    short = replace(job, task=replace(job.task, test=rows[:_TRIAL_ROWS]))
+    first, methods, seconds, _ = _fit_arms(short, model)
+    start = time.perf_counter()
+    _score(short, model, methods, {})
+    _analyse(short, model, first)
+    scoring = (time.perf_counter() - start) * len(rows) / len(short.task.test)
+    return sum(seconds.values()) + scoring
+
+
 def failure(cell: Cell, error: BaseException) -> dict[str, Any]:
     return cell._asdict() | {"error": f"{type(error).__name__}: {error}"}
 
@@ -69,7 +58,7 @@ def release_model() -> None:
     """Free this process's model now. It has reference cycles, so dropping it isn't enough."""
     if _loaded:
         _loaded.clear()
-        _maps.clear()
+        _fits.clear()
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -81,134 +70,96 @@ def _model(job: Job) -> tuple[Any, str]:
         release_model()  # First, so that two large models are never in memory together.
         model = dv.load_model(job.cell.model, dtype=job.study.dtype, **job.placement)
         _loaded[key] = model, dv.model_digest(model)
+        _fits[key] = Reuse(_loaded[key][1], job.study.timed)
     return _loaded[key]
 
 
 def _run_arms(job: Job, model: Any) -> dict[str, Any]:
-    arms, shots = job.study.arms, job.task.sample(job.cell.shots, job.cell.seed)
-    first, *rest = arms
-    vector = _fit(job, arms[first], model, shots)
-    methods: dict[str, Any] = {first: vector}
-    seconds, skipped = {first: vector.fit_seconds}, {}
-    for name in rest:
-        try:
-            start = time.perf_counter()
-            methods[name] = _method(job, arms[name], model, vector)
-            seconds[name] = time.perf_counter() - start
-            if arms[name].shared:  # The map is learned once for all the cells.
-                seconds[name] = methods[name].fit_seconds
-        except dv.NotApplicableError as error:
-            skipped[name] = str(error)
+    first, methods, seconds, skipped = _fit_arms(job, model)
+    records = {
+        name: _record(job, result, methods[name]) | {"fit_seconds": seconds[name]}
+        for name, result in _score(job, model, methods, skipped).items()
+    }
+    vectors = {
+        name: _as_bytes(methods[name])
+        for name in records
+        if isinstance(methods[name], dv.Intervention)
+    }
+    analyses = _analyse(job, model, first)
+    return {"arms": records, "skipped": skipped, "vectors": vectors, "analyses": analyses}
 
-    # Methods with the same prompts share their prefixes, unless each is to be timed.
+
+def _fit_arms(
+    job: Job, model: Any
+) -> tuple[dv.DyVec, dict[str, Any], dict[str, float], dict[str, str]]:
+    """The first arm's vector, the job's methods and their times, and why others are skipped."""
+    reuse = _fits[job.run, job.cell.model]
+    reuse.next_cell()
+    maker, first = Maker(job, model, reuse), next(iter(job.study.arms))
+    methods, seconds, skipped = dict[str, Any](), dict[str, float](), {}
+    if job.first:
+        maker.first = job.first
+    for name in job.arms:
+        try:
+            methods[name], seconds[name] = maker.timed(job.study.arms[name])
+        except dv.NotApplicableError as error:
+            if name == first:
+                raise
+            skipped[name] = str(error)
+        if name == first:
+            maker.first = methods[name]
+    return maker.first, methods, seconds, skipped
+
+
+def _score(
+    job: Job, model: Any, methods: dict[str, Any], skipped: dict[str, str]
+) -> dict[str, dv.Evaluation]:
+    """Methods with the same prompts share their prefixes, unless each is to be timed."""
+    study, rows = job.study, job.task.test
     groups: dict[Any, dict[str, Any]] = defaultdict(dict)
     for name, method in methods.items():
-        groups[name if job.study.timed else getattr(method, "demonstrations", ())][name] = method
-    records = {}
+        try:
+            if study.protocol == "paper":
+                method = protocol.as_in_the_paper(model, method, study.arms[name].baseline, rows)
+                if getattr(method, "settings", {}).get("oracle"):
+                    methods[name] = method
+        except dv.NotApplicableError as error:
+            skipped[name] = str(error)
+            continue
+        groups[name if study.timed else getattr(method, "demonstrations", ())][name] = method
+    results = {}
     for group in groups.values():
         try:
-            results = dv.evaluate_each(
-                model, group, job.task.test, stop_when_wrong=not job.study.timed
-            )
+            results |= dv.evaluate_each(model, group, rows, stop_when_wrong=not study.timed)
         except dv.NotApplicableError as error:
-            if first in group:
+            if next(iter(study.arms)) in group:
                 raise
             skipped |= dict.fromkeys(group, str(error))
-            continue
-        for name, result in results.items():
-            records[name] = _record(result, methods[name]) | {
-                "fit_seconds": seconds[name],
-                "inference_seconds": result.inference_seconds if job.study.timed else None,
-            }
-    return {"arms": records, "skipped": skipped}
+    return results
 
 
-def _method(job: Job, arm: Arm, model: Any, first: dv.DyVec) -> Any:
-    store = not job.study.timed
-    if arm.baseline and (more := _more_data(job, first.shots, arm.train, arm.unlabelled)):
-        return _trained_on(more, arm.baseline, model, first, store)
-    if arm.baseline:
-        return dv.baselines.by_name(arm.baseline, model, first, train=job.task.train, store=store)
-    if arm.transfer:
-        unused = [row for row in job.task.train if row not in first.shots]
-        if len(unused) < arm.transfer:
-            raise dv.NotApplicableError(f"The task has only {len(unused)} other training rows.")
-        others = replace(job.task, train=unused).sample(arm.transfer, job.cell.seed)
-        return first.transfer(model, others, store=store)
-    return _fit(job, arm, model, first.shots)
+def _analyse(job: Job, model: Any, vector: dv.DyVec) -> dict[str, list[dict[str, Any]]]:
+    tables = {name: getattr(interp, name)(model, vector, job.task.test) for name in job.analyses}
+    return {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
 
 
-def _more_data(
-    job: Job, shots: dv.Shots, train: int | None, unlabelled: int | None
-) -> dict[str, Any]:
-    """``fit``'s ``train`` and ``unlabelled``, from the training rows that aren't shots."""
-    others, more = job.task.besides(shots), dict[str, Any]()
-    if (train or 0) + (unlabelled or 0) > len(others.train):
-        raise dv.NotApplicableError(f"The task has only {len(others.train)} other training rows.")
-    if train:
-        more["train"] = others.sample(train, job.cell.seed)
-        others = others.besides(more["train"])
-    if unlabelled:  # Not by task.sample, which reads the labels to balance them.
-        rows = random.Random(job.cell.seed).sample(others.train, min(unlabelled, len(others.train)))
-        more["unlabelled"] = [row.input for row in rows]
-    return more
-
-
-def _trained_on(more: dict[str, Any], name: str, model: Any, first: dv.DyVec, store: bool) -> Any:
-    if name == "free":
-        return dv.baselines.free_vector(
-            model,
-            first.shots,
-            shots_per_prompt=first.shots_per_prompt,
-            seed=first.seed,
-            store=store,
-            **more,
-        )
-    rows = dv.Shots([*first.shots, *more["train"]], first.labels)
-    if name == "lora":
-        return dv.baselines.lora(model, rows, seed=first.seed)
-    return dv.baselines.probe(model, rows)
-
-
-def _fit(job: Job, arm: Arm, model: Any, shots: dv.Shots) -> dv.DyVec:
-    own = arm.model_dump(include=set(FitSettings.model_fields), exclude_none=True)
-    options = job.study.fit.model_dump(exclude_none=True) | own
-    options |= _more_data(job, shots, options.pop("train", None), options.pop("unlabelled", None))
-    seed, adapter = job.cell.seed, dv.adapt(model)
-    usual = dv.FitConfig.resolve(adapter, shots, recipe=options.get("recipe")).site
-    site = options.get("site", "aha" if arm.shared else usual)
-    if heads := HEAD_MULTIPLE.fullmatch(str(options.get("segments"))):
-        wanted = adapter.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
-        options["segments"] = dv.nearest_divisor(adapter.width(site), wanted)
-    if arm.latents != "eqr":
-        shown = shots[: options.get("shots_per_prompt")]
-        other = job.other_task.sample(len(shown), seed) if arm.latents == "other-task" else shown
-        options["latents"] = other_latents(
-            arm.latents, model, shown, other, site, seed, not job.study.timed
-        )
-    if not arm.shared:
-        return dv.fit(model, shots, seed=seed, store=not job.study.timed, **options)
-    latents = options.pop("latents", None)
-    vector = _shared_map(job, model, options).vector(model, shots, store=not job.study.timed)
-    return replace(vector.replace(latents=latents), seed=seed)
-
-
-def _shared_map(job: Job, model: Any, options: dict[str, Any]) -> dv.SharedMap:
-    """The arm's map, which is the same in every cell."""
-    key = frozenset(options.items())
-    if key not in _maps:
-        _maps[key] = dv.fit_map(model, job.map_tasks, folds=0, **options)
-    return _maps[key]
-
-
-def _record(result: dv.Evaluation, method: Any) -> dict[str, Any]:
+def _record(job: Job, result: dv.Evaluation, method: Any) -> dict[str, Any]:
+    labels = job.task.labels
     record = {
         "correct": "".join(str(int(right)) for right in result.correct),
-        "balanced_accuracy": result.balanced_accuracy,
-        "collapsed": result.collapsed is not None,
+        "predictions": result.predictions,
+        "balanced_accuracy": protocol.balanced_accuracy(result) if labels else None,
+        "collapsed": replace(result, labels=labels).collapsed is not None,
         "prompt_tokens": result.prompt_tokens,
+        "inference_seconds": result.inference_seconds if job.study.timed else None,
     }
     if isinstance(method, dv.DyVec):
         record |= {"alpha": method.alpha, "beta": method.beta, "segments": method.segments}
         record["positions"] = round(float(method.mask.sum()), 2)
     return record
+
+
+def _as_bytes(vector: dv.Intervention) -> bytes:
+    with TemporaryDirectory() as folder:
+        vector.save(path := Path(folder, "vector"))
+        return path.read_bytes()

@@ -12,16 +12,20 @@ def unused_settings(study: Study) -> Iterator[str]:
     for name, arm in study.arms.items():
         if arm.baseline == "":
             yield f"The arm {name!r} has an empty baseline, and so is none. Name one, or remove it."
-        if arm.fits and arm.shared:
-            given = study.fit.model_dump(exclude_none=True) | arm.model_dump(exclude_none=True)
-            if unused := [
-                key for key in FitSettings.model_fields if key in given.keys() - MAP_KEYS
-            ]:
-                yield f"The shared arm {name!r} doesn't use {', '.join(unused)}."
+        if arm.fits and (arm.shared or arm.map):
+            given = study.fit.model_dump(exclude_none=True) | arm.model_dump(exclude_defaults=True)
+            kind, used = ("map", {"template"}) if arm.map else ("shared", {"shared", *MAP_KEYS})
+            keys = [*FitSettings.model_fields, "shared"]
+            if unused := [key for key in keys if key in given.keys() - used]:
+                yield f"The {kind} arm {name!r} doesn't use {', '.join(unused)}."
         if arm.fits:
             continue
-        kind = "baseline" if arm.baseline else "transfer"
+        kind = "baseline" if arm.baseline else "transfer" if arm.transfer else "frozen"
         used = {kind, "paper", *BASELINE_KEYS.get(arm.baseline or "", ())}
+        if kind == "frozen":
+            used.add("latents")
+            if arm.latents == "eqr":
+                yield f"The frozen arm {name!r} needs other latents, or it repeats the first arm."
         given = arm.model_dump(exclude_defaults=True, exclude=used)
         if given:
             yield (

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
-from interp.studies.cells import Job, failure, release_model, run_cell
+from interp.studies.cells import failure, release_model, run_cell
+from interp.studies.jobs import Job
 
 
 def run_on_cluster(

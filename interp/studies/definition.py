@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from dyvec_tl import FitOptions
+from dyvec_tl import FitOptions, Template
 from interp.studies.toml_file import read_toml
 
 _BUILTIN = Path(__file__).parent / "builtin"
@@ -15,10 +15,11 @@ STUDIES = tuple(sorted(path.stem for path in _BUILTIN.glob("*.toml")))
 
 HEAD_MULTIPLE = re.compile(r"([1-9]\d*)?H(?:/([1-9]\d*))?")
 _Segments = PositiveInt | Annotated[str, Field(pattern=f"^(auto|{HEAD_MULTIPLE.pattern})$")]
-MAP_KEYS = ("site", "segments", "search", "steps", "budget")
+MAP_KEYS = ("site", "segments", "search", "steps", "template", "budget")
 """The settings that an arm with ``shared = true`` has a use for."""
 BASELINE_KEYS = {"lora": {"train"}, "probe": {"train"}, "free": {"train", "unlabelled"}}
 """The settings that a baseline's arm has a use for."""
+Analysis = Literal["faithfulness", "necessity", "controls", "portability", "strength_sweep"]
 _LATENTS = r"^(eqr|random-[1-9]\d*|partial|full|zero-shot|shuffled-labels|other-task|noise)$"
 
 
@@ -28,11 +29,16 @@ class FitSettings(FitOptions):
     Attributes:
         train: How many more of the task's training rows the search gets.
         unlabelled: How many more of them it gets without their outputs.
+        start: A shared map to refine, as ``load_map`` names it. ``{model}`` is the cell's model.
+        config: Changes to the resolved settings, as for ``FitConfig.replace``.
     """
 
     segments: _Segments | None = None  # type: ignore[assignment]
     train: Annotated[int, Field(ge=2)] | None = None
     unlabelled: PositiveInt | None = None
+    template: Template | None = None
+    start: str | None = None
+    config: dict[str, bool | int | float | str] | None = None
 
 
 class Arm(FitSettings):
@@ -41,6 +47,8 @@ class Arm(FitSettings):
     Attributes:
         latents: Where the latents that the search runs on come from.
         transfer: Take the first arm's mask, with latents from this many other examples (Eq. 10).
+        frozen: Take the first arm's mask, with the arm's ``latents``, and don't search again.
+        map: Use this shared map, named as ``start`` is, in place of a search.
         baseline: A baseline's name, in place of a vector.
         shared: Use a map that is learned on the study's ``map_tasks``, in place of a search.
         paper: The paper's figure, for each number of shots that has one.
@@ -51,11 +59,13 @@ class Arm(FitSettings):
     baseline: str | None = None
     shared: bool = False
     paper: dict[int, str] = Field({})
+    frozen: bool = False
+    map: str | None = None
 
     @property
     def fits(self) -> bool:
         """Whether the arm makes a vector of its own."""
-        return not (self.baseline or self.transfer)
+        return not (self.baseline or self.transfer or self.frozen)
 
 
 class Study(BaseModel):
@@ -70,6 +80,8 @@ class Study(BaseModel):
             That is slower, but makes fitting times comparable and gives inference times.
         map_tasks: The tasks that the ``shared`` arms' maps are learned on.
         classification: Overrides the kind that is inferred for every task.
+        analyses: Tests of the first arm's vector, by their names in ``interp``.
+        protocol: ``"paper"`` decodes freely, balances ADE, and gives TV and FV their oracle layer.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -87,6 +99,8 @@ class Study(BaseModel):
     timed: bool = False
     map_tasks: list[str] = Field([])
     classification: bool | None = None
+    analyses: list[Analysis] = Field([])
+    protocol: Literal["ours", "paper"] = "ours"
 
     @property
     def cell_count(self) -> int:
@@ -146,6 +160,8 @@ def _explained(error: ValidationError) -> str:
     if problem["type"] == "extra_forbidden":
         table = Study if len(place) == 1 else Arm if place[0] == "arms" else FitSettings
         message = f"there is no such key; choose from {', '.join(table.model_fields)}"
+    if problem["type"] == "unexpected_keyword_argument":
+        message = f"there is no such key; choose from {', '.join(vars(Template()))}"
     return f"{'.'.join(map(str, place)) or 'the study'}: {message}"
 
 

@@ -1,11 +1,11 @@
-"""A study's folder: ``study.json`` for its settings, and a file in ``cells/`` for each cell."""
+"""A study's folder: its settings, and a file for each cell, each vector and each task's rows."""
 
+import hashlib
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from statistics import multimode
@@ -13,17 +13,20 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+import dyvec_tl as dv
 from dyvec_tl.files import StrPath, atomic_write
-from interp.studies.cells import Cell
 from interp.studies.definition import Study
+from interp.studies.growth import arm_settings, common_settings, conflicts, grown
+from interp.studies.jobs import Cell
 from interp.studies.records import fingerprint, is_intact, row_count, sealed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "study.json"
 _CELL_FILE = re.compile(r"model(\d+)-task(\d+)-shots(\d+)-seed(\d+)\.json")
 
 
 class _Manifest(BaseModel):
+    format_version: int
     study: Study
     inputs: dict[str, str]
     notes: list[str] = []
@@ -45,6 +48,7 @@ class StudyFolder:
     inputs: dict[str, str]
     notes: list[str] = field(default_factory=list)
     model_digests: dict[str, str] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
 
     @classmethod
     def open(cls, folder: StrPath) -> Self:
@@ -53,36 +57,41 @@ class StudyFolder:
             raise ValueError(f"{path} isn't a study's folder: it has no {_MANIFEST}.")
         try:
             manifest = json.loads((path / _MANIFEST).read_bytes())
-            if (found := manifest["format_version"]) == FORMAT_VERSION:
+            if (found := manifest["format_version"]) in (1, FORMAT_VERSION):
                 return cls(path, **dict(_Manifest.model_validate(manifest)))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(f"{path / _MANIFEST} is damaged: {error!r:.200}") from error
         raise ValueError(
-            f"{path} has format version {found}, and this release reads version "
+            f"{path} has format version {found}, and this release reads up to version "
             f"{FORMAT_VERSION}. Upgrade dyvec-tl."
         )
 
     @classmethod
-    def claim(cls, folder: StrPath, study: Study, inputs: dict[str, str], notes: list[str]) -> Self:
-        """Start a folder, or take up one that was made with exactly these settings."""
+    def planned(
+        cls, folder: StrPath, study: Study, inputs: dict[str, str], notes: list[str]
+    ) -> tuple[Self | None, Self]:
+        """The folder as it is, if it has begun, and as it is to be. Nothing is written."""
         path = Path(folder).expanduser()
-        wanted = cls(path, study, inputs, notes)
-        if (path / _MANIFEST).exists():
-            existing = cls.open(folder)
-            old, new = existing._identity, wanted._identity
-            if changed := [key for key in old | new if old.get(key) != new.get(key)]:
-                raise ValueError(
-                    f"{path} holds a study with other settings ({', '.join(changed)}). "
-                    "Repeat its command to resume it, or choose another folder."
-                )
-            wanted.model_digests.update(existing.model_digests)
-            if existing.notes == notes:
-                return wanted
-        elif any(path.glob("cells/*")):
-            raise ValueError(f"{path} has cells but no {_MANIFEST}; choose another folder.")
-        path.mkdir(parents=True, exist_ok=True)
-        wanted._write_manifest()
-        return wanted
+        if not (path / _MANIFEST).exists():
+            if any(path.glob("cells/*")):
+                raise ValueError(f"{path} has cells but no {_MANIFEST}; choose another folder.")
+            return None, cls(path, study, inputs, notes)
+        old = cls.open(folder)
+        if changed := list(conflicts(old.study, study, old.inputs, inputs)):
+            raise ValueError(
+                f"{path} holds a study with other settings ({', '.join(changed)}). Repeat its "
+                "command, with more seeds, tasks or arms if you like, or choose another folder."
+            )
+        return old, cls(path, grown(old.study, study), inputs, notes, dict(old.model_digests))
+
+    def begin(self, old: Self | None) -> None:
+        """Make it so. Version 1's cells are stamped anew first, which that version allows for."""
+        if old and old.format_version == 1:
+            for cell, record in old.records().items():
+                replace(old, format_version=FORMAT_VERSION).write(cell, record)
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self != old:
+            self._write_manifest()
 
     @property
     def cells(self) -> list[Cell]:
@@ -103,13 +112,47 @@ class StudyFolder:
         wrong = {cell for cell, count in counts.items() if count != rows[cell.task]}
         return {cell: record for cell, record in found.items() if cell not in wrong}
 
-    def write(self, cell: Cell, record: dict[str, Any]) -> None:
+    def write(self, cell: Cell, record: dict[str, Any]) -> dict[str, Any]:
+        """Save a record, and return it as saved: a vector's bytes give way to its file's name."""
         digest = record.get("model_digest")
         if digest and digest != self.model_digests.get(cell.model):
             self.model_digests[cell.model] = digest
             self._write_manifest()
-        (self.path / "cells").mkdir(exist_ok=True)
-        _write(self._file(cell), sealed(record | {"study": self._stamp(cell)}))
+        if vectors := record.get("vectors"):
+            record = record | {"vectors": {arm: self._keep(v) for arm, v in vectors.items()}}
+        record = sealed(record | {"study": self._stamp(cell, record)})
+        _write(self._file(cell), _json(record))
+        return record
+
+    def vector(self, record: dict[str, Any], arm: str) -> dv.Intervention | None:
+        """The arm's vector, unless it has none, or its file is gone or damaged."""
+        name = record.get("vectors", {}).get(arm)
+        path = self.path / "vectors" / f"{name}.safetensors"
+        is_whole = name and path.is_file() and _name_of(path.read_bytes()) == name
+        return dv.load_vector(path) if is_whole else None
+
+    def write_rows(self, task: str, rows: list[dv.Example]) -> None:
+        if self.rows(task) != rows:
+            kept = {"of": self.inputs.get(f"rows of {task}"), "rows": rows}
+            _write(self._rows_file(task), _json(sealed(kept)))
+
+    def rows(self, task: str) -> list[dv.Example] | None:
+        """The task's test rows, unless their file is gone or damaged."""
+        try:
+            kept = json.loads(self._rows_file(task).read_bytes())
+            is_ours = kept["of"] == self.inputs.get(f"rows of {task}") and kept == sealed(kept)
+            return [dv.Example(*row) for row in kept["rows"]] if is_ours else None
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            return None
+
+    def _keep(self, vector: bytes | str) -> str:
+        if isinstance(vector, str):
+            return vector
+        _write(self.path / "vectors" / f"{_name_of(vector)}.safetensors", vector)
+        return _name_of(vector)
+
+    def _rows_file(self, task: str) -> Path:
+        return self.path / "rows" / f"task{self.study.tasks.index(task)}.json"
 
     def _stored(self) -> list[Cell]:
         """The cells that have a file. The whole grid may be too large to go through."""
@@ -127,32 +170,38 @@ class StudyFolder:
 
     def _read(self, cell: Cell) -> dict[str, Any] | None:
         """The cell's record, unless it is damaged, or from another study or model."""
-        expected = cell._asdict() | {"study": self._stamp(cell)}
         try:
             record = json.loads(self._file(cell).read_bytes())
-            is_ours = all(record[key] == value for key, value in expected.items())
+            stamps = [self._stamp(cell, record)]
+            stamps += [self._first_stamp(cell)] if self.format_version == 1 else []
+            is_ours = record["study"] in stamps and Cell(*map(record.get, Cell._fields)) == cell
             same_model = record.get("model_digest") in (None, self.model_digests.get(cell.model))
             return record if is_ours and same_model and is_intact(record, self.study) else None
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return None
 
     def _write_manifest(self) -> None:
         manifest = {
             "format_version": FORMAT_VERSION,
-            "study": self.study.model_dump(),
+            "study": self.study.model_dump(mode="json"),
             "inputs": self.inputs,
             "notes": self.notes,
             "model_digests": self.model_digests,
         }
-        _write(self.path / _MANIFEST, manifest)
+        _write(self.path / _MANIFEST, _json(manifest))
 
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
+    def _stamp(self, cell: Cell, record: dict[str, Any]) -> str:
+        """All that the record depends on, and nothing that a larger study changes."""
+        names = [*record.get("arms", ()), *record.get("skipped", ())]
+        arms = {name: arm_settings(self.study, name) for name in names}
+        inputs = [self.inputs.get(key) for key in ("version", f"rows of {cell.task}")]
+        return fingerprint([common_settings(self.study), arms, inputs, cell])
+
+    def _first_stamp(self, cell: Cell) -> str:
         settings = self.study.model_dump(mode="json", exclude_defaults=True)
-        return settings | {"arms": list(settings["arms"].items())} | self.inputs
-
-    def _stamp(self, cell: Cell) -> str:
-        return fingerprint([self._identity, cell])
+        return fingerprint(
+            [settings | {"arms": list(settings["arms"].items())} | self.inputs, cell]
+        )
 
     def _file(self, cell: Cell) -> Path:
         model, task = self.study.models.index(cell.model), self.study.tasks.index(cell.task)
@@ -172,7 +221,8 @@ def protect_inputs(folder: StrPath, inputs: Iterable[StrPath]) -> None:
     for given in inputs:
         path = Path(given).expanduser().resolve()
         is_cell = path.parent == (root / "cells").resolve() and _CELL_FILE.fullmatch(path.name)
-        if is_cell or path == root / _MANIFEST:
+        is_rows = path.parent == (root / "rows").resolve() and path.match("task*.json")
+        if is_cell or is_rows or path == root / _MANIFEST:
             raise ValueError(f"The study would overwrite its input {given}; choose another folder.")
 
 
@@ -184,8 +234,17 @@ def _usual_counts(counts: Mapping[Cell, int]) -> dict[str, int]:
     return {task: max(multimode(found)) for task, found in by_task.items()}
 
 
-def _write(path: Path, data: dict[str, Any]) -> None:
+def _name_of(vector: bytes) -> str:
+    return hashlib.sha256(vector).hexdigest()[:16]
+
+
+def _json(data: dict[str, Any]) -> bytes:
+    return (json.dumps(data, indent=1) + "\n").encode()
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
     if path.is_symlink():  # What it points to isn't ours to replace.
         path.unlink()
     with atomic_write(path) as scratch:
-        scratch.write_text(json.dumps(data, indent=1) + "\n")
+        scratch.write_bytes(data)

@@ -19,6 +19,8 @@ _MOST = {
     "strategies": 1_000,
     "latents": 10_000,
     "steps": 100_000,
+    "samples": 10_000,
+    "sampled_queries": 10_000,
     "segments": 1_000_000,
     "budget": 1_000_000_000,
 }
@@ -38,13 +40,15 @@ def excesses(study: Study) -> Iterator[str]:
     tables |= {f"arms.{name}.": arm for name, arm in study.arms.items()}
     for prefix, table in tables.items():
         values += [(prefix, key, value) for key, value in table if key in _MOST]
+        changes = (table.config or {}).items()
+        values += [(f"{prefix}config.", key, value) for key, value in changes if key in _MOST]
     for prefix, key, value in values:
         if _size(value) > _MOST[key]:
             yield f"{prefix}{key} is over the limit of {_MOST[key]:,}. Make it smaller."
 
 
-def _size(value: object) -> int | Decimal:
-    if isinstance(value, int):
+def _size(value: object) -> float | Decimal:
+    if isinstance(value, int | float):
         return value
     if isinstance(value, list):
         return len(value)

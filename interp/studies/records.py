@@ -70,6 +70,19 @@ def is_intact(record: dict[str, Any], study: Study) -> bool:
     return not isinstance(parsed, _Finished) or _is_consistent(parsed, study)
 
 
+def lacking(record: dict[str, Any], study: Study) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The study's arms and analyses that the record doesn't have."""
+    done = {*record.get("arms", ()), *record.get("skipped", ())}
+    analyses = tuple(name for name in study.analyses if name not in record.get("analyses", ()))
+    return tuple(name for name in study.arms if name not in done), analyses
+
+
+def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """A finished cell, with more arms or analyses."""
+    parts = ("arms", "skipped", "vectors", "analyses")
+    return old | new | {key: old.get(key, {}) | new.get(key, {}) for key in parts}
+
+
 def row_count(record: dict[str, Any]) -> int:
     """How many test rows a finished cell scored."""
     return len(next(iter(record["arms"].values()))["correct"])

@@ -11,6 +11,7 @@ import pandas as pd
 from dyvec_tl.files import StrPath, atomic_write, write_csv
 from dyvec_tl.terminal import printable
 from interp.plots.style import PALETTE, Figure, literal
+from interp.studies import details
 from interp.studies.outputs import check_report_files
 from interp.studies.results import StudyResults, as_text
 from interp.studies.sizes import plot_sizes
@@ -33,12 +34,17 @@ def write_report(folder: StrPath, against: str | None = None) -> Path:
     keys, cells, sections = ["model", "kind", "shots"], results.cells(), []
     for (model, kind, shots), group in summary.groupby(keys) if len(summary) else ():
         sizes = plot_sizes(results.study, group, cells[cells["model"] == model])
+        tasks = cells.loc[(cells["model"] == model) & (cells["kind"] == kind), "task"].unique()
+        places = [{"model": model, "task": task, "shots": shots} for task in tasks]
+        maps = details.plot_masks(results, places)
         sections.append(
             {
                 "title": f"{model}: {kind}, {shots} shots",
                 "table": readable(group, against).drop(columns=keys),
                 "figure": _encoded(plot_summary(group, against)),
                 "sizes": sizes and _encoded(sizes),
+                "maps": maps and _encoded(maps),
+                "errors": details.errors(results, places),
             }
         )
     source = (Path(__file__).parent / "report.html.jinja").read_text("utf-8")
@@ -47,6 +53,9 @@ def write_report(folder: StrPath, against: str | None = None) -> Path:
         sections=sections,
         by_task=readable(results.summary(by_task=True, against=against), against),
         problems=results.problems(),
+        undecided=details.undecided(results, against),
+        analyses={name: details.analysis(results, name) for name in results.study.analyses},
+        shows_paper=len(summary) and any(summary["paper"]),
     )
     texts = {"report.html": page, "summary.tex": _latex(readable(summary, against), results.notes)}
     for name, text in texts.items():

@@ -1,19 +1,23 @@
 """A study's results, as tables."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from html import escape
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+import dyvec_tl as dv
 from dyvec_tl.files import StrPath
 from dyvec_tl.terminal import printable
 from interp.studies.checks import unused_settings
 from interp.studies.definition import Study
 from interp.studies.folder import StudyFolder
-from interp.studies.statistics import mean_interval
+from interp.studies.jobs import Cell
+from interp.studies.records import lacking
+from interp.studies.statistics import mean_interval, seeds_needed
 
 _CELL = ["model", "task", "shots", "seed"]
 
@@ -23,7 +27,7 @@ class StudyResults:
     """The records of a study's cells, and how many haven't run.
 
     Attributes:
-        pending: The cells that haven't run, or whose files are damaged.
+        pending: The cells that haven't run, that lack some arms, or whose files are damaged.
         notes: What a reader of the numbers has to know, such as that a limit dropped a class.
     """
 
@@ -31,19 +35,75 @@ class StudyResults:
     records: list[dict[str, Any]]
     pending: int
     notes: tuple[str, ...] = ()
+    _folder: StudyFolder | None = field(default=None, compare=False)
 
     @classmethod
     def load(cls, folder: StrPath) -> Self:
         """Read a study's folder, finished or not."""
         opened = StudyFolder.open(folder)
         study, records = opened.study, list(opened.records().values())
-        pending = study.cell_count - len(records)
+        short = sum(any(lacking(record, study)) for record in records if "arms" in record)
+        pending = study.cell_count - len(records) + short
         notes = *opened.notes, *unused_settings(study), *_notes_on_cells(study, records)
-        return cls(study, records, pending, notes)
+        if short:
+            notes += (f"{short} cells lack some arms or analyses. Repeat the study's command.",)
+        return cls(study, records, pending, notes, opened)
 
     def cells(self) -> pd.DataFrame:
         """A row for each arm of each finished cell."""
-        return self._scores().drop(columns=["correct", "gain"], errors="ignore")
+        return self._scores().drop(columns=["correct", "gain", "predictions"], errors="ignore")
+
+    def vectors(
+        self, arm: str | None = None, **cell: Any
+    ) -> Iterator[tuple[Cell, dv.Intervention]]:
+        """Each cell's vector for the arm, or for the first arm. Missing files are left out.
+
+        Args:
+            cell: Only cells with this ``model``, ``task``, ``shots`` or ``seed``.
+        """
+        name = self._arm(arm)
+        for record in self._matching(cell):
+            if self._folder and (vector := self._folder.vector(record, name)):
+                yield Cell(*(record[key] for key in _CELL)), vector
+
+    def predictions(self, arm: str | None = None, **cell: Any) -> pd.DataFrame:
+        """Each test row with the arm's answer. A wrong open answer ends where it went wrong."""
+        name, table = self._arm(arm), []
+        rows_of = cache(lambda task: self._folder and self._folder.rows(task))
+        for record in self._matching(cell):
+            if "predictions" in (score := record["arms"].get(name, {})):
+                rows = rows_of(record["task"]) or [(None, None)] * len(score["correct"])
+                answers = zip(rows, score["predictions"], score["correct"], strict=True)
+                place = [record[key] for key in _CELL]
+                table += [[*place, *row, text, right == "1"] for row, text, right in answers]
+        return pd.DataFrame(table, columns=[*_CELL, "input", "output", "prediction", "correct"])
+
+    def analysis(self, name: str) -> pd.DataFrame:
+        """One of the study's ``analyses``: every cell's table, one under another."""
+        if name not in self.study.analyses:
+            raise ValueError(f"The study has no analysis {name!r}; it has {self.study.analyses}.")
+        return pd.DataFrame(
+            {key: record[key] for key in _CELL} | row
+            for record in self.records
+            for row in record.get("analyses", {}).get(name, ())
+        )
+
+    def undecided(self, against: str | None = None) -> pd.DataFrame:
+        """The differences whose interval holds zero, and the ``more_seeds`` that would decide each.
+
+        That supposes that its mean and spread stay as they are. It is NaN where more test rows
+        are needed first.
+        """
+        against, keys, rows = self._arm(against), ["model", "kind", "shots", "arm"], []
+        scores = self._scores(against)
+        for key, group in (
+            scores.dropna(subset="gain").groupby(keys, sort=False) if len(scores) else ()
+        ):
+            tasks = _by_task(group, "gain")
+            mean, low, high = mean_interval(tasks)
+            if key[-1] != against and low <= 0 <= high:
+                rows.append([*key, mean, (seeds_needed(tasks) or np.nan) - min(map(len, tasks))])
+        return pd.DataFrame(rows, columns=[*keys, "difference", "more_seeds"])
 
     def problems(self) -> pd.DataFrame:
         """The cells that failed and the arms that were skipped, with the reasons."""
@@ -60,11 +120,7 @@ class StudyResults:
         ``difference`` is the arm less ``against`` (or the first arm), paired by cell and row.
         ``note`` is empty unless the row lacks cells, and so isn't comparable with the others.
         """
-        if against is not None and against not in self.study.arms:
-            raise ValueError(
-                f"There is no arm {against!r}; choose from {', '.join(self.study.arms)}."
-            )
-        against = next(iter(self.study.arms)) if against is None else against
+        against = self._arm(against)
         scores, rows = self._scores(against), []
         if scores.empty:
             return pd.DataFrame()
@@ -104,6 +160,17 @@ class StudyResults:
         notes = "".join(f"<p>{escape(printable(note))}</p>" for note in self.notes)
         # The classes keep a notebook from reading dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
+
+    def _arm(self, name: str | None) -> str:
+        if name is not None and name not in self.study.arms:
+            raise ValueError(f"There is no arm {name!r}; choose from {', '.join(self.study.arms)}.")
+        return next(iter(self.study.arms)) if name is None else name
+
+    def _matching(self, cell: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        if unknown := cell.keys() - _CELL:
+            raise ValueError(f"A cell has no {min(unknown)!r}; choose from {', '.join(_CELL)}.")
+        finished = (record for record in self.records if "arms" in record)
+        return (r for r in finished if all(r[key] == value for key, value in cell.items()))
 
     def _scores(self, against: str | None = None) -> pd.DataFrame:
         rows = []
@@ -150,7 +217,13 @@ def _notes_on_cells(study: Study, records: list[dict[str, Any]]) -> Iterator[str
     for model in study.models:
         if len({r.get("model_digest") for r in finished if r["model"] == model}) > 1:
             yield f"Some cells don't record which model {model!r} was, so it may have changed."
+    if study.protocol == "paper":
+        yield "Answers are decoded freely, and TV's and FV's layer is chosen on the test rows."
 
 
 def _over_tasks(group: pd.DataFrame, column: str) -> Iterable[float]:
-    return mean_interval([np.stack(list(seeds)) for _, seeds in group.groupby("task")[column]])
+    return mean_interval(_by_task(group, column))
+
+
+def _by_task(group: pd.DataFrame, column: str) -> list[np.ndarray]:
+    return [np.stack(list(seeds)) for _, seeds in group.groupby("task")[column]]

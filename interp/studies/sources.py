@@ -18,6 +18,7 @@ def other_latents(
     site: Any,
     seed: int,
     store: bool,
+    template: dv.Template | None = None,
 ) -> Float[Tensor, "layer d"]:
     """The mean latent from ``source``; ``docs/studies.md`` says what each one is."""
     rng = random.Random(seed)
@@ -39,7 +40,8 @@ def other_latents(
         count = len(shots) if source == "full" else int(source.removeprefix("random-"))
         orders = [shuffled(shots) for _ in range(count)]
         prompts = [(order[:-1], order[-1]) for order in orders]
-    latents = dv.extract_latents(model, shots, site, prompts=prompts, store=store).mean(0).cpu()
+    each = dv.extract_latents(model, shots, site, prompts=prompts, template=template, store=store)
+    latents = each.mean(0).cpu()
     if source != "noise":
         return latents
     noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(seed))

@@ -26,9 +26,23 @@ def mean_interval(tasks: Sequence[Float[np.ndarray, "seed row"]]) -> tuple[float
     return mean, mean - half, mean + half
 
 
-def _half_width(samples: Sequence[Float[np.ndarray, " sample"]]) -> float:
+def seeds_needed(tasks: Sequence[Float[np.ndarray, "seed row"]]) -> int | None:
+    """The seeds at which the interval would exclude zero, if the mean and the spreads stayed.
+
+    It is ``None`` if a thousand wouldn't do, as when the rows' own margin is too wide.
+    """
+    mean = abs(np.mean([scores.mean() for scores in tasks]))
+    by_seed = [scores.mean(axis=1) for scores in tasks]
+    over_rows = _half_width([scores.mean(axis=0) for scores in tasks])
+    if mean <= max(over_rows, 3 / sum(scores.shape[1] for scores in tasks)):
+        return None
+    counts = range(min(map(len, by_seed)) + 1, 1001)
+    return next((n for n in counts if np.hypot(_half_width(by_seed, n), over_rows) < mean), None)
+
+
+def _half_width(samples: Sequence[Float[np.ndarray, " sample"]], size: int = 0) -> float:
     """For the mean of the samples' means, with Satterthwaite's degrees of freedom."""
-    sizes = np.array([len(sample) for sample in samples])
+    sizes = np.array([size or len(sample) for sample in samples])
     variances = np.array([sample.var(ddof=1) for sample in samples]) / sizes
     if not variances.any():
         return 0.0

@@ -1,0 +1,135 @@
+"""From a study's arm to the method that it stands for, in one cell."""
+
+import random
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dyvec_tl as dv
+from interp.studies.definition import HEAD_MULTIPLE, Arm, FitSettings
+from interp.studies.jobs import Job
+from interp.studies.reuse import Reuse
+from interp.studies.sources import other_latents
+
+
+class Maker:
+    """Makes a cell's methods. All but a first arm's draw on ``first``, which is its vector."""
+
+    first: dv.DyVec
+
+    def __init__(self, job: Job, model: Any, reuse: Reuse) -> None:
+        self.job, self.model, self.reuse = job, model, reuse
+        self.seed, self.store = job.cell.seed, not job.study.timed
+        self.shots = job.task.sample(job.cell.shots, self.seed)
+
+    def timed(self, arm: Arm) -> tuple[Any, float]:
+        """The method and its fitting time. A fit that is reused has the time that it first took."""
+        start = time.perf_counter()
+        method = self._method(arm)
+        if arm.fits:
+            return method, method.fit_seconds
+        settings = getattr(method, "settings", {})
+        return method, settings.get("fit_seconds", time.perf_counter() - start)
+
+    def _method(self, arm: Arm) -> Any:
+        if arm.baseline:
+            return self._baseline(arm.baseline, self._more_data(arm.train, arm.unlabelled))
+        if arm.frozen:
+            first = self.first
+            latents = self._latents(arm.latents, first.prompt_shots, first.site, first.template)
+            return first.replace(latents=latents)
+        if arm.transfer:
+            unused = [row for row in self.job.task.train if row not in self.shots]
+            if len(unused) < arm.transfer:
+                raise dv.NotApplicableError(f"The task has only {len(unused)} other training rows.")
+            others = replace(self.job.task, train=unused).sample(arm.transfer, self.seed)
+            return self.first.transfer(self.model, others, store=self.store)
+        return self._vector(arm)
+
+    def _baseline(self, name: str, more: dict[str, Any]) -> Any:
+        first, model = self.first, self.model
+        shared: dict[str, Any] = {"template": first.template}
+        if more and name != "free":
+            rows = dv.Shots([*first.shots, *more["train"]], first.labels)
+            if name == "lora":
+                return dv.baselines.lora(model, rows, seed=self.seed, **shared)
+            return dv.baselines.probe(model, rows, **shared)
+        shared |= {"shots_per_prompt": first.shots_per_prompt, "seed": self.seed}
+        make: Any = (
+            partial(dv.baselines.free_vector, model, first.shots, **shared, **more)
+            if more
+            else partial(dv.baselines.by_name, name, model, first, train=self.job.task.train)
+        )
+        if name not in ("tv", "tv-eqr", "fv", "mtv", "free"):
+            return make(store=self.store)
+
+        def with_its_time() -> dv.Intervention:
+            start, made = time.perf_counter(), make(store=self.store)
+            settings = {**made.settings, "fit_seconds": time.perf_counter() - start}
+            return dv.Intervention(
+                made.edits, made.template, made.shots, made.fingerprint, settings
+            )
+
+        return self.reuse.vector(with_its_time, name, self.shots, self.shots.labels, shared, more)
+
+    def _vector(self, arm: Arm) -> dv.DyVec:
+        options = {k: v for k, v in self.job.study.fit if v is not None}
+        options |= {k: v for k, v in arm if v is not None and k in FitSettings.model_fields}
+        more = self._more_data(options.pop("train", None), options.pop("unlabelled", None))
+        changes, named = options.pop("config", {}), options.pop("start", None)
+        start = self.job.maps[named] if named else None
+        if start:
+            usual = {name: getattr(start, name) for name in ("site", "segments", "template")}
+            options = usual | {"strategies": [(start.alpha, start.beta)]} | options
+        adapter = dv.adapt(self.model)
+        if heads := HEAD_MULTIPLE.fullmatch(str(options.get("segments"))):
+            site = dv.FitConfig.resolve(adapter, self.shots, recipe=options.get("recipe")).site
+            width = adapter.width(options.get("site", "aha" if arm.shared else site))
+            wanted = adapter.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
+            options["segments"] = dv.nearest_divisor(width, wanted)
+        if arm.shared or arm.map:
+            return self._from_map(arm, options)
+        config = dv.FitConfig.resolve(adapter, self.shots, seed=self.seed, **options, **more)
+        config = config.replace(**changes)
+        shown = dv.Shots(self.shots[: config.shots_per_prompt])
+        latents = self._latents(arm.latents, shown, config.site, config.template)
+        given = {"config": config, "start": start, "latents": latents} | more
+        make = partial(dv.fit, self.model, self.shots, store=self.store, **given)
+        return self.reuse.vector(make, "fit", self.shots, self.shots.labels, given)
+
+    def _from_map(self, arm: Arm, options: dict[str, Any]) -> dv.DyVec:
+        if arm.map:
+            shared = self.job.maps[arm.map]
+        else:
+            tasks = self.job.map_tasks
+            make = partial(dv.fit_map, self.model, tasks, folds=0, **options)
+            shared = self.reuse.map(make, [(t.name, t.train, t.labels) for t in tasks], options)
+        template = options.get("template")
+        vector = shared.vector(self.model, self.shots, template=template, store=self.store)
+        latents = self._latents(arm.latents, self.shots, vector.site, vector.template)
+        return replace(vector.replace(latents=latents), seed=self.seed)
+
+    def _latents(self, source: str, shots: dv.Shots, site: Any, template: dv.Template) -> Any:
+        if source == "eqr":
+            return None
+        is_other = source == "other-task"
+        other = self.job.other_task.sample(len(shots), self.seed) if is_other else shots
+        return other_latents(
+            source, self.model, shots, other, site, self.seed, self.store, template
+        )
+
+    def _more_data(self, train: int | None, unlabelled: int | None) -> dict[str, Any]:
+        """``fit``'s ``train`` and ``unlabelled``, from the training rows that aren't shots."""
+        others, more = self.job.task.besides(self.shots), dict[str, Any]()
+        if (train or 0) + (unlabelled or 0) > len(others.train):
+            raise dv.NotApplicableError(
+                f"The task has only {len(others.train)} other training rows."
+            )
+        if train:
+            more["train"] = others.sample(train, self.seed)
+            others = others.besides(more["train"])
+        if unlabelled:  # Not by task.sample, which reads the labels to balance them.
+            rows = random.Random(self.seed).sample(others.train, min(unlabelled, len(others.train)))
+            more["unlabelled"] = [row.input for row in rows]
+        return more

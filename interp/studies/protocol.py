@@ -1,0 +1,40 @@
+"""The paper's way of scoring classification, for figures that can stand beside its own."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import dyvec_tl as dv
+
+
+def with_papers_rows(task: dv.Task) -> dv.Task:
+    """The paper's ADE is balanced, so ours takes its classes in turn, while they all last."""
+    if task.name != "ade":
+        return task
+    by_label = [[row for row in task.test if row.output == label] for label in task.labels or ()]
+    return replace(task, test=[row for turn in zip(*by_label, strict=False) for row in turn])
+
+
+def as_in_the_paper(model: Any, method: Any, baseline: str | None, rows: list[dv.Example]) -> Any:
+    """The method decoding freely, and TV or FV at the layer that is best on the test rows."""
+    if baseline == "calibrated-icl":
+        raise dv.NotApplicableError(
+            "It chooses among the labels, and this protocol decodes freely."
+        )
+    if baseline in ("probe", "majority"):
+        return method
+    if not isinstance(method, dv.Intervention):
+        return replace(method, labels=None)
+    shots = dv.Shots(list(method.shots))
+    free = dv.Intervention(
+        method.edits, method.template, shots, method.fingerprint, method.settings
+    )
+    return dv.baselines.oracle(model, free, rows) if baseline in ("tv", "tv-eqr", "fv") else free
+
+
+def balanced_accuracy(result: dv.Evaluation) -> float:
+    """The mean recall, where an answer that is no label at all is wrong too."""
+    labels = [row.output for row in result.rows]
+    sizes = Counter(labels)
+    pairs = zip(result.correct, labels, strict=True)
+    return min(1.0, sum(right / sizes[label] for right, label in pairs) / len(sizes))
