@@ -127,7 +127,7 @@ def _score(
             skipped[name] = str(error)
             continue
         groups[name if study.timed else getattr(method, "demonstrations", ())][name] = method
-    results = {}
+    results: dict[str, dv.Evaluation] = {}
     for group in groups.values():
         try:
             results |= dv.evaluate_each(model, group, rows, stop_when_wrong=not study.timed)

@@ -18,7 +18,7 @@ Places = Sequence[dict[str, Any]]
 
 def plot_masks(results: StudyResults, places: Places) -> Figure | None:
     """The mean mask of the first few arms that choose their own, at one number of segments."""
-    means = {}
+    means: dict[str, Any] = {}
     for name, arm in results.study.arms.items():
         if len(means) == _MOST_MAPS or arm.frozen or arm.transfer or arm.baseline == "free":
             continue

@@ -72,7 +72,7 @@ class StudyResults:
         rows_of = cache(lambda task: self._folder and self._folder.rows(task))
         for record in self._matching(cell):
             if "predictions" in (score := record["arms"].get(name, {})):
-                rows = rows_of(record["task"]) or [(None, None)] * len(score["correct"])
+                rows: Any = rows_of(record["task"]) or [(None, None)] * len(score["correct"])
                 answers = zip(rows, score["predictions"], score["correct"], strict=True)
                 place = [record[key] for key in _CELL]
                 table += [[*place, *row, text, right == "1"] for row, text, right in answers]

@@ -56,7 +56,7 @@ def _code() -> list[str]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return hashlib.sha256(value.float().cpu().contiguous().numpy()).hexdigest()
+        return hashlib.sha256(value.float().cpu().numpy().tobytes()).hexdigest()
     if isinstance(value, dv.FitConfig):
         return value.to_dict()
     if isinstance(value, dv.SharedMap):
