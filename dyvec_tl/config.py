@@ -32,7 +32,7 @@ _AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
 # With more data a gradient search makes one pass, at 16 rows a step, within these many steps.
 _FEWEST_STEPS, _MOST_STEPS = 64, 128
 _RECIPES: dict[str, dict[str, Any]] = {
-    "best": {"search": "soft"},
+    "best": {"site": "aha", "search": "soft"},
     "map": {"site": "aha", "search": "reinforce", "budget": 0.15},
 }
 

@@ -36,7 +36,7 @@ def free_vector(
     unlabelled: Iterable[str] | None = None,
     shots_per_prompt: int | None = None,
     steps: int | None = None,
-    rate: float = 0.2,
+    rate: float = 0.3,
     template: Template | None = None,
     seed: int = 0,
     store: StoreOption = True,
