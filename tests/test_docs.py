@@ -32,3 +32,13 @@ def test_the_page_on_interventions_runs(model, vector, classifier):
     for code in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(code, names)
     assert names["mask"].grad.abs().sum() > 0
+
+
+def test_the_page_of_research_questions_runs(model):
+    text = (ROOT / "docs" / "questions.md").read_text("utf-8")
+    task = dv.load_task("demo-antonym")
+    vector = dv.fit(model, shots := task.sample(4), search="soft", steps=1, objective="ce")
+    names = {"model": model, "task": task, "shots": shots, "vector": vector, "rows": task.test[:4]}
+    for code in re.findall(r"```python\n(.*?)```", text, re.S):
+        exec(code, names)
+    assert names["refitted"].latents.equal(names["noise"])
