@@ -50,7 +50,7 @@ def words(model: dv.Adapter, rows: int) -> None:
             "another task's latents": vector.replace(latents=other.latents),
             "fv, at the layer that the shots choose": function_vector,
             "fv, a third of the way up": function_vector.replace(mask=third),
-            "fv's heads, replaced in place": vector.replace(mask=their_mask),
+            "fv's heads, added in place": vector.replace(mask=their_mask),
         }
 
     _report(model, tasks, methods, rows)

@@ -85,7 +85,7 @@ def test_a_new_task_needs_only_its_latents(model, shared, reference):
     wanted = ("aha", reference.latents(tiny.REVIEWS, "aha").mean(0), shared.mask, 0, 1)
     for got, part in zip(edit_of(vector)[1:3], wanted[1:3], strict=True):
         assert_close(got, part, 1e-4)
-    assert (vector.alpha, vector.beta, vector.labels, vector.history) == (0, 1, tiny.LABELS, ())
+    assert (vector.alpha, vector.beta, vector.labels, vector.history) == (1, 1, tiny.LABELS, ())
     assert list(shared.leave_tasks_out["task"]) == NAMES
     assert shared._repr_html_().count("opacity=") == 3
 
@@ -95,7 +95,7 @@ def test_a_new_task_needs_only_its_latents(model, shared, reference):
 def test_a_fit_starts_from_the_map(model, shared, search, segments):
     options = {"start": shared, "search": search, "steps": 1, "objective": "ce"}
     vector = dv.fit(model, tiny.WORDS, segments=segments, **options)
-    assert (vector.site, vector.alpha, vector.beta) == ("aha", 0, 1)
+    assert (vector.site, vector.alpha, vector.beta) == ("aha", 1, 1)
     assert torch.equal(vector.mask.round(), shared.mask.repeat_interleave(vector.segments // 4, 1))
 
 

@@ -51,7 +51,7 @@ def fit_map(
     budget: float = 0.1,
     sparsity: float = 6.0,
     steps: int | None = None,
-    strategy: tuple[float, float] = (0, 1),
+    strategy: tuple[float, float] = (1, 1),
     shots: int = 8,
     draws: int = 3,
     rows: int = 24,
@@ -70,7 +70,8 @@ def fit_map(
         budget: How many positions the map has, or below 1 what fraction of them all.
         sparsity: The weight of the mean gate in the loss.
         steps: The search's number of steps.
-        strategy: The ``(alpha, beta)`` to inject with.
+        strategy: The ``(alpha, beta)`` to inject with. The default adds the latents, which did
+            better on tasks left out than ``(0, 1)``, which replaces the activations.
         shots, draws: Each task gives latents from ``draws`` sets of ``shots`` examples. A small
             task gives at most half its rows to each.
         rows: How many other rows of each task to train on.
