@@ -2,14 +2,16 @@ PYTHON ?= python3
 MODEL ?= gpt2
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
-MODEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,\
-	exactness engine scoring injection calls algebra store vector fitting evaluation baselines analysis))
+tests = $(addprefix tests/test_,$(addsuffix .py,$1))
+ADAPTER_TESTS := $(call tests,exactness engine scoring injection calls)
+METHOD_TESTS := $(call tests,algebra store vector fitting evaluation baselines analysis)
+COMMAND_TESTS := $(call tests,notebooks studies study_guards study_work)
 MAP_MODELS := gpt2 HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
 MAP_TASKS := antonym capitalize country-capital present-past synonym english-german person-instrument \
 	park-country product-company lowercase_first_letter country-currency next_item
 STUDIES := main source eqr segments transfer cost search controls
 
-.PHONY: demo test lint test-tl3 docs bench maps paper
+.PHONY: demo test lint test-library test-commands test-tl3 docs bench maps paper
 
 demo: .venv/installed
 	mkdir -p runs
@@ -21,17 +23,24 @@ demo: .venv/installed
 	$(BIN)/dyvec eval runs/demo-gerund.safetensors demo-gerund --against zero-shot,icl --show 4
 	$(BIN)/dyvec-interp map $(MODEL) --out runs/map.png
 
-test: lint
-	$(BIN)/pytest -q
+# In parts, so that make --jobs can run them side by side.
+test: lint test-library test-commands
+
+test-library: .venv/installed-for-tests
+	$(BIN)/pytest -q $(addprefix --ignore ,$(COMMAND_TESTS))
+
+test-commands: .venv/installed-for-tests
+	$(BIN)/pytest -q $(COMMAND_TESTS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The model-facing tests again on TransformerLens 3.9, where HookedTransformer exists.
+# On TransformerLens 3.9: the adapters with both model classes, and the methods with HookedTransformer.
 test-tl3: .venv-tl3/installed
-	.venv-tl3/bin/pytest -q $(MODEL_TESTS)
+	.venv-tl3/bin/pytest -q $(ADAPTER_TESTS)
+	.venv-tl3/bin/pytest -q $(METHOD_TESTS) -k "not bridge"
 
 docs: .venv/installed
 	$(BIN)/python docs/write_api.py

@@ -56,7 +56,7 @@ def test_the_loss_is_each_rows_own_under_its_draws_latents(model, reference, mon
         losses = []
         for draw in draws:
             assert not set(draw.rows) & set(draw.shots)
-            edit = ("aha", reference.latents(list(draw.shots), "aha").mean(0), mask, 0, 1)
+            edit = ("aha", reference.latents(list(draw.shots), "aha").mean(0), mask, 1, 1)
             for x, y in draw.rows:
                 answer = reference.answer_tokens(x, y + "\n")
                 losses.append(-reference.log_prob(reference.encode(x), answer, edit))

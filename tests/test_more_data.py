@@ -204,7 +204,7 @@ def test_a_studys_baseline_gets_the_same_rows_as_its_vector(model_folder, tmp_pa
         cells.dv, "fit", lambda m, shots, **o: given.update(o, shots=shots) or fit(m, shots, **o)
     )
     monkeypatch.setattr(
-        dv.baselines, "probe", lambda m, rows: given.update(p=rows) or probe(m, rows)
+        dv.baselines, "probe", lambda m, rows, **o: given.update(p=rows) or probe(m, rows, **o)
     )
     (tmp_path / "s.toml").write_text(f"""
         models = ["{model_folder}"]

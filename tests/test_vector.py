@@ -57,7 +57,9 @@ def test_format_version_2_opens_whole():
     assert again.history[0].losses == pytest.approx(fitted.history[0].losses, abs=1e-3)
     assert [edit.site for edit in total.edits] == ["sar", "block"]
     assert total.at("sar") == 0.5 * fitted
-    wanted = 0.5 * fitted + dv.baselines.task_vector(model, fitted.shots)
+    prompts = [(fitted.shots[:-1], fitted.shots[-1])]
+    (latents,) = dv.extract_latents(model, fitted.shots, "block", prompts=prompts)
+    wanted = 0.5 * fitted + dv.intervention(model, "block", total.at("block").mask, latents)
     scores = (one.answer(model, ["good"], 1)[0].label_log_probs for one in (total, wanted))
     assert next(scores) == pytest.approx(next(scores), abs=1e-3)
 
