@@ -15,10 +15,10 @@ STUDIES := main source eqr segments transfer cost search controls
 
 demo: .venv/installed
 	mkdir -p runs
-	set -e; for task in demo-past-tense demo-topics; do \
-		$(BIN)/dyvec fit $$task --model $(MODEL) --recipe best --out runs/$$task.safetensors; \
-		$(BIN)/dyvec eval runs/$$task.safetensors $$task --against zero-shot,icl --show 4; \
-	done
+	$(BIN)/dyvec fit demo-past-tense --model $(MODEL) --recipe best --out runs/demo-past-tense.safetensors
+	$(BIN)/dyvec eval runs/demo-past-tense.safetensors demo-past-tense --against zero-shot,icl --show 4
+	$(BIN)/dyvec fit demo-topics --model $(MODEL) --recipe best --out runs/demo-topics.safetensors
+	$(BIN)/dyvec eval runs/demo-topics.safetensors demo-topics --against zero-shot,icl,calibrated-icl --show 4
 	$(BIN)/dyvec fit demo-gerund --model $(MODEL) --map $(MODEL) --out runs/demo-gerund.safetensors
 	$(BIN)/dyvec eval runs/demo-gerund.safetensors demo-gerund --against zero-shot,icl --show 4
 	$(BIN)/dyvec-interp map $(MODEL) --out runs/map.png
