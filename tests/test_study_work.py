@@ -98,6 +98,19 @@ def test_a_study_that_changes_or_drops_something_is_refused(changes):
     assert files() == before
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seeds": 10_001}, "the limit is 10,000"),
+        ({"arms": {"v": {}, "tv": {"baseline": "tv", "site": "aha"}}}, "doesn't use site"),
+    ],
+)
+def test_what_is_added_is_checked_as_a_new_study_is(changes, message):
+    run()
+    with pytest.raises(ValueError, match=message):
+        run(**changes)
+
+
 def test_an_arm_that_fails_loses_nothing_of_a_finished_cell():
     before = numbers(run())
     with pytest.warns(UserWarning, match="keeps its results"):

@@ -42,7 +42,7 @@ class Plan:
 def plan(
     study: Study, folder: StrPath, data_dir: StrPath | None, placement: dict[str, Any]
 ) -> Plan:
-    _check_settings(study, resuming=has_cells(folder))
+    _check_settings(study, folder)
     protect_inputs(folder, [*study.tasks, *study.map_tasks])
     (tasks, notes), maps = _load_tasks(study, data_dir), _load_maps(study)
     inputs = {"version": version("dyvec-tl")}
@@ -104,14 +104,15 @@ def _load_maps(study: Study) -> dict[str, dict[str, dv.SharedMap]]:
     }
 
 
-def _check_settings(study: Study, resuming: bool) -> None:
+def _check_settings(study: Study, folder: StrPath) -> None:
     for name, arm in study.arms.items():
         if arm.baseline and arm.baseline not in dv.baselines.NAMES:
             raise ValueError(
                 f"The arm {name!r} needs one of the baselines {', '.join(dv.baselines.NAMES)}."
             )
     for fault in (*excesses(study), *unused_settings(study), *map_faults(study)):
-        if not resuming:  # The first release started such studies, and those may finish.
+        # The first release started such studies, and those may finish, but not grow.
+        if not (has_cells(folder) and StudyFolder.open(folder).study == study):
             raise ValueError(fault)
         warn(fault)
     # Not refused: leaving arms out of a sound study can bring this about.
