@@ -127,7 +127,7 @@ class StudyFolder:
     def vector(self, record: dict[str, Any], arm: str) -> dv.Intervention | None:
         """The arm's vector, unless it has none, or its file is gone or damaged."""
         name = record.get("vectors", {}).get(arm)
-        path = self.path / "vectors" / f"{name}.safetensors"
+        path = self._vector_file(name)
         is_whole = name and path.is_file() and _name_of(path.read_bytes()) == name
         return dv.load_vector(path) if is_whole else None
 
@@ -148,8 +148,12 @@ class StudyFolder:
     def _keep(self, vector: bytes | str) -> str:
         if isinstance(vector, str):
             return vector
-        _write(self.path / "vectors" / f"{_name_of(vector)}.safetensors", vector)
-        return _name_of(vector)
+        name = _name_of(vector)
+        _write(self._vector_file(name), vector)
+        return name
+
+    def _vector_file(self, name: str | None) -> Path:
+        return self.path / "vectors" / f"{name}.safetensors"
 
     def _rows_file(self, task: str) -> Path:
         return self.path / "rows" / f"task{self.study.tasks.index(task)}.json"

@@ -19,7 +19,7 @@ from interp.studies.jobs import Cell
 from interp.studies.records import lacking
 from interp.studies.statistics import mean_interval, seeds_needed
 
-_CELL = ["model", "task", "shots", "seed"]
+_CELL = list(Cell._fields)
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,9 +96,8 @@ class StudyResults:
         """
         against, keys, rows = self._arm(against), ["model", "kind", "shots", "arm"], []
         scores = self._scores(against)
-        for key, group in (
-            scores.dropna(subset="gain").groupby(keys, sort=False) if len(scores) else ()
-        ):
+        groups = scores.dropna(subset="gain").groupby(keys, sort=False) if len(scores) else ()
+        for key, group in groups:
             tasks = _by_task(group, "gain")
             mean, low, high = mean_interval(tasks)
             if key[-1] != against and low <= 0 <= high:
