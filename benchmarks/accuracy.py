@@ -1,7 +1,7 @@
 """Accuracy of a few fits side by side. It resumes from its file.
 
-``draft`` and ``settings`` choose defaults, so they score rows held out of ``train``. ``recipes``
-and ``more-data`` score the last test rows. All use other seeds than the studies.
+``draft``, ``settings`` and ``baselines`` choose defaults, so they score rows held out of ``train``.
+``recipes`` and ``more-data`` score the last test rows. All use other seeds than the studies.
 """
 
 import argparse
@@ -38,6 +38,16 @@ def settings(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     }
 
 
+def baselines(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    lora = partial(dv.baselines.lora, model, shots, seed=seed)
+    probe = partial(dv.baselines.probe, model, shots)
+    return {
+        **{f"lora-{rate}": partial(lora, rate=rate) for rate in (0.001, 0.003, 0.01)},
+        "lora-0.001-30": partial(lora, epochs=30),
+        **{f"probe-{penalty}": partial(probe, penalty=penalty) for penalty in (1, 0.01, 100)},
+    }
+
+
 def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     fit = partial(dv.fit, model, shots, seed=seed)
     return {
@@ -66,6 +76,7 @@ def more_data(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
 _EXPERIMENTS = {
     "draft": (draft, 100, False),
     "settings": (settings, 100, False),
+    "baselines": (baselines, 100, False),
     "recipes": (recipes, 200, True),
     "more-data": (more_data, 200, True),
 }

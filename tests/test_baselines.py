@@ -11,7 +11,7 @@ from reference import Reference
 from sklearn.linear_model import LogisticRegression
 
 import dyvec_tl as dv
-from dyvec_tl.baselines.lora import _answer_loss, adapted
+from dyvec_tl.baselines.lora import _answer_loss, adapted, enough_epochs
 from dyvec_tl.models.state import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.CollapseWarning")
@@ -166,6 +166,13 @@ def test_probe(build, architecture):
     assert len(set(wanted)) == 2
 
 
+def test_the_probes_penalty_shrinks_its_weights(model):
+    weak, strong = (dv.baselines.probe(model, SHOTS, penalty=p).classifier[-1] for p in (1, 1000))
+    assert abs(strong.coef_).sum() < abs(weak.coef_).sum() / 10
+    with pytest.raises(ValueError, match="penalty=0 must be a positive"):
+        dv.baselines.probe(model, SHOTS, penalty=0)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gptj"])
 def test_lora_equals_peft_on_the_plain_model(build, architecture):
     from peft import LoraConfig, inject_adapter_in_model
@@ -201,6 +208,16 @@ def test_lora_learns_and_leaves_the_model_as_it_was(build, architecture):
     )
     assert after == before
     assert not adapter.user_hooks()
+
+
+def test_by_name_lora_gets_enough_steps_and_the_probe_its_tuned_penalty(model, classifier):
+    assert [enough_epochs(rows) for rows in (4, 8, 9, 16, 256)] == [60, 30, 20, 15, 10]
+    named = dv.baselines.by_name("lora", model, classifier).adapters.state_dict()
+    epochs = enough_epochs(len(classifier.shots))
+    wanted = dv.baselines.lora(model, classifier.shots, epochs=epochs).adapters.state_dict()
+    assert epochs > 10
+    assert all(named[key].equal(wanted[key]) for key in wanted)
+    assert dv.baselines.by_name("probe", model, classifier).classifier[-1].C == 100
 
 
 def test_lora_is_skipped_without_its_extra(model, classifier, monkeypatch):

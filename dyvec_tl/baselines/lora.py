@@ -4,6 +4,7 @@ peft can't wrap a ``HookedTransformer``, and wrapping a Bridge rewrites it for g
 stand-ins that output zero, and hooks add each adapter's output to the real projection's.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from dyvec_tl.prompts import Template, Tokens
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 _BATCH, _DROPOUT, _WARM_UP = 4, 0.2, 0.2
+_FEWEST_STEPS = 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +69,11 @@ def lora(
         with adapted(adapter, updates):
             _train(adapter, updates, list(zip(prompts, answers, strict=True)), epochs, rate)
     return Lora(encoder.template, shots.labels, updates.eval().requires_grad_(False), shots)
+
+
+def enough_epochs(rows: int) -> int:
+    """Ten, or more if so few rows would give too few steps to learn in."""
+    return max(10, math.ceil(_FEWEST_STEPS / math.ceil(rows / _BATCH)))
 
 
 @contextmanager

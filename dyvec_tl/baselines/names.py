@@ -8,7 +8,7 @@ from dyvec_tl.baselines.calibrated_icl import calibrated_icl
 from dyvec_tl.baselines.free_vector import free_vector
 from dyvec_tl.baselines.function_vector import authors_count, function_vector
 from dyvec_tl.baselines.icl import icl
-from dyvec_tl.baselines.lora import lora
+from dyvec_tl.baselines.lora import enough_epochs, lora
 from dyvec_tl.baselines.majority import majority
 from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
 from dyvec_tl.baselines.probe import probe
@@ -39,6 +39,7 @@ NAMES = (
 """What ``compare`` and ``dyvec eval --against`` call them."""
 TRAINED = ("lora", "probe", "free")
 """Those that can learn from more rows than a prompt holds."""
+_PROBE_PENALTY = 0.01
 
 
 def check_name(name: str) -> None:
@@ -56,6 +57,8 @@ def by_name(
     tokenizer: Any = None,
 ) -> Method:
     """Fit a baseline on the vector's shots, with its template and seed.
+
+    LoRA's epochs and the probe's penalty are tuned for few shots, unlike their own defaults.
 
     Args:
         train: The rows whose commonest label ``majority`` answers.
@@ -79,8 +82,8 @@ def by_name(
         "tv-eqr": partial(task_vector, eqr=True, store=store),
         "fv": partial(function_vector, heads=authors_count(adapter), seed=seed, store=store),
         "mtv": partial(multimodal_task_vector, seed=seed, store=store),
-        "lora": partial(lora, seed=seed),
-        "probe": probe,
+        "lora": partial(lora, epochs=enough_epochs(len(vector.shots)), seed=seed),
+        "probe": partial(probe, penalty=_PROBE_PENALTY),
         "free": partial(free_vector, shots_per_prompt=size, seed=seed, store=store),
     }
     shots = vector.shots if name in TRAINED else vector.prompt_shots

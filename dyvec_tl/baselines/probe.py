@@ -35,19 +35,30 @@ class Probe(OnAdapter):
 
 
 def probe(
-    model: Model, shots: Pairs, *, template: Template | None = None, tokenizer: Any = None
+    model: Model,
+    shots: Pairs,
+    *,
+    penalty: float = 1.0,
+    template: Template | None = None,
+    tokenizer: Any = None,
 ) -> Probe:
-    """Logistic regression on the standardised final hidden states of the zero-shot prompts."""
+    """Logistic regression on the standardised final hidden states of the zero-shot prompts.
+
+    Args:
+        penalty: The weight of the L2 penalty, which is 1 / C in scikit-learn's terms.
+    """
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
+    if not 0 < penalty < float("inf"):
+        raise ValueError(f"penalty={penalty!r} must be a positive number.")
     adapter, shots = adapt(model, tokenizer), Shots(shots)
     labels, encoder = shots.require_labels(), adapter.encoder(template)
     if len({shot.output for shot in shots}) < 2:
         raise NotApplicableError("A probe needs shots of at least two classes.")
     states = final_states(adapter, [encoder.prompt(shot.input) for shot in shots])
-    classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    classifier = make_pipeline(StandardScaler(), LogisticRegression(C=1 / penalty, max_iter=1000))
     classifier.fit(states.numpy(), [labels.index(shot.output) for shot in shots])
     return Probe(encoder.template, labels, classifier, shots)
 
