@@ -12,7 +12,7 @@ import torch
 import dyvec_tl as dv
 import interp
 from interp.cli import main
-from interp.studies import planning
+from interp.studies import details, planning
 from interp.studies.protocol import with_papers_rows
 from interp.studies.sources import other_latents
 from interp.studies.statistics import mean_interval, seeds_needed
@@ -167,6 +167,15 @@ def test_analyses_are_added_to_a_finished_folder(task):
     direct = interp.controls(dv.load_model("tiny"), only(results), task.test[:8])
     assert list(results.analysis("controls")["accuracy"]) == pytest.approx(list(direct["accuracy"]))
     assert "<td>shuffled-labels</td>" in interp.write_report("out").read_text("utf-8")
+
+
+def test_a_report_keeps_the_kinds_of_task_apart_in_an_analysis():
+    fit = SMALL["fit"] | {"objective": "ce"}
+    results = run(analyses=["controls"], tasks=["demo-sentiment", "demo-antonym"], fit=fit)
+    shown, found = details.analysis(results, "controls"), results.analysis("controls")
+    for kind, name in ("classification", "demo-sentiment"), ("open answers", "demo-antonym"):
+        wanted = 100 * found[found["task"] == name]["accuracy"]
+        assert list(shown[shown["kind"] == kind]["mean"]) == list(wanted.round(1))
 
 
 def test_the_papers_protocol_decodes_freely_and_balances_ade(task):

@@ -49,11 +49,13 @@ def errors(results: StudyResults, places: Places) -> pd.DataFrame:
 
 
 def analysis(results: StudyResults, name: str) -> pd.DataFrame:
-    """An analysis's accuracies over the cells, in per cent."""
+    """An analysis's accuracies over the cells of each kind of task, in per cent."""
     found = results.analysis(name)
     if found.empty:
         return found
-    keys = ["model", "shots", *(key for key in _KEYS if key in found)]
+    kinds = results.cells().groupby("task")["kind"].first()
+    found = found.assign(kind=found["task"].map(kinds))
+    keys = ["model", "kind", "shots", *(key for key in _KEYS if key in found)]
     over = found.groupby(keys, sort=False)["accuracy"]
     table = (100 * over.agg(mean="mean", lowest="min", highest="max")).round(1)
     return table.assign(cells=over.size()).reset_index()
