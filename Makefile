@@ -62,6 +62,8 @@ paper: .venv/installed-for-tests
 		$(BIN)/dyvec-interp report runs/paper/$$study; \
 	done
 
+include benchmarks/results.mk
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) --editable .

@@ -1,0 +1,56 @@
+# `make results` runs the command behind each figure in the docs, and keeps what it prints in
+# $(RESULTS)/NAME.txt. A name that has that file is done. The studies and `benchmarks.accuracy`
+# also resume part way. Only `speed` and `cost` need an idle machine.
+
+RESULTS ?= runs/results
+SMOL := HuggingFaceTB/SmolLM2-360M-Instruct
+CLAIMS := benchmarks/studies/claims.toml
+
+accuracy = $(BIN)/python -m benchmarks.accuracy $1 --out $(RESULTS)/$*$2.jsonl
+study = $(BIN)/dyvec-interp study $1 --out $(RESULTS)/$*$2 && $(BIN)/dyvec-interp report $(RESULTS)/$*$2 $3
+verdicts = $(BIN)/python -m benchmarks.verdicts
+map_test = $(BIN)/python -m benchmarks.maps $1
+
+# docs/results.md
+run.searches = $(call study,search --model $(SMOL) --limit 200 --arms gradient soft icl calibrated-icl random-mask,,--against icl)
+run.searches-gpt2 = $(call study,search --model gpt2 --limit 100 --tasks sarcasm sst2 trec6 --arms paper gradient soft icl,-classes,--against icl) \
+	&& $(call study,main --model gpt2 --limit 100 --tasks capitalize present-past singular-plural --shots 8 --search soft --arms icl,-words)
+settings = settings --arms soft-sar soft-aha free-0.3 free-1.0 icl --seeds 2 --rows 64 --tasks sst2 trec6 sarcasm present-past
+run.settings = $(call accuracy,$(settings) capitalize,-gpt2) \
+	&& $(call accuracy,$(settings) antonym --model HuggingFaceTB/SmolLM2-135M-Instruct,-135M)
+run.draft = $(call accuracy,draft --model distilbert/distilgpt2 --tasks sst2 trec6 sarcasm nhsd --seeds 4,-classes) \
+	&& $(call accuracy,draft --tasks present-past capitalize --rows 64,-words)
+run.baselines = $(call accuracy,baselines --tasks sarcasm sst2 trec6 --seeds 2 --rows 64)
+all_but_mtv = aha S=1 S=H random-1 random-50 random-100 partial full other-4 other-8 other-16 \
+	zero-shot-latents shuffled-labels other-task random-mask icl tv tv-eqr fv lora probe
+run.claims = $(call study,$(CLAIMS) --arms $(all_but_mtv)) \
+	&& $(call study,$(CLAIMS) --arms mtv --seeds 3,-mtv) \
+	&& $(call study,$(CLAIMS) --arms icl --shots 4 16,-shots) \
+	&& $(verdicts) $(addprefix $(RESULTS)/,claims claims-mtv claims-shots)
+run.latents = $(call study,benchmarks/studies/latents.toml) && $(verdicts) $(RESULTS)/latents
+run.cost = $(call study,cost --model distilbert/distilgpt2 --limit 50 --shots 8 --tasks sarcasm sst2 trec6)
+
+# docs/maps.md
+run.shipped-maps = $(foreach model,$(MAP_MODELS),$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification \
+	--model $(model) --out $(RESULTS)/$(notdir $(model)).safetensors &&) true
+run.map-words = $(call map_test,words) && $(call map_test,words --model $(SMOL) --rows 40)
+run.map-stability = $(call map_test,stability)
+run.map-classes = $(call map_test,classes --rows 100)
+run.map-sites = $(call study,maps --model gpt2 --limit 30,,--against sar-10%)
+
+# docs/studies.md and docs/performance.md
+run.coverage = $(BIN)/pytest -v tests/test_study_intervals.py
+run.speed = $(MAKE) bench ARGS="--models gpt2 --rounds 3" \
+	&& $(MAKE) bench ARGS="--models $(SMOL) --rounds 2 --only masks release_fits release_scorers"
+
+ONLY ?= $(sort $(patsubst run.%,%,$(filter run.%,$(.VARIABLES))))
+
+.PHONY: results
+results: $(ONLY:%=$(RESULTS)/%.txt)
+
+$(RESULTS)/%.txt: | .venv/installed-for-tests
+	$(if $(run.$*),,$(error There is no result called $*; see benchmarks/results.mk))
+	mkdir -p $(RESULTS)
+	($(run.$*)) > $@.part
+	mv $@.part $@
+	cat $@

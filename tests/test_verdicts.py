@@ -1,0 +1,87 @@
+"""The rule behind the published verdicts, and the commands behind the figures."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import interp
+from benchmarks.verdicts import CLAIMS, Claim, table, verdict
+
+ROOT = Path(__file__).parents[1]
+
+STUDY = ROOT / "benchmarks" / "studies" / "claims.toml"
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "is_level", "wanted"),
+    [
+        (0.1, 9, False, "Holds"),
+        (-9, -0.1, False, "Doesn't hold"),
+        (-3.2, 1, False, "Any effect is under 4 points"),
+        (-8, 1.5, False, "Any gain is under 2 points"),
+        (-1, 5.1, False, "Undecided"),
+        (-4.9, -1, True, "Holds"),
+        (-9, -5.1, True, "Doesn't hold"),
+        (-6, 2, True, "Undecided"),
+        (float("nan"), float("nan"), False, "Undecided"),
+    ],
+)
+def test_the_rule(low, high, is_level, wanted):
+    assert verdict(low, high, is_level) == wanted
+
+
+def results(**right):
+    """Two seeds in which each arm answers its first so many of 100 rows."""
+    arms = {name: {} for name in right}
+    study = interp.Study(name="s", models=["m"], tasks=["t"], seeds=2, arms=arms)
+    facts = dict.fromkeys(["inference_seconds", "balanced_accuracy", "prompt_tokens"])
+    facts |= {"fit_seconds": 0, "collapsed": False}
+    scores = {name: facts | {"correct": ("1" * n).ljust(100, "0")} for name, n in right.items()}
+    cell = {"model": "m", "task": "t", "shots": 8, "classification": True, "arms": scores}
+    return interp.StudyResults(study, [cell | {"seed": seed} for seed in (0, 1)], 0)
+
+
+def test_a_claim_is_judged_in_its_own_direction_and_study():
+    studies = [results(a=80, b=50), results(a=80, c=80)]
+    claims = [Claim("1", "a", "b"), Claim("2", "b", "a"), Claim("3", "c", "a")]
+    assert list(table(studies, [*claims, Claim("4", "b", "c"), Claim("5", "a", "b", 4)])) == [
+        "| 1 | 2 | +30.0 [+20.9, +39.1] | Holds |",
+        "| 2 | 2 | -30.0 [-39.1, -20.9] | Doesn't hold |",
+        "| 3 | 2 | +0.0 [-3.0, +3.0] | Any effect is under 3 points |",
+        "| 4 | 0 | | Unmeasured |",
+        "| 5 | 0 | | Unmeasured |",
+    ]
+
+
+def test_an_arm_that_has_not_run_is_unmeasured():
+    study = results(a=80, b=50)
+    for record in study.records:
+        record["arms"] = {"a": record["arms"]["a"]}
+    assert list(table([study], [Claim("1", "a", "b")])) == ["| 1 | 0 | | Unmeasured |"]
+
+
+def test_every_arm_of_the_study_serves_a_claim():
+    named = {arm for claim in CLAIMS for arm in (claim.ahead, claim.behind)}
+    assert named == interp.load_study(STUDY).arms.keys()
+
+
+def make(*arguments):
+    command = ["make", "results", "--old-file=.venv/installed-for-tests", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def test_make_results_resumes_and_keeps_no_failure_as_done(tmp_path):
+    options = f"RESULTS={tmp_path}", "ONLY=a b", f"run.a=echo 1 | tee -a {tmp_path}/calls"
+    assert make(*options, "run.b=echo half && false").returncode
+    assert not make(*options, "run.b=echo 2").returncode
+    assert [(tmp_path / name).read_text() for name in ("calls", "b.txt")] == ["1\n", "2\n"]
+
+
+def test_the_docs_name_only_results_that_exist(tmp_path):
+    text = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    names = " ".join(re.findall(r"make results ONLY=([a-z][\w-]*)", text))
+    assert names
+    assert not make("--dry-run", f"RESULTS={tmp_path}", f"ONLY={names}").returncode
+    assert "no result called" in make("--dry-run", "ONLY=nothing").stderr
