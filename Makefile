@@ -6,6 +6,7 @@ tests = $(addprefix tests/test_,$(addsuffix .py,$1))
 ADAPTER_TESTS := $(call tests,exactness engine scoring injection calls)
 METHOD_TESTS := $(call tests,algebra store vector fitting evaluation baselines analysis)
 COMMAND_TESTS := $(call tests,notebooks studies study_guards study_work)
+MAP_FOLDER := dyvec_tl/vector/maps
 MAP_MODELS := gpt2 HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
 MAP_TASKS := antonym capitalize country-capital present-past synonym english-german person-instrument \
 	park-country product-company lowercase_first_letter country-currency next_item
@@ -49,7 +50,7 @@ docs: .venv/installed
 maps: .venv/installed
 	set -e; for model in $(MAP_MODELS); do \
 		$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification --model $$model \
-			--out dyvec_tl/vector/maps/$$(basename $$model).safetensors; \
+			--out $(MAP_FOLDER)/$$(basename $$model).safetensors; \
 	done
 
 bench: .venv-bench/installed

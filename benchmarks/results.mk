@@ -31,8 +31,7 @@ run.latents = $(call study,benchmarks/studies/latents.toml) && $(verdicts) $(RES
 run.cost = $(call study,cost --model distilbert/distilgpt2 --limit 50 --shots 8 --tasks sarcasm sst2 trec6)
 
 # docs/maps.md
-run.shipped-maps = $(foreach model,$(MAP_MODELS),$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification \
-	--model $(model) --out $(RESULTS)/$(notdir $(model)).safetensors &&) true
+run.shipped-maps = $(MAKE) maps MAP_FOLDER=$(RESULTS)
 run.map-words = $(call map_test,words) && $(call map_test,words --model $(SMOL) --rows 40)
 run.map-stability = $(call map_test,stability)
 run.map-classes = $(call map_test,classes --rows 100)
