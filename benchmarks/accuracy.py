@@ -1,14 +1,14 @@
 """Accuracy of a few fits side by side. It resumes from its file.
 
-``draft``, ``settings`` and ``baselines`` choose defaults, so they score rows held out of ``train``.
-``recipes`` and ``more-data`` score the last test rows. All use other seeds than the studies.
+``recipes`` scores the last test rows. The others choose defaults, so they score rows held out of
+``train``. All use other seeds than the studies.
 """
 
 import argparse
 import json
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ Fits = dict[str, Callable[[], dv.Method]]
 """The others are compared with the first."""
 
 _MORE_ROWS = 256
+_FOR_CLASSES = ("calibrated-icl", "random-mask")
 
 
 def draft(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
@@ -38,6 +39,23 @@ def settings(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     }
 
 
+def reinforce(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    fit = partial(dv.fit, model, shots, seed=seed)
+    steps = {} if task.labels else {"steps": 60}
+    cold = dv.search.by_name("reinforce", classification=bool(task.labels), warm_up=0, **steps)
+    return {
+        "icl": partial(dv.baselines.icl, model, shots),
+        "cold": partial(fit, search=cold),
+        "default": fit,
+        "map": partial(fit, recipe="map"),
+        "map-cold": partial(fit, recipe="map", search=cold),
+        **{
+            f"map-beta-{beta}": partial(fit, recipe="map", strategies=[(0, beta), (1, beta)])
+            for beta in (1, 2, 4)
+        },
+    }
+
+
 def baselines(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     lora = partial(dv.baselines.lora, model, shots, seed=seed)
     probe = partial(dv.baselines.probe, model, shots)
@@ -50,35 +68,33 @@ def baselines(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
 
 def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     fit = partial(dv.fit, model, shots, seed=seed)
+    default, others = cache(fit), task.besides(shots)
+    rows = others.sample(min(_MORE_ROWS, len(others.train)), seed)
+    for_classes = {
+        "calibrated-icl": partial(dv.baselines.calibrated_icl, model, shots),
+        "random-mask": lambda: dv.baselines.random_mask(default(), seed=seed),
+    }
     return {
         "icl": partial(dv.baselines.icl, model, shots),
-        "default": fit,
+        "default": default,
         "map": partial(fit, recipe="map"),
         "best": partial(fit, recipe="best"),
         "free": partial(dv.baselines.free_vector, model, shots, seed=seed),
-    }
-
-
-def more_data(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    others = task.besides(shots)
-    rows = others.sample(min(_MORE_ROWS, len(others.train)), seed)
-    return {
-        "icl": partial(dv.baselines.icl, model, shots),
-        "best": partial(dv.fit, model, shots, recipe="best", train=rows, seed=seed),
-        "free": partial(dv.baselines.free_vector, model, shots, train=rows, seed=seed),
-        "lora": partial(
-            dv.baselines.lora, model, dv.Shots([*shots, *rows], task.labels), seed=seed
+        "best-256": partial(fit, recipe="best", train=rows),
+        "free-256": partial(dv.baselines.free_vector, model, shots, train=rows, seed=seed),
+        "lora-256": partial(
+            dv.baselines.lora, model, dv.Shots([*shots, *rows], task.labels), epochs=2, seed=seed
         ),
-    }
+    } | (for_classes if task.labels else {})
 
 
 # Each one's fits, its first seed, and whether it may see test rows.
 _EXPERIMENTS = {
     "draft": (draft, 100, False),
     "settings": (settings, 100, False),
+    "reinforce": (reinforce, 100, False),
     "baselines": (baselines, 100, False),
     "recipes": (recipes, 200, True),
-    "more-data": (more_data, 200, True),
 }
 
 
@@ -92,13 +108,25 @@ def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
             seen = task.besides(rows)
             fits = fits_of(model, seen, seen.sample(8, seed), seed)
             wanted = [a for a in options.arms or fits if (task.name, seed, a) not in done]
+            wanted = [a for a in wanted if a in fits or a not in _FOR_CLASSES]
             methods = {arm: fits[arm]() for arm in wanted}
             results = dv.evaluate_each(model, methods, rows, stop_when_wrong=True) if wanted else {}
             cell = {"task": task.name, "seed": seed, "classification": bool(task.labels)}
             with options.out.open("a") as file:
                 for arm, result in results.items():
                     correct = "".join(str(int(right)) for right in result.correct)
-                    print(json.dumps(cell | {"arm": arm, "correct": correct}), file=file)
+                    record = {"arm": arm, "correct": correct, "answers": result.predictions}
+                    record |= {"balanced": result.balanced_accuracy, "collapsed": result.collapsed}
+                    record |= _facts(methods[arm])
+                    print(json.dumps(cell | record), file=file, flush=True)
+
+
+def _facts(method: dv.Method) -> dict:
+    if not isinstance(method, dv.DyVec):
+        return {}
+    strategy, size = [method.alpha, method.beta], float(method.mask.sum())
+    found = {"loss": method.search.get("score"), "seconds": method.fit_seconds}
+    return found | {"strategy": strategy, "size": size}
 
 
 def report(cells: pd.DataFrame, against: str) -> None:

@@ -14,7 +14,7 @@ from dyvec_tl.models import Model, adapt
 from dyvec_tl.objectives import Loss, Objective
 from dyvec_tl.options import Precision, Recipe, Selection, Steer, check_choice
 from dyvec_tl.prompts import Template, in_groups
-from dyvec_tl.search import SEARCHES, Paper, Search, by_name
+from dyvec_tl.search import SEARCHES, Paper, Reinforce, Search, by_name
 from dyvec_tl.search.descent import Descent
 from dyvec_tl.sites import Site, check_site
 from dyvec_tl.tasks.examples import Pairs, Shots
@@ -126,6 +126,8 @@ class FitConfig:
                 dataclasses.replace(_OPEN_ANSWERS, sampled_queries=0) if rows else _OPEN_ANSWERS
             )
         objective = _as_objective(objective)
+        if is_named and isinstance(search, Reinforce) and callable(objective.loss):
+            search = dataclasses.replace(search, warm_up=0.0)  # Its gradient may be only a part's.
         if segments is None:
             per_head = _FINE_SEGMENTS_PER_HEAD if is_descent else 1
             segments = nearest_divisor(width, per_head * adapter.n_heads)

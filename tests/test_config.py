@@ -16,8 +16,13 @@ SHOTS = dv.Shots(tiny.REVIEWS, tiny.LABELS)
 def test_the_released_defaults(model):
     config = dv.FitConfig.resolve(model, SHOTS)
     assert (config.site, config.segments, config.seed, config.steer) == ("sar", 4, 0, "prompt")
-    assert (config.search, config.objective) == (Reinforce(), dv.Objective("centred"))
+    assert (config.search, config.objective) == (Reinforce(warm_up=0.75), dv.Objective("centred"))
     assert (len(config.strategies), config.selection, config.budget) == (6, "loss", None)
+
+
+def test_a_users_own_loss_is_not_assumed_to_have_a_gradient(model):
+    config = dv.FitConfig.resolve(model, SHOTS, objective=lambda log_probs, _: log_probs[..., 0])
+    assert config.search == Reinforce()
 
 
 def test_a_name_and_an_object_show_how_they_differ(model):

@@ -131,6 +131,11 @@ def test_only_a_few_batches_are_alive_at_once(model):
     assert 0 < alive[0] <= more_data._KEPT_BATCHES + 2
 
 
+def test_a_batch_is_made_once_if_a_few_hundred_rows_are_revisited(model, seen):
+    dv.fit(model, SHOTS, search=Soft(steps=32), train=numbered(224), selection="loss")
+    assert sorted(row for batch in seen for row in batch) == sorted(numbered(224))
+
+
 def test_unlabelled_inputs_get_icls_answers(model, seen):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

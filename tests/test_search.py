@@ -1,5 +1,6 @@
 """The searches, on losses that need no model."""
 
+from functools import partial
 from itertools import product, repeat
 
 import pytest
@@ -18,7 +19,9 @@ from dyvec_tl.search import (
     by_name,
     round_probs,
 )
-from dyvec_tl.search.reinforce import antithetic, estimate_gradient
+from dyvec_tl.search.reinforce import antithetic, estimate_gradient, straight_through
+
+WARM = Reinforce(warm_up=0.75)
 
 
 def run(search, problem, seed=0):
@@ -60,7 +63,8 @@ def test_the_estimators_expectation_is_the_exact_gradient(probs, seed):
 
 
 @pytest.mark.parametrize(
-    "search", [Reinforce(steps=60), Gradient(steps=60, rate=1), Soft(steps=40)]
+    "search",
+    [Reinforce(steps=60), WARM, Gradient(steps=60, rate=1), Soft(steps=40)],
 )
 @given(seed=st.integers(0, 999))
 def test_a_planted_mask_is_recovered_in_every_run(search, seed):
@@ -87,8 +91,51 @@ def test_a_mask_for_each_example_learns_more_from_the_same_passes(seed):
     assert wrong(per_example=True) < wrong(per_example=False) / 3
 
 
+@given(seed=st.integers(0, 999))
+def test_straight_through_is_exact_for_a_linear_loss(seed):
+    generator = torch.Generator().manual_seed(seed)
+    worth = torch.randn(4, 3, 5, generator=generator)  # For each of four examples.
+    logits = torch.randn(2, 3, 5, generator=generator).requires_grad_()
+    batch = Examples(4, lambda masks, runs: (masks * worth).sum((2, 3)) * (1 + runs[:, None]))
+    runs, probs = torch.arange(2), logits.sigmoid()
+    expected = batch.losses(probs[:, None], runs).mean(1)
+    _, got = straight_through(batch, probs, random_masks(2, 8, 3, 5, seed=seed), runs)
+    assert_close(got, torch.autograd.grad(expected.sum(), logits)[0], 1e-6)
+
+
+@given(seed=st.integers(0, 999))
+def test_a_warm_up_learns_more_from_fewer_masks(seed):
+    target = random_masks(1, 8, 12, seed=seed)
+
+    def wrong(warm_up):
+        problem = Problem(lambda masks, _: (masks * (1 - 2 * target)).sum((1, 2)), (8, 12))
+        last = run(Reinforce(steps=12, samples=4, warm_up=warm_up), problem, seed)[-1]
+        return (last.probs.round() != target).sum()
+
+    assert wrong(0.75) < wrong(0) / 3
+
+
+def test_a_warm_up_reports_its_own_masks_losses_and_is_never_ended_on():
+    problem = planted(random_masks(2, 3, 4))
+    steps = run(Reinforce(steps=8, warm_up=0.75), problem)
+    assert [step.candidate for step in steps] == [False] * 6 + [True] * 2
+    for step in steps:
+        assert_close(step.losses, problem.loss(step.masks, step.runs), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "blind", [torch.detach, torch.round, lambda x: torch.from_numpy(x.numpy())]
+)
+def test_without_a_gradient_reinforce_takes_every_step(blind):
+    target = random_masks(1, 3, 4)
+    problem = Problem(lambda masks, _: (blind(masks) - target).abs().sum((1, 2)), (3, 4))
+    steps = run(Reinforce(steps=60, warm_up=0.9), problem)
+    assert [step.candidate for step in steps] == [True] * 60
+    assert torch.equal(steps[-1].probs.round(), target)
+
+
 def test_a_name_gives_the_settings_for_the_kind_of_task():
-    assert by_name("reinforce", classification=True) == Reinforce()
+    assert by_name("reinforce", classification=True) == WARM
     shortened = by_name("reinforce", classification=False, steps=2)
     assert (shortened.steps, shortened.per_example) == (2, True)
 
@@ -113,7 +160,7 @@ def test_rounding_takes_the_ceiling_of_the_sum_and_the_earliest_tie():
     assert round_probs(probs, budget=1).tolist() == [[[0, 1, 0], [0, 0, 0]]]
 
 
-@pytest.mark.parametrize("kind", [Reinforce, Gradient, Soft])
+@pytest.mark.parametrize("kind", [Reinforce, partial(Reinforce, warm_up=0.5), Gradient, Soft])
 def test_weak_runs_are_dropped_only_when_allowed(kind):
     target = random_masks(1, 3, 4).expand(6, -1, -1)
     assert run(kind(), planted(target, may_drop=True))[-1].runs.tolist() in ([0], [0, 1])
@@ -121,7 +168,7 @@ def test_weak_runs_are_dropped_only_when_allowed(kind):
     assert len(run(kind(), planted(target))[-1].runs) == 6
 
 
-@pytest.mark.parametrize("search", [Reinforce(), Gradient(steps=40, rate=1), Soft()])
+@pytest.mark.parametrize("search", [Reinforce(), WARM, Gradient(steps=40, rate=1), Soft()])
 def test_a_budget_goes_to_the_positions_that_matter(search):
     worth = torch.full((4, 6), 0.01)
     worth[[1, 3], [4, 2]] = 1
@@ -135,7 +182,13 @@ def test_a_budget_goes_to_the_positions_that_matter(search):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: Soft(steps=0), lambda: Paper(rate=-1), lambda: Reinforce(samples=3)]
+    "make",
+    [
+        lambda: Soft(steps=0),
+        lambda: Paper(rate=-1),
+        lambda: Reinforce(samples=3),
+        lambda: Reinforce(warm_up=1),
+    ],
 )
 def test_bad_settings_are_refused(make):
     with pytest.raises(ValueError, match="must be"):

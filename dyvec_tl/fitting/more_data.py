@@ -22,7 +22,7 @@ from dyvec_tl.tasks.examples import Example, Pairs, Shots
 from dyvec_tl.tasks.task import Task, input_key
 
 _HELD_SHARE, _FEWEST_HELD, _MOST_HELD = 0.2, 4, 64
-_KEPT_BATCHES = 8
+_KEPT_BATCHES = 16
 _COLLAPSED_SHARE = 0.95
 
 
@@ -86,23 +86,26 @@ def build_with_more(
     for row in rows:  # So that a row which is too long is refused now, and not in mid-search.
         builder.encoder.prompt(row.input, prompt if config.objective.needs_icl else ())
     make = partial(builder.batch_of, prompt=prompt, latents=base.latents)
-    batches = _Minibatches(list(base.batches), _dealt(rows, size), make)
+    batches = _Minibatches(list(base.batches), _dealt(rows, size), make, steps)
     held_out = replace(held_out, batches=list(map(make, _dealt(held, 16))), rows=held)
     return TrainingSet(base.latents, batches, held_out if held else None, is_streamed=True)
 
 
 class _Minibatches(Sequence[Batch]):
-    """Batches that are made when they are asked for. Only the first few keep their prefixes."""
+    """Batches that are made when they are asked for. The first few keep their prefixes, if the
+    search has enough ``steps`` to come back to them.
+    """
 
     def __init__(
-        self, first: list[Batch], rows: list[list[Example]], make: Callable[[list[Example]], Batch]
+        self,
+        first: list[Batch],
+        rows: list[list[Example]],
+        make: Callable[[list[Example]], Batch],
+        steps: int | None,
     ) -> None:
-        self._kept, self._skip, self._rows, self._make = (
-            dict(enumerate(first)),
-            len(first),
-            rows,
-            make,
-        )
+        self._kept, self._skip = dict(enumerate(first)), len(first)
+        self._rows, self._make = rows, make
+        self._to_keep = min(_KEPT_BATCHES, steps - len(self) if steps else len(self))
 
     def __len__(self) -> int:
         return self._skip + len(self._rows)
@@ -115,7 +118,7 @@ class _Minibatches(Sequence[Batch]):
             return self._kept[number]
         with torch.no_grad():
             batch = self._make(self._rows[number - self._skip])
-        if number < _KEPT_BATCHES:
+        if number < self._to_keep:
             self._kept[number] = batch
         return batch
 

@@ -31,9 +31,20 @@ SEARCHES: dict[str, Callable[..., Search]] = {
     "soft": Soft,
 }
 
-_CLASSIFICATION: dict[str, dict[str, Any]] = {"gradient": {"start": 0.0}, "soft": {"start": 0.0}}
+_CLASSIFICATION: dict[str, dict[str, Any]] = {
+    "reinforce": {"warm_up": 0.75},
+    "gradient": {"start": 0.0},
+    "soft": {"start": 0.0},
+}
 _OPEN_ANSWERS: dict[str, dict[str, Any]] = {
-    "reinforce": {"steps": 60, "samples": 8, "rate": 0.6, "per_example": True, "decay": True},
+    "reinforce": {
+        "steps": 40,
+        "samples": 8,
+        "rate": 0.6,
+        "per_example": True,
+        "decay": True,
+        "warm_up": 0.75,
+    },
     "gradient": {"steps": 20},
     "soft": {"steps": 20},
 }

@@ -1,16 +1,17 @@
 """REINFORCE (Williams, 1992) with many masks a step, and variance reduction."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 import torch
 from einops import rearrange, repeat
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from dyvec_tl.search.base import Problem, Step, check_positive, round_probs, survivors
+from dyvec_tl.search.base import Examples, Problem, Step, check_positive, round_probs, survivors
 
 _CUTS = {0.03: 3, 1 / 8: 1}
+_WARM_CUTS, _WARM_RATE = {1 / 5: 3, 2 / 5: 1}, 1.5
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Reinforce:
             as many times more masks as there are examples. It needs a loss in which the examples
             don't interact.
         decay: Lower the rate to zero over the steps.
+        warm_up: The share of the steps, at the start, that backpropagate through a mask or two.
+            REINFORCE goes on from there, and the search ends on one of its steps. If the loss has
+            no gradient, REINFORCE takes them all.
     """
 
     steps: int = 28
@@ -33,32 +37,30 @@ class Reinforce:
     race: bool = True
     per_example: bool = False
     decay: bool = False
+    warm_up: float = 0.0
 
     def __post_init__(self) -> None:
         check_positive(self, "steps", "samples", "rate")
         if self.samples % 2:
             raise ValueError(f"samples={self.samples} must be even, since masks come in pairs.")
+        if not 0 <= self.warm_up < 1:
+            raise ValueError(f"warm_up={self.warm_up} must be at least 0, and below 1.")
 
     @torch.no_grad()
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
-        runs, logits = problem.runs, problem.first_logits(0)
+        logits = problem.first_logits(0)
+        first, runs = yield from self._warm_up(problem, generator, logits)
         optimiser = torch.optim.Adam([logits], lr=self.rate, betas=(0.8, 0.99))
         cuts = _CUTS if self.race and problem.may_drop else {}
-        for step in range(self.steps):
-            if problem.budget is not None:
-                logits -= _excess(logits, problem.budget)
-            probs = logits[runs].sigmoid()
-            mask = round_probs(probs, problem.budget)
+        for step in range(first, self.steps):
+            probs, mask = _within_budget(logits, runs, problem.budget)
             batch = problem.next_examples(self.per_example)
             noise = problem.uniform(generator, len(runs), self.samples // 2 * batch.size)
             drawn = antithetic(probs, noise)
             # The mask that the search would end on now is scored along with the samples.
             current = repeat(mask, "run l s -> run n l s", n=batch.size)
             masks = drawn if problem.is_draft else torch.cat([current, drawn], dim=1)
-            losses = batch.losses(
-                rearrange(masks, "run (sample n) l s -> (run sample) n l s", n=batch.size),
-                runs.repeat_interleave(masks.shape[1] // batch.size),
-            ).view(len(runs), -1, batch.size)
+            losses = _score(batch, masks, runs)
             sampled = losses[:, -self.samples :]
             yield Step(runs, probs, mask, losses[:, 0].mean(1))
             spread = sampled.var(1).mean(1).sqrt()[:, None, None] + 1e-8
@@ -67,6 +69,32 @@ class Reinforce:
             optimiser.param_groups[0]["lr"] = self.rate * (1 - self.decay * step / self.steps)
             optimiser.step()
             runs = survivors(runs, sampled.mean((1, 2)), step, self.steps, cuts)
+
+    def _warm_up(
+        self, problem: Problem, generator: torch.Generator, logits: Tensor
+    ) -> Generator[Step, None, tuple[int, Tensor]]:
+        """Move ``logits`` by backpropagation, and return the steps taken and the runs left."""
+        runs, steps = problem.runs, int(self.warm_up * self.steps)
+        # With gradients of unit size, an epsilon of 1 slows the positions that matter little.
+        optimiser = torch.optim.Adam([logits], lr=_WARM_RATE, betas=(0.5, 0.9), eps=1)
+        cuts = _WARM_CUTS if self.race and problem.may_drop else {}
+        for step in range(steps):
+            probs, mask = _within_budget(logits, runs, problem.budget)
+            batch = problem.next_examples(self.per_example)
+            noise = problem.uniform(generator, len(runs), batch.size)
+            drawn = antithetic(probs, noise)[:, : max(2, batch.size)]
+            if (found := straight_through(batch, probs, drawn, runs)) is None:
+                return step, runs
+            losses, gradient = found
+            current = repeat(mask, "run l s -> run n l s", n=batch.size)
+            own = losses if problem.is_draft else _score(batch, current, runs).mean((1, 2))
+            yield Step(runs, probs, mask, own, candidate=problem.start is not None and not step)
+            size = gradient.square().mean((1, 2), keepdim=True).sqrt()
+            logits.grad = torch.zeros_like(logits)
+            logits.grad[runs] = gradient / (size + 1e-20)
+            optimiser.step()
+            runs = survivors(runs, losses, step, steps, cuts)
+        return steps, runs
 
 
 def antithetic(
@@ -89,6 +117,45 @@ def estimate_gradient(
     (first, second), (first_loss, second_loss) = masks.chunk(2, 1), losses.chunk(2, 1)
     contrast = (first_loss - second_loss)[..., None, None] * (first - second) / 2
     return contrast.mean(1) * torch.maximum(probs, 1 - probs)
+
+
+def straight_through(
+    batch: Examples,
+    probs: Float[Tensor, "run layer segment"],
+    masks: Float[Tensor, "run draw layer segment"],
+    runs: Int[Tensor, " run"],
+) -> tuple[Float[Tensor, " run"], Float[Tensor, "run layer segment"]] | None:
+    """The masks' mean loss, and its gradient in the logits as if each mask were ``probs``.
+
+    The estimate is biased, but one backward pass sees every position. It is ``None`` if the loss
+    or the model gives no gradient.
+    """
+    masks = masks.detach().requires_grad_()
+    try:
+        with torch.enable_grad():
+            losses = _score(batch, masks, runs).mean((1, 2))
+            (slopes,) = torch.autograd.grad(losses.sum(), masks)
+    except RuntimeError:  # If the cause is another, the steps without gradients will meet it too.
+        return None
+    slopes = slopes.sum(1).nan_to_num(0, 0, 0)
+    return (losses.detach(), slopes * probs * (1 - probs)) if slopes.any() else None
+
+
+def _score(
+    batch: Examples, masks: Float[Tensor, "run draw layer segment"], runs: Int[Tensor, " run"]
+) -> Float[Tensor, "run sample example"]:
+    """Deal each run's masks to the batch's examples in turn."""
+    dealt = rearrange(masks, "run (sample n) l s -> (run sample) n l s", n=batch.size)
+    losses = batch.losses(dealt, runs.repeat_interleave(masks.shape[1] // batch.size))
+    return losses.view(len(runs), -1, batch.size)
+
+
+def _within_budget(logits: Tensor, runs: Tensor, budget: int | None) -> tuple[Tensor, Tensor]:
+    """Lower ``logits`` in place to meet the budget, and give the runs' probabilities and masks."""
+    if budget is not None:
+        logits -= _excess(logits, budget)
+    probs = logits[runs].sigmoid()
+    return probs, round_probs(probs, budget)
 
 
 def _excess(logits: Float[Tensor, "run layer segment"], budget: int) -> Float[Tensor, "run 1 1"]:
