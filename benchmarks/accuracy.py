@@ -9,6 +9,7 @@ import json
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +48,7 @@ def reinforce(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
         "icl": partial(dv.baselines.icl, model, shots),
         "cold": partial(fit, search=cold),
         "default": fit,
-        "map": partial(fit, recipe="map"),
-        "map-cold": partial(fit, recipe="map", search=cold),
+        "map-six": partial(fit, recipe="map", strategies=list(product((0, 1), (1, 2, 4)))),
         **{
             f"map-beta-{beta}": partial(fit, recipe="map", strategies=[(0, beta), (1, beta)])
             for beta in (1, 2, 4)
@@ -130,25 +130,26 @@ def _facts(method: dv.Method) -> dict:
 
 
 def report(cells: pd.DataFrame, against: str) -> None:
-    base = cells[cells["arm"] == against].set_index(["task", "seed"])["correct"]
+    """Each arm beside ``against``, on the cells that both have."""
+    base = cells.loc[cells["arm"] == against, ["task", "seed", "correct"]]
+    cells = cells.merge(base, on=["task", "seed"], suffixes=("", "_against"))
     kinds = {"classification": cells["classification"], "words": ~cells["classification"]}
     for kind, chosen in (kinds | {"all": cells["arm"].notna()}).items():
         for arm, group in cells[chosen].groupby("arm", sort=False):
-            tasks = [part for _, part in group.groupby("task")]
-            own = [_digits(part["correct"]) for part in tasks]
-            theirs = [
-                _digits([base[t, s] for t, s in part[["task", "seed"]].values]) for part in tasks
-            ]
-            gaps = [a - b for a, b in zip(own, theirs, strict=True)]
+            tasks = dict(list(group.groupby("task")))
+            own = {task: _digits(part["correct"]) for task, part in tasks.items()}
+            gaps = [own[task] - _digits(part["correct_against"]) for task, part in tasks.items()]
             gap, low, high = (100 * value for value in mean_interval(gaps))
-            means = {
-                part["task"].iloc[0]: round(100 * float(x.mean()))
-                for part, x in zip(tasks, own, strict=True)
-            }
-            print(
-                f"{kind}, {arm}, {len(group)} cells: {100 * np.mean([x.mean() for x in own]):.1f}; "
-                f"less {against} {gap:+.1f} [{low:+.1f}, {high:+.1f}]; {means}"
-            )
+            means = {task: 100 * float(scores.mean()) for task, scores in own.items()}
+            parts = [
+                f"{kind}, {arm}, {len(group)} cells: {np.mean([*means.values()]):.1f}",
+                f"less {against} {gap:+.1f} [{low:+.1f}, {high:+.1f}]",
+                ", ".join(f"{task} {mean:.1f}" for task, mean in means.items()),
+            ]
+            if kind == "classification" and "balanced" in group:
+                balanced = 100 * group.groupby("task")["balanced"].mean().mean()
+                parts.append(f"balanced {balanced:.1f}, {group['collapsed'].count()} collapsed")
+            print("; ".join(parts))
 
 
 def _digits(texts: list[str]) -> np.ndarray:
@@ -162,7 +163,7 @@ def main() -> None:
     parser.add_argument("--model", default="gpt2")
     parser.add_argument("--tasks", nargs="+", required=True)
     parser.add_argument("--arms", nargs="+", help="default: all")
-    parser.add_argument("--against", help="default: the first arm")
+    parser.add_argument("--against", nargs="+", help="default: the first arm")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rows", type=int, default=100)
     options = parser.parse_args()
@@ -175,7 +176,8 @@ def main() -> None:
 
     run(options, {(cell["task"], cell["seed"], cell["arm"]) for cell in read()})
     cells = pd.DataFrame(read())
-    report(cells, options.against or cells["arm"].iloc[0])
+    for against in options.against or cells["arm"][:1]:
+        report(cells, against)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ _AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
 _FEWEST_STEPS, _MOST_STEPS = 64, 128
 _RECIPES: dict[str, dict[str, Any]] = {
     "best": {"site": "aha", "search": "soft"},
-    "map": {"site": "aha", "search": "reinforce", "budget": 0.15},
+    "map": {"site": "aha", "search": "reinforce", "budget": 0.15, "strategies": _STRONG},
 }
 
 
@@ -103,6 +103,7 @@ class FitConfig:
         site = preset.get("site", "sar") if site is None else site
         search = preset.get("search", "reinforce") if search is None else search
         budget = preset.get("budget") if budget is None else budget
+        strategies = preset.get("strategies") if strategies is None else strategies
         width = adapter.width(site)
         if segments is None and recipe == "map":
             segments = nearest_divisor(width, adapter.n_heads)

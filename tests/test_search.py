@@ -94,12 +94,12 @@ def test_a_mask_for_each_example_learns_more_from_the_same_passes(seed):
 @given(seed=st.integers(0, 999))
 def test_straight_through_is_exact_for_a_linear_loss(seed):
     generator = torch.Generator().manual_seed(seed)
-    worth = torch.randn(4, 3, 5, generator=generator)  # For each of four examples.
+    worth = torch.randn(2, 3, 5, generator=generator)
     logits = torch.randn(2, 3, 5, generator=generator).requires_grad_()
-    batch = Examples(4, lambda masks, runs: (masks * worth).sum((2, 3)) * (1 + runs[:, None]))
-    runs, probs = torch.arange(2), logits.sigmoid()
-    expected = batch.losses(probs[:, None], runs).mean(1)
-    _, got = straight_through(batch, probs, random_masks(2, 8, 3, 5, seed=seed), runs)
+    problem = Problem(lambda masks, runs: (masks * worth[runs]).sum((1, 2)), (3, 5), 2)
+    expected = problem.loss(logits.sigmoid(), problem.runs)
+    masks = random_masks(2, 3, 5, seed=seed)
+    _, got = straight_through(problem, logits.sigmoid(), masks, problem.runs)
     assert_close(got, torch.autograd.grad(expected.sum(), logits)[0], 1e-6)
 
 
@@ -116,7 +116,8 @@ def test_a_warm_up_learns_more_from_fewer_masks(seed):
 
 
 def test_a_warm_up_reports_its_own_masks_losses_and_is_never_ended_on():
-    problem = planted(random_masks(2, 3, 4))
+    worth = torch.linspace(-1, 1, 12).view(3, 4)
+    problem = Problem(lambda masks, runs: (masks * worth).sum((1, 2)) + runs, (3, 4), 2)
     steps = run(Reinforce(steps=8, warm_up=0.75), problem)
     assert [step.candidate for step in steps] == [False] * 6 + [True] * 2
     for step in steps:

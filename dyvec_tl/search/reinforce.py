@@ -26,7 +26,7 @@ class Reinforce:
             as many times more masks as there are examples. It needs a loss in which the examples
             don't interact.
         decay: Lower the rate to zero over the steps.
-        warm_up: The share of the steps, at the start, that backpropagate through a mask or two.
+        warm_up: The share of the steps, at the start, that backpropagate through one drawn mask.
             REINFORCE goes on from there, and the search ends on one of its steps. If the loss has
             no gradient, REINFORCE takes them all.
     """
@@ -80,15 +80,13 @@ class Reinforce:
         cuts = _WARM_CUTS if self.race and problem.may_drop else {}
         for step in range(steps):
             probs, mask = _within_budget(logits, runs, problem.budget)
-            batch = problem.next_examples(self.per_example)
-            noise = problem.uniform(generator, len(runs), batch.size)
-            drawn = antithetic(probs, noise)[:, : max(2, batch.size)]
-            if (found := straight_through(batch, probs, drawn, runs)) is None:
+            is_start = problem.start is not None and not step
+            if not is_start:
+                mask = (problem.uniform(generator, len(runs)) < probs).float()
+            if (found := straight_through(problem, probs, mask, runs)) is None:
                 return step, runs
             losses, gradient = found
-            current = repeat(mask, "run l s -> run n l s", n=batch.size)
-            own = losses if problem.is_draft else _score(batch, current, runs).mean((1, 2))
-            yield Step(runs, probs, mask, own, candidate=problem.start is not None and not step)
+            yield Step(runs, probs, mask, losses, candidate=is_start)
             size = gradient.square().mean((1, 2), keepdim=True).sqrt()
             logits.grad = torch.zeros_like(logits)
             logits.grad[runs] = gradient / (size + 1e-20)
@@ -120,12 +118,12 @@ def estimate_gradient(
 
 
 def straight_through(
-    batch: Examples,
+    problem: Problem,
     probs: Float[Tensor, "run layer segment"],
-    masks: Float[Tensor, "run draw layer segment"],
+    masks: Float[Tensor, "run layer segment"],
     runs: Int[Tensor, " run"],
 ) -> tuple[Float[Tensor, " run"], Float[Tensor, "run layer segment"]] | None:
-    """The masks' mean loss, and its gradient in the logits as if each mask were ``probs``.
+    """Each mask's loss, and its gradient in the logits as if the mask were ``probs``.
 
     The estimate is biased, but one backward pass sees every position. It is ``None`` if the loss
     or the model gives no gradient.
@@ -133,11 +131,11 @@ def straight_through(
     masks = masks.detach().requires_grad_()
     try:
         with torch.enable_grad():
-            losses = _score(batch, masks, runs).mean((1, 2))
+            losses = problem.loss(masks, runs)
             (slopes,) = torch.autograd.grad(losses.sum(), masks)
     except RuntimeError:  # If the cause is another, the steps without gradients will meet it too.
         return None
-    slopes = slopes.sum(1).nan_to_num(0, 0, 0)
+    slopes = slopes.nan_to_num(0, 0, 0)
     return (losses.detach(), slopes * probs * (1 - probs)) if slopes.any() else None
 
 
