@@ -40,29 +40,21 @@ def masks(work: Workload) -> None:
 
 
 def fit(work: Workload) -> None:
-    """Whole fits from an empty store, and what the plain loop would need for the same budget."""
-    plain, chosen = contenders.plain_loop(work), work.masks(_THEIR_MASKS)
+    """Whole fits from an empty store, and the searches alone."""
+    whole = partial(dv.fit, work.model, work.shots, store=False)
+    given = partial(whole, latents=work.latents)
     timed = {
-        name: partial(dv.fit, work.model, work.shots, search=name, store=False)
-        for name in ("reinforce", "soft")
+        "default": whole,
+        "cold": partial(whole, search=dv.search.Reinforce()),
+        "soft": partial(whole, search="soft"),
+        "default search": given,
+        "soft search": partial(given, search="soft"),
     }
-    timed["plain"] = partial(plain, chosen)
-    given = partial(dv.fit, work.model, work.shots, latents=work.latents, store=False)
-    seconds = interleave(
-        timed | {"soft search": partial(given, search="soft"), "search": given},
-        max(1, work.rounds // 2),
-    )
-    search = dv.search.Reinforce()
-    budget = 6 * search.steps * search.samples
-    print(f"  a default fit: {median(seconds['reinforce']):.1f} s")
-    report(
-        f"times as fast as {budget} plain masks",
-        seconds["plain"],
-        seconds["reinforce"],
-        budget / _THEIR_MASKS,
-    )
-    report("soft's time over reinforce's, whole fit", seconds["soft"], seconds["reinforce"])
-    report("the same, with the latents in hand", seconds["soft search"], seconds["search"])
+    seconds = interleave(timed, max(1, work.rounds // 2))
+    print(f"  a default fit: {median(seconds['default']):.1f} s")
+    report("times as fast as with no warm-up", seconds["cold"], seconds["default"])
+    report("soft's time over reinforce's, whole fit", seconds["soft"], seconds["default"])
+    report("the same, with the latents in hand", seconds["soft search"], seconds["default search"])
 
 
 def eqr(work: Workload) -> None:
