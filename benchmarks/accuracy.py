@@ -25,8 +25,15 @@ _MORE_ROWS = 256
 _FOR_CLASSES = ("calibrated-icl", "random-mask")
 
 
+def _cold(task: dv.Task) -> dv.search.Search:
+    """REINFORCE with no warm-up, which needs more steps on open answers."""
+    steps = {} if task.labels else {"steps": 60}
+    return dv.search.by_name("reinforce", classification=bool(task.labels), warm_up=0, **steps)
+
+
 def draft(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    return {p: partial(dv.fit, model, shots, seed=seed, precision=p) for p in ("exact", "draft")}
+    fit = partial(dv.fit, model, shots, search=_cold(task), seed=seed)
+    return {precision: partial(fit, precision=precision) for precision in ("exact", "draft")}
 
 
 def settings(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
@@ -42,11 +49,9 @@ def settings(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
 
 def reinforce(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     fit = partial(dv.fit, model, shots, seed=seed)
-    steps = {} if task.labels else {"steps": 60}
-    cold = dv.search.by_name("reinforce", classification=bool(task.labels), warm_up=0, **steps)
     return {
         "icl": partial(dv.baselines.icl, model, shots),
-        "cold": partial(fit, search=cold),
+        "cold": partial(fit, search=_cold(task)),
         "default": fit,
         "map-six": partial(fit, recipe="map", strategies=list(product((0, 1), (1, 2, 4)))),
         **{
