@@ -25,14 +25,14 @@ _MORE_ROWS = 256
 _FOR_CLASSES = ("calibrated-icl", "random-mask")
 
 
-def _cold(task: dv.Task) -> dv.search.Search:
+def cold_search(shots: dv.Shots) -> dv.search.Search:
     """REINFORCE with no warm-up, which needs more steps on open answers."""
-    steps = {} if task.labels else {"steps": 60}
-    return dv.search.by_name("reinforce", classification=bool(task.labels), warm_up=0, **steps)
+    steps = {} if shots.labels else {"steps": 60}
+    return dv.search.by_name("reinforce", classification=bool(shots.labels), warm_up=0, **steps)
 
 
 def draft(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    fit = partial(dv.fit, model, shots, search=_cold(task), seed=seed)
+    fit = partial(dv.fit, model, shots, search=cold_search(shots), seed=seed)
     return {precision: partial(fit, precision=precision) for precision in ("exact", "draft")}
 
 
@@ -51,7 +51,7 @@ def reinforce(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     fit = partial(dv.fit, model, shots, seed=seed)
     return {
         "icl": partial(dv.baselines.icl, model, shots),
-        "cold": partial(fit, search=_cold(task)),
+        "cold": partial(fit, search=cold_search(shots)),
         "default": fit,
         "map-six": partial(fit, recipe="map", strategies=list(product((0, 1), (1, 2, 4)))),
         **{
@@ -64,10 +64,13 @@ def reinforce(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
 def baselines(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     lora = partial(dv.baselines.lora, model, shots, seed=seed)
     probe = partial(dv.baselines.probe, model, shots)
+    mtv = partial(dv.baselines.multimodal_task_vector, model, shots, steps=150, seed=seed)
     return {
         **{f"lora-{rate}": partial(lora, rate=rate) for rate in (0.001, 0.003, 0.01)},
-        "lora-0.001-30": partial(lora, epochs=30),
-        **{f"probe-{penalty}": partial(probe, penalty=penalty) for penalty in (1, 0.01, 100)},
+        **{f"lora-{rate}-30": partial(lora, rate=rate, epochs=30) for rate in (0.0003, 0.001)},
+        **{f"probe-{p}": partial(probe, penalty=p) for p in (1, 0.0001, 0.01, 100)},
+        "mtv": mtv,
+        "mtv-among-labels": partial(mtv, among_labels=True),
     }
 
 
@@ -75,10 +78,6 @@ def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     fit = partial(dv.fit, model, shots, seed=seed)
     default, others = cache(fit), task.besides(shots)
     rows = others.sample(min(_MORE_ROWS, len(others.train)), seed)
-    for_classes = {
-        "calibrated-icl": partial(dv.baselines.calibrated_icl, model, shots),
-        "random-mask": lambda: dv.baselines.random_mask(default(), seed=seed),
-    }
     return {
         "icl": partial(dv.baselines.icl, model, shots),
         "default": default,
@@ -90,7 +89,9 @@ def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
         "lora-256": partial(
             dv.baselines.lora, model, dv.Shots([*shots, *rows], task.labels), epochs=2, seed=seed
         ),
-    } | (for_classes if task.labels else {})
+        "calibrated-icl": partial(dv.baselines.calibrated_icl, model, shots),
+        "random-mask": lambda: dv.baselines.random_mask(default(), seed=seed),
+    }
 
 
 # Each one's fits, its first seed, and whether it may see test rows.
@@ -113,7 +114,7 @@ def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
             seen = task.besides(rows)
             fits = fits_of(model, seen, seen.sample(8, seed), seed)
             wanted = [a for a in options.arms or fits if (task.name, seed, a) not in done]
-            wanted = [a for a in wanted if a in fits or a not in _FOR_CLASSES]
+            wanted = [a for a in wanted if task.labels or a not in _FOR_CLASSES]
             methods = {arm: fits[arm]() for arm in wanted}
             results = dv.evaluate_each(model, methods, rows, stop_when_wrong=True) if wanted else {}
             cell = {"task": task.name, "seed": seed, "classification": bool(task.labels)}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import dyvec_tl as dv
 from benchmarks import contenders
+from benchmarks.accuracy import cold_search
 from benchmarks.timing import interleave, report, require_equal
 from benchmarks.workload import ALPHA, BETA, Workload
 
@@ -45,7 +46,7 @@ def fit(work: Workload) -> None:
     given = partial(whole, latents=work.latents)
     timed = {
         "default": whole,
-        "cold": partial(whole, search=dv.search.Reinforce()),
+        "cold": partial(whole, search=cold_search(work.shots)),
         "soft": partial(whole, search="soft"),
         "default search": given,
         "soft search": partial(given, search="soft"),

@@ -26,6 +26,11 @@ def assert_answers_as(method, model, reference, edit):
     assert answer.label_log_probs == pytest.approx(wanted.tolist(), abs=1e-3)
 
 
+def loss_among_labels(reference, shot, edit, labels=tiny.LABELS):
+    each = torch.stack([reference.loss([(shot.input, label)], edit) for label in labels])
+    return -(-each).log_softmax(0)[labels.index(shot.output)]
+
+
 @torch.no_grad()
 def best_block(reference, shots, latents, alpha):
     """The layer with the lowest loss among any labels, where each shot has its own latent."""
@@ -33,8 +38,7 @@ def best_block(reference, shots, latents, alpha):
     def loss(shot, edit):
         if not shots.labels:
             return reference.loss([shot], edit)
-        each = torch.stack([reference.loss([(shot.input, y)], edit) for y in shots.labels])
-        return -(-each).log_softmax(0)[shots.labels.index(shot.output)]
+        return loss_among_labels(reference, shot, edit, shots.labels)
 
     losses = [
         sum(
@@ -120,7 +124,8 @@ def test_function_vector(model, reference):
     assert_answers_as(dv.baselines.function_vector(model, SHOTS, heads=3), model, reference, edit)
 
 
-def test_multimodal_task_vector(model, reference):
+@pytest.mark.parametrize("among_labels", [False, True])
+def test_multimodal_task_vector(model, reference, among_labels):
     means, generator = (
         reference.latents(tiny.REVIEWS, "aha").mean(0),
         torch.Generator().manual_seed(0),
@@ -128,11 +133,17 @@ def test_multimodal_task_vector(model, reference):
     logits = torch.full((3, 4), -1.0, requires_grad=True)
     optimiser = torch.optim.Adam([logits], lr=0.1)
 
+    def loss(shots, mask):
+        edit = "aha", means, mask, 0, 1
+        if not among_labels:
+            return reference.loss(shots, edit)
+        return sum(loss_among_labels(reference, shot, edit) for shot in shots)
+
     def draw(n, shots):
         policy = torch.distributions.Bernoulli(logits.sigmoid().clamp(0.001, 0.999))
         masks = (torch.rand(n, 3, 4, generator=generator) < policy.probs).float()
         with torch.no_grad():
-            losses = torch.stack([reference.loss(shots, ("aha", means, m, 0, 1)) for m in masks])
+            losses = torch.stack([loss(shots, mask) for mask in masks])
         return masks, losses, policy.log_prob(masks).sum((1, 2))
 
     for step in range(12):
@@ -141,7 +152,9 @@ def test_multimodal_task_vector(model, reference):
         ((losses - losses.mean()) / losses.std() * log_probs).sum().backward()
         optimiser.step()
     masks, losses, _ = draw(10, SHOTS)
-    method = dv.baselines.multimodal_task_vector(model, SHOTS, steps=12, samples=6)
+    method = dv.baselines.multimodal_task_vector(
+        model, SHOTS, steps=12, samples=6, among_labels=among_labels
+    )
     assert_answers_as(method, model, reference, ("aha", means, masks[losses.argmin()], 0, 1))
 
 

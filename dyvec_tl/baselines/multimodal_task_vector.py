@@ -1,6 +1,7 @@
 """Multimodal Task Vector (Huang et al., 2024), on text."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.engine.extraction import extract_latents
+from dyvec_tl.engine.predictions import Predictions
 from dyvec_tl.engine.scoring import RowScorer, scored_tokens
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.interventions.batch import EditBatch
@@ -29,6 +31,7 @@ def multimodal_task_vector(
     *,
     steps: int = 600,
     samples: int = 32,
+    among_labels: bool = False,
     template: Template | None = None,
     seed: int = 0,
     store: StoreOption = True,
@@ -38,6 +41,8 @@ def multimodal_task_vector(
     """Replace the heads that REINFORCE picks by their means, learning from one shot a step.
 
     Args:
+        among_labels: On classification, count only the tokens that begin a label, so that a head
+            gains nothing by making all the labels likely.
         precision: How the steps' masks are scored, as in ``fit``. The finalists' are exact.
     """
     if steps < 1 or samples < 2:
@@ -53,12 +58,26 @@ def multimodal_task_vector(
 
     def loss(masks: Tensor, shot: int, is_final: bool) -> Tensor:
         edits = EditBatch.of_masks("aha", masks, means, alpha=0, beta=1)
-        return scorers[shot].losses(edits, draft=precision == "draft" and not is_final)[:, 0].cpu()
+        node_loss = None
+        if among_labels and shots.labels:
+            starts = {label[0] for label in encoder.labels(shots[shot].input, shots.labels)}
+            node_loss = partial(_among, sorted(starts))
+        draft = precision == "draft" and not is_final
+        return scorers[shot].losses(edits, node_loss, draft=draft)[:, 0].cpu()
 
     shape, generator = (adapter.n_layers, adapter.n_heads), torch.Generator().manual_seed(seed)
     mask = choose_heads(loss, shape, len(shots), steps, samples, generator)
     edit, settings = Edit("aha", mask, means.cpu(), 0, 1), {"heads": int(mask.sum())}
     return Intervention([edit], encoder.template, shots, Fingerprint.of(adapter), settings)
+
+
+def _among(
+    starts: list[int], predictions: Predictions, answer: Tensor
+) -> Float[Tensor, "sample token"]:
+    """One answer's cross-entropy, given that its first token is one of ``starts``."""
+    losses = predictions.cross_entropy(answer).clone()
+    losses[:, 0] += predictions.log_probs(answer.new_tensor(starts))[:, 0].logsumexp(-1)
+    return losses
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from einops import rearrange, repeat
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dyvec_tl.search.base import Examples, Problem, Step, check_positive, round_probs, survivors
+from dyvec_tl.search.base import Problem, Step, check_positive, round_probs, survivors
 
 _CUTS = {0.03: 3, 1 / 8: 1}
 _WARM_CUTS, _WARM_RATE = {1 / 5: 3, 2 / 5: 1}, 1.5
@@ -60,7 +60,10 @@ class Reinforce:
             # The mask that the search would end on now is scored along with the samples.
             current = repeat(mask, "run l s -> run n l s", n=batch.size)
             masks = drawn if problem.is_draft else torch.cat([current, drawn], dim=1)
-            losses = _score(batch, masks, runs)
+            # Each run's masks are dealt to the batch's examples in turn.
+            dealt = rearrange(masks, "run (sample n) l s -> (run sample) n l s", n=batch.size)
+            losses = batch.losses(dealt, runs.repeat_interleave(len(dealt) // len(runs)))
+            losses = losses.view(len(runs), -1, batch.size)
             sampled = losses[:, -self.samples :]
             yield Step(runs, probs, mask, losses[:, 0].mean(1))
             spread = sampled.var(1).mean(1).sqrt()[:, None, None] + 1e-8
@@ -137,15 +140,6 @@ def straight_through(
         return None
     slopes = slopes.nan_to_num(0, 0, 0)
     return (losses.detach(), slopes * probs * (1 - probs)) if slopes.any() else None
-
-
-def _score(
-    batch: Examples, masks: Float[Tensor, "run draw layer segment"], runs: Int[Tensor, " run"]
-) -> Float[Tensor, "run sample example"]:
-    """Deal each run's masks to the batch's examples in turn."""
-    dealt = rearrange(masks, "run (sample n) l s -> (run sample) n l s", n=batch.size)
-    losses = batch.losses(dealt, runs.repeat_interleave(masks.shape[1] // batch.size))
-    return losses.view(len(runs), -1, batch.size)
 
 
 def _within_budget(logits: Tensor, runs: Tensor, budget: int | None) -> tuple[Tensor, Tensor]:
