@@ -1,5 +1,6 @@
 import io
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import tiny
@@ -215,6 +216,15 @@ def test_a_map_is_dark_where_it_is_injected_and_pooled_when_it_is_fine(vector):
     assert axes.images[0].get_array().tolist() == fine.view(3, 48, 16).mean(-1).tolist()
     whole, _, pooled = interp.explore_map(fine).data
     assert (whole.z.shape, whole.visible, pooled.z.shape) == ((3, 768), False, (3, 48))
+
+
+def test_a_narrow_panels_tick_labels_dont_touch():
+    figure = Figure(figsize=(3, 3))
+    axes = figure.subplots()
+    interp.plot_map(torch.ones(12, 768), ax=axes)
+    figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+    assert len(boxes) > 2 and all(left.x1 < right.x0 for left, right in pairwise(boxes))
 
 
 def test_no_effect_is_drawn_apart_from_not_in_the_mask(vector):

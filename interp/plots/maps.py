@@ -106,6 +106,6 @@ def draw_grid(axes: Axes, grid: Grid) -> Any:
         caption += "; hatched is not in the mask"
     axes.set(xlabel=caption, ylabel="layer")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     placing: Any = {"aspect": "auto", "origin": "lower", "interpolation": "nearest"}
     return axes.imshow(array, colours, vmin=low, vmax=high, extent=extent, **placing)
