@@ -224,7 +224,8 @@ def test_a_narrow_panels_tick_labels_dont_touch():
     interp.plot_map(torch.ones(12, 768), ax=axes)
     figure.draw_without_rendering()
     boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
-    assert len(boxes) > 2 and all(left.x1 < right.x0 for left, right in pairwise(boxes))
+    assert len(boxes) > 2
+    assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
 
 
 def test_no_effect_is_drawn_apart_from_not_in_the_mask(vector):
