@@ -67,7 +67,7 @@ def baselines(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     mtv = partial(dv.baselines.multimodal_task_vector, model, shots, steps=150, seed=seed)
     return {
         **{f"lora-{rate}": partial(lora, rate=rate) for rate in (0.001, 0.003, 0.01)},
-        **{f"lora-{rate}-30": partial(lora, rate=rate, epochs=30) for rate in (0.0003, 0.001)},
+        **{f"lora-{r}-30": partial(lora, rate=r, epochs=30) for r in (0.0001, 0.0003, 0.001)},
         **{f"probe-{p}": partial(probe, penalty=p) for p in (1, 0.0001, 0.01, 100)},
         "mtv": mtv,
         "mtv-among-labels": partial(mtv, among_labels=True),

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from functools import partial
 
 import pytest
 import tiny
@@ -223,14 +224,23 @@ def test_lora_learns_and_leaves_the_model_as_it_was(build, architecture):
     assert not adapter.user_hooks()
 
 
-def test_by_name_lora_gets_enough_steps_and_the_probe_its_tuned_penalty(model, classifier):
+def test_by_name_lora_and_the_probe_get_their_tuned_settings(model, classifier):
     assert [enough_epochs(rows) for rows in (4, 8, 9, 16, 256)] == [60, 30, 20, 15, 10]
     named = dv.baselines.by_name("lora", model, classifier).adapters.state_dict()
     epochs = enough_epochs(len(classifier.shots))
-    wanted = dv.baselines.lora(model, classifier.shots, epochs=epochs).adapters.state_dict()
+    tuned = dv.baselines.lora(model, classifier.shots, epochs=epochs, rate=3e-4)
+    wanted = tuned.adapters.state_dict()
     assert epochs > 10
     assert all(named[key].equal(wanted[key]) for key in wanted)
-    assert dv.baselines.by_name("probe", model, classifier).classifier[-1].C == 100
+    assert dv.baselines.by_name("probe", model, classifier).classifier[-1].C == 10_000
+
+
+def test_by_name_mtv_learns_from_the_loss_among_the_labels(model, classifier, monkeypatch):
+    short = partial(dv.baselines.multimodal_task_vector, steps=12, samples=6)
+    monkeypatch.setattr("dyvec_tl.baselines.names.multimodal_task_vector", short)
+    named = dv.baselines.by_name("mtv", model, classifier)
+    assert named == short(model, classifier.shots, among_labels=True)
+    assert named != short(model, classifier.shots)
 
 
 def test_lora_is_skipped_without_its_extra(model, classifier, monkeypatch):

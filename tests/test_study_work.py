@@ -188,6 +188,20 @@ def test_the_papers_protocol_decodes_freely_and_balances_ade(task):
     assert [row.output for row in ade.test] == list("abab")
 
 
+def test_mtv_learns_among_the_labels_unless_it_will_decode_freely(monkeypatch):
+    asked, mtv = [], dv.baselines.multimodal_task_vector
+
+    def short(*args, among_labels=False, **options):
+        asked.append(among_labels)
+        return mtv(*args, steps=2, samples=2, among_labels=among_labels, **options)
+
+    monkeypatch.setattr("dyvec_tl.baselines.names.multimodal_task_vector", short)
+    monkeypatch.setattr(dv.baselines, "multimodal_task_vector", short)
+    for protocol in ("ours", "paper"):
+        run(protocol, protocol=protocol, arms={"v": {}, "mtv": {"baseline": "mtv"}})
+    assert asked == [True, False]
+
+
 def test_a_dry_run_counts_what_is_left_and_writes_nothing(capsys):
     Path("s.toml").write_text("limit = 8\nfit = { search = 'gradient', steps = 2 }\narms.v = {}")
     command = "study s.toml --out out --model tiny --tasks demo-sentiment --shots 4 --dry-run"

@@ -39,7 +39,7 @@ NAMES = (
 """What ``compare`` and ``dyvec eval --against`` call them."""
 TRAINED = ("lora", "probe", "free")
 """Those that can learn from more rows than a prompt holds."""
-_PROBE_PENALTY = 0.01
+_LORA_RATE, _PROBE_PENALTY = 3e-4, 1e-4
 
 
 def check_name(name: str) -> None:
@@ -58,7 +58,7 @@ def by_name(
 ) -> Method:
     """Fit a baseline on the vector's shots, with its template and seed.
 
-    LoRA's epochs and the probe's penalty are tuned for few shots, unlike their own defaults.
+    LoRA, the probe and MTV get settings that were tuned for few shots, unlike their own defaults.
 
     Args:
         train: The rows whose commonest label ``majority`` answers.
@@ -81,8 +81,8 @@ def by_name(
         "tv": partial(task_vector, store=store),
         "tv-eqr": partial(task_vector, eqr=True, store=store),
         "fv": partial(function_vector, heads=authors_count(adapter), seed=seed, store=store),
-        "mtv": partial(multimodal_task_vector, seed=seed, store=store),
-        "lora": partial(lora, epochs=enough_epochs(len(vector.shots)), seed=seed),
+        "mtv": partial(multimodal_task_vector, among_labels=True, seed=seed, store=store),
+        "lora": partial(lora, epochs=enough_epochs(len(vector.shots)), rate=_LORA_RATE, seed=seed),
         "probe": partial(probe, penalty=_PROBE_PENALTY),
         "free": partial(free_vector, shots_per_prompt=size, seed=seed, store=store),
     }

@@ -63,6 +63,11 @@ class Maker:
         )
         if name not in ("tv", "tv-eqr", "fv", "mtv", "free"):
             return make(store=self.store)
+        labels = self.shots.labels
+        if name == "mtv" and self.job.study.protocol == "paper":
+            # To decode freely it must learn to give a label at all, so it keeps its authors' loss.
+            mtv, labels = dv.baselines.multimodal_task_vector, None
+            make = partial(mtv, model, first.prompt_shots, template=first.template, seed=self.seed)
 
         def with_its_time() -> dv.Intervention:
             start, made = time.perf_counter(), make(store=self.store)
@@ -71,7 +76,7 @@ class Maker:
                 made.edits, made.template, made.shots, made.fingerprint, settings
             )
 
-        return self.reuse.vector(with_its_time, name, self.shots, self.shots.labels, shared, more)
+        return self.reuse.vector(with_its_time, name, self.shots, labels, shared, more)
 
     def _vector(self, arm: Arm) -> dv.DyVec:
         options = {k: v for k, v in self.job.study.fit if v is not None}
