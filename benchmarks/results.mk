@@ -5,6 +5,7 @@
 RESULTS ?= runs/results
 SMOL := HuggingFaceTB/SmolLM2-360M-Instruct
 CLAIMS := benchmarks/studies/claims.toml
+LATENTS := benchmarks/studies/latents.toml
 
 accuracy = $(BIN)/python -m benchmarks.accuracy $1 --out $(RESULTS)/$*$2.jsonl
 study = $(BIN)/dyvec-interp study $1 --out $(RESULTS)/$*$2 && $(BIN)/dyvec-interp report $(RESULTS)/$*$2 $3
@@ -29,11 +30,17 @@ run.draft = $(call accuracy,draft --model distilbert/distilgpt2 --tasks sst2 tre
 run.baselines = $(call accuracy,baselines --tasks sarcasm sst2 trec6 --seeds 2 --rows 64)
 all_but_mtv = aha S=1 S=H random-1 random-50 random-100 partial full other-4 other-8 other-16 \
 	zero-shot-latents shuffled-labels other-task random-mask icl tv tv-eqr fv lora probe
+# The runs with 10 and 20 seeds repeat comparisons that fewer left open, so their folders are read first.
 run.claims = $(call study,$(CLAIMS) --arms $(all_but_mtv)) \
 	&& $(call study,$(CLAIMS) --arms mtv --seeds 3,-mtv) \
-	&& $(call study,$(CLAIMS) --arms icl --shots 4 16,-shots) \
-	&& $(verdicts) $(addprefix $(RESULTS)/,claims claims-mtv claims-shots)
-run.latents = $(call study,benchmarks/studies/latents.toml) && $(verdicts) $(RESULTS)/latents
+	&& $(call study,$(CLAIMS) --arms icl --shots 16,-16-shots) \
+	&& $(call study,$(CLAIMS) --arms icl --shots 4 --seeds 10,-4-shots) \
+	&& $(call study,$(CLAIMS) --arms random-50 random-100 --seeds 10,-10) \
+	&& $(call study,$(CLAIMS) --arms S=1 S=H full other-4 other-8 --seeds 20,-20) \
+	&& $(verdicts) $(addprefix $(RESULTS)/claims,-20 -10 -4-shots -16-shots -mtv) $(RESULTS)/claims
+run.latents = $(call study,$(LATENTS)) \
+	&& $(call study,$(LATENTS) --arms random-1 partial other-4 other-16 --seeds 20,-20) \
+	&& $(verdicts) $(RESULTS)/latents-20 $(RESULTS)/latents
 run.cost = $(call study,cost --model distilbert/distilgpt2 --limit 50 --shots 8 --tasks sarcasm sst2 trec6)
 
 # docs/maps.md
