@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
+
 import interp
 
 MARGIN = 5
@@ -87,6 +89,12 @@ def _comparisons(results: interp.StudyResults, claim: Claim) -> list[dict]:
     return found
 
 
+def commonest_share(predictions: pd.DataFrame) -> float:
+    """The share of a cell's rows that get its commonest answer, as a mean over the cells."""
+    cells = predictions.groupby(["model", "task", "shots", "seed"])["prediction"]
+    return float(cells.agg(lambda answers: answers.value_counts(normalize=True).max()).mean())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.verdicts", description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
@@ -95,7 +103,12 @@ def main() -> None:
     print(*table(studies, CLAIMS), sep="\n")
     for results in studies:
         columns = ["shots", "arm", "cells", "accuracy", "balanced_accuracy", "collapsed"]
-        print("", results.summary()[columns].round(3).to_string(index=False), sep="\n")
+        summary = results.summary()[columns]
+        shares = [
+            commonest_share(results.predictions(arm, shots=shots))
+            for shots, arm in zip(summary["shots"], summary["arm"], strict=True)
+        ]
+        print("", summary.assign(commonest=shares).round(3).to_string(index=False), sep="\n")
 
 
 if __name__ == "__main__":

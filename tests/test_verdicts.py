@@ -4,10 +4,11 @@ import re
 import subprocess
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import interp
-from benchmarks.verdicts import CLAIMS, Claim, table, verdict
+from benchmarks.verdicts import CLAIMS, Claim, commonest_share, table, verdict
 
 ROOT = Path(__file__).parents[1]
 
@@ -60,6 +61,12 @@ def test_an_arm_that_has_not_run_is_unmeasured():
     for record in study.records:
         record["arms"] = {"a": record["arms"]["a"]}
     assert list(table([study], [Claim("1", "a", "b")])) == ["| 1 | 0 | | Unmeasured |"]
+
+
+def test_the_commonest_answer_is_counted_in_each_cell_alone():
+    rows = {"seed": [0, 0, 1, 1, 1, 1], "prediction": list("aabbba")}
+    predictions = pd.DataFrame({"model": "m", "task": "t", "shots": 8} | rows)
+    assert commonest_share(predictions) == (1 + 3 / 4) / 2
 
 
 def test_every_arm_of_the_study_serves_a_claim():
