@@ -161,6 +161,16 @@ def test_arms_reach_the_options_of_fit_and_maps(task):
     assert interp.StudyResults.load("out").study == results.study
 
 
+def test_a_note_names_the_map_that_has_seen_a_task():
+    tasks = [dv.load_task("demo-antonym"), dv.load_task("demo-capitalize")]
+    dv.fit_map(dv.load_model("tiny"), tasks, steps=1, draws=1, rows=4, folds=0).save("tiny.map")
+    arms = {"map": {"map": "{model}.map"}}
+    results = run(arms=arms, fit={}, tasks=["demo-antonym", "demo-gerund"])
+    assert [note for note in results.notes if "learned on" in note] == [
+        "The map tiny.map was learned on demo-antonym, so that task isn't new to it."
+    ]
+
+
 def test_analyses_are_added_to_a_finished_folder(task):
     run()
     results = run(analyses=["controls"])

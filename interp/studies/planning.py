@@ -51,8 +51,9 @@ def plan(
         for name, one in found.items():
             parts = [one.mask.tolist(), one.site, one.alpha, one.beta, vars(one.template)]
             inputs[f"map {name} for {model}"] = fingerprint(parts)
+            source = name.replace("{model}", model)
             notes += [
-                f"The map {name} was learned on {task.name}, so that task isn't new to it."
+                f"The map {source} was learned on {task.name}, so that task isn't new to it."
                 for task in tasks.values()
                 if task.name in one.tasks and task.test
             ]
