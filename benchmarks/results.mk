@@ -32,10 +32,10 @@ all_but_mtv = aha S=1 S=H random-1 random-50 random-100 partial full other-4 oth
 	zero-shot-latents shuffled-labels other-task random-mask icl tv tv-eqr fv lora probe
 # The runs with 10 and 20 seeds repeat comparisons that fewer left open, so their folders are read first.
 run.claims = $(call study,$(CLAIMS) --arms $(all_but_mtv)) \
-	&& $(call study,$(CLAIMS) --arms mtv --seeds 3,-mtv) \
+	&& $(call study,$(CLAIMS) --arms mtv --seeds 10,-mtv) \
 	&& $(call study,$(CLAIMS) --arms icl --shots 16,-16-shots) \
 	&& $(call study,$(CLAIMS) --arms icl --shots 4 --seeds 10,-4-shots) \
-	&& $(call study,$(CLAIMS) --arms random-50 random-100 --seeds 10,-10) \
+	&& $(call study,$(CLAIMS) --arms random-50 random-100 lora probe --seeds 10,-10) \
 	&& $(call study,$(CLAIMS) --arms S=1 S=H full other-4 other-8 --seeds 20,-20) \
 	&& $(verdicts) $(addprefix $(RESULTS)/claims,-20 -10 -4-shots -16-shots -mtv) $(RESULTS)/claims
 run.latents = $(call study,$(LATENTS)) \
