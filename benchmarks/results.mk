@@ -17,8 +17,8 @@ WORDS := antonym capitalize country-capital english-french present-past singular
 twelve = recipes --rows 200 --tasks nhsd sarcasm sst2 ade ag_news trec6 $(WORDS)
 run.recipes = $(call accuracy,$(twelve) --arms icl calibrated-icl map best --against icl calibrated-icl,-gpt2) \
 	&& $(call accuracy,$(twelve) --model $(SMOL) --arms icl calibrated-icl default random-mask best --against icl calibrated-icl random-mask,-360M)
-run.more-data = $(call accuracy,$(twelve) --model $(SMOL) --seeds 1 --arms icl best best-256) \
-	&& $(call accuracy,recipes --rows 200 --tasks sst2 trec6 --model $(SMOL) --seeds 1 --arms lora-256 --against lora-256)
+run.more-data = $(call accuracy,$(twelve) --model $(SMOL) --arms icl best-256) \
+	&& $(call accuracy,recipes --rows 200 --tasks sst2 trec6 --model $(SMOL) --seeds 1 --arms best-256 lora-256,-lora)
 run.searches = $(call study,search --model $(SMOL) --limit 200 --arms gradient soft icl calibrated-icl,,--against icl)
 run.searches-gpt2 = $(call study,search --model gpt2 --limit 100 --tasks sarcasm sst2 trec6 --arms paper gradient soft icl,-classes,--against icl) \
 	&& $(call study,main --model gpt2 --limit 100 --tasks capitalize present-past singular-plural --shots 8 --search soft --arms icl,-words)
