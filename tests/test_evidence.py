@@ -248,6 +248,25 @@ def test_an_audit_shows_the_right_map_and_not_a_wrong_one(model, audited, wrong)
     assert "shown" not in set(interp.audit(model, wrong, TASK, others=OTHERS).findings["verdict"])
 
 
+@pytest.mark.parametrize(
+    ("claim", "analysis", "arm"),
+    [
+        ("In-context learning needs its positions.", "necessity", "intact"),
+        ("In-context learning needs its positions.", "necessity", "shuffled"),
+        ("Its latents carry the task.", "controls", "other-task"),
+        ("Its latents carry the task.", "controls", "noise"),
+        ("Its latents carry the task.", "controls", "zero-shot"),
+    ],
+)
+def test_one_undecided_comparison_is_enough_to_withhold_a_verdict(audited, claim, analysis, arm):
+    table = audited.results[analysis].copy()
+    table.loc[table["arm"] == arm, ["difference_low", "difference_high"]] = -0.1, 0.1
+    doubted = replace(audited, results=audited.results | {analysis: table})
+    before, after = (one.findings.set_index("claim")["verdict"] for one in (audited, doubted))
+    assert (before[claim], after[claim]) == ("shown", "not shown")
+    assert before.drop(claim).equals(after.drop(claim))
+
+
 def test_two_rows_show_nothing_but_a_strong_vectors_harm(model, right):
     # At twice the strength, the task's tokens outbid the end of the line in any text.
     findings = interp.audit(model, 2 * right, TASK, limit=2, others=OTHERS).findings

@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import huggingface_hub
+import planted
 import pytest
 import tiny
 import torch
@@ -78,6 +79,18 @@ def test_a_task_left_out_is_scored_under_the_map_that_didnt_see_it(model, monkey
     )
     assert dv.fit_map(model, TASKS, **QUICK | {"budget": 6}).held_out == (NAMES[2],)
     assert torch.equal(masks[0], dv.fit_map(model, TASKS[:2], **QUICK | {"budget": 6}).mask)
+
+
+@pytest.mark.parametrize(("head", "wanted"), [(planted.TASK_HEAD, 1), (planted.DECOY, 0)])
+def test_the_maps_accuracy_and_icls_are_each_their_own(head, wanted):
+    def at_the_head(problem, generator):
+        masks = planted.mask(head).expand(problem.n_runs, -1, -1)
+        yield Step(problem.runs, masks, masks, problem.loss(masks, problem.runs))
+
+    model, tasks = dv.adapt(planted.model(), planted.tokenizer()), [planted.TASK, *planted.OTHERS]
+    shared = dv.fit_map(model, tasks, search=at_the_head, budget=1, shots=3, draws=1)
+    assert {(task.accuracy, task.icl_accuracy) for task in shared.held_out} == {(wanted, 1)}
+    assert f"{wanted:.1%} against ICL's 100.0%" in shared.summary()["on tasks left out"]
 
 
 def test_a_new_task_needs_only_its_latents(model, shared, reference):

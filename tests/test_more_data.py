@@ -226,3 +226,13 @@ def test_a_studys_baseline_gets_the_same_rows_as_its_vector(model_folder, tmp_pa
     assert list(given["p"]) == [*given["shots"], *given["train"]]
     assert len({*given["unlabelled"], *(row.input for row in given["p"])}) == 4 + 20 + 6
     assert set(results.cells()["arm"]) == {"v", "probe", "free"}
+
+
+@pytest.mark.filterwarnings("ignore:ICL answers", "ignore:The vector is far")
+@pytest.mark.parametrize("labelled", [0, 6, 20])
+def test_no_held_out_input_is_trained_on(model, seen, labelled):
+    more = {"train": ROWS[:labelled] or None, "unlabelled": [x for x, _ in ROWS[labelled:]]}
+    vector = quick_fit(model, SHOTS, search=Soft(steps=8), **more)
+    held, *trained = ({row.input for row in rows} for rows in seen)
+    assert len(held) == vector.search["held_out"]["rows"] >= 4
+    assert set().union(*trained) == {row.input for row in ROWS} - held

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+import recorded
+import tiny
 from surface import surface
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "released-api.json").read_text())
 TODAY = surface()
 
-# These are ``None`` in the signature, so that a ``config`` can supply them. test_config.py holds
-# what they resolve to.
-RESOLVED_LATER = {("dyvec_tl.fit", name) for name in ("site", "search", "seed", "steer")}
+FITS = json.loads((Path(__file__).parent / "fixtures" / "released-fits.json").read_text())
 
 
 def test_every_released_name_remains():
@@ -27,7 +27,7 @@ def test_released_calls_still_bind(path):
         new_place, new_kind, new_default = today.pop(name)
         if kind != "KEYWORD_ONLY" and not kind.startswith("VAR"):
             assert (new_place, new_kind) == (place, kind), name
-        if default != "required" and (path, name) not in RESOLVED_LATER:
+        if default != "required":
             assert new_default == default, name
     added = [name for name, (_, kind, default) in today.items() if default == "required"]
     assert [name for name in added if not today[name][1].startswith("VAR")] == []
@@ -42,3 +42,10 @@ def test_every_released_flag_remains():
     old_commands = {flag.rsplit(" ", 1)[0] for flag in RELEASED["commands"]}
     for flag in TODAY["commands"].keys() - RELEASED["commands"].keys():
         assert flag.rsplit(" ", 1)[0] not in old_commands or not TODAY["commands"][flag]["required"]
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_a_seeded_fit_gives_what_the_release_gave(name):
+    found = recorded.record(recorded.fits(tiny.bridge("llama"))[name])
+    for part, wanted in FITS[name].items():
+        assert found[part] == pytest.approx(wanted, abs=1e-3), part

@@ -1,0 +1,56 @@
+"""Seeded fits on a tiny model, as plain data. ``python tests/recorded.py`` records a release."""
+
+import json
+import os
+import warnings
+from functools import partial
+
+import tiny
+import torch
+
+import dyvec_tl as dv
+
+NAMES = ("demo-antonym", "demo-capitalize", "demo-present-past")
+
+
+def fits(model):
+    """A call for each path through the fitting code."""
+    words, reviews = dv.Shots(tiny.WORDS), dv.Shots(tiny.REVIEWS, tiny.LABELS)
+    tasks, rows = list(map(dv.load_task, NAMES)), dv.load_task("demo-sentiment").train[:30]
+    fit = partial(dv.fit, model, steps=6, seed=3)
+    fit_map = partial(dv.fit_map, model, tasks, steps=6, shots=3, draws=2, rows=4, budget=3)
+    return {
+        "default, labels": partial(fit, reviews),
+        "default, open answers": partial(fit, words),
+        "paper": partial(fit, words, search="paper"),
+        "gradient, budget": partial(fit, reviews, search="gradient", segments=8, budget=6),
+        "soft, kl": partial(fit, words, "aha", 8, "soft", objective="kl", steer="all"),
+        "cross-validated": partial(fit, reviews, segments="auto", search="soft"),
+        "more rows": partial(fit, reviews, segments=4, search="soft", train=rows),
+        "groups": partial(fit, dv.Shots(rows[:12], tiny.LABELS), shots_per_prompt=4),
+        "refined": lambda: fit(reviews, search="soft", start=fit_map(folds=0)),
+        "free vector": partial(dv.baselines.free_vector, model, reviews, steps=3),
+        "map": fit_map,
+        "map, reinforce": partial(fit_map, search="reinforce", whole_answers=True, folds=2),
+    }
+
+
+def record(make):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        made = make()
+    history = getattr(made, "history", ())
+    parts = {
+        "strategy": [made.alpha, made.beta],
+        "mask": made.mask.flatten().tolist(),
+        "losses": [loss for curve in history for loss in curve.losses],
+        "latents": getattr(made, "latents", torch.empty(0, 0)).norm(dim=1).tolist(),
+        "held_out": [task.accuracy for task in getattr(made, "held_out", ())],
+    }
+    return {name: [round(value, 5) for value in values] for name, values in parts.items()}
+
+
+if __name__ == "__main__":
+    os.environ["DYVEC_STORE"] = "off"
+    found = {name: record(make) for name, make in fits(tiny.bridge("llama")).items()}
+    print("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in found.items()) + "\n}")
