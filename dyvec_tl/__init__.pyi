@@ -1,4 +1,5 @@
 from . import baselines as baselines
+from . import checks as checks
 from . import files as files
 from . import search as search
 from . import terminal as terminal
@@ -38,7 +39,7 @@ from .tasks.examples import Shots as Shots
 from .tasks.loading import load_task as load_task
 from .tasks.task import Task as Task
 from .vector.dyvec import DyVec as DyVec
-from .vector.file import load_vector as load_vector
+from .vector.dyvec import load_vector as load_vector
 from .vector.intervention import Intervention as Intervention
 from .vector.intervention import apply_each as apply_each
 from .vector.intervention import intervention as intervention

@@ -4,15 +4,16 @@ import dataclasses
 import math
 import sys
 import warnings
-from collections.abc import Sequence, Sized
 from dataclasses import dataclass
+from inspect import Parameter, Signature
 from numbers import Integral
 from typing import Any, Literal, NoReturn, Self
 
-from dyvec_tl.interventions.segments import check_segments, count_positions, nearest_divisor
+from dyvec_tl.checks import check_budget, check_choice, check_count
+from dyvec_tl.interventions.segments import check_segments, nearest_divisor
 from dyvec_tl.models import Model, adapt
-from dyvec_tl.objectives import Loss, Objective
-from dyvec_tl.options import Precision, Recipe, Selection, Steer, check_choice
+from dyvec_tl.objectives import Objective
+from dyvec_tl.options import FitOptions, Precision, Recipe, Selection, Steer
 from dyvec_tl.prompts import Template, in_groups
 from dyvec_tl.search import SEARCHES, Paper, Reinforce, Search, by_name
 from dyvec_tl.search.descent import Descent
@@ -31,6 +32,8 @@ _FINE_SEGMENTS_PER_HEAD = 64
 _AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
 # With more data a gradient search makes one pass, at 16 rows a step, within these many steps.
 _FEWEST_STEPS, _MOST_STEPS = 64, 128
+_DEFAULTS: dict[str, Any] = {"site": "sar", "search": "reinforce", "steer": "prompt", "seed": 0}
+_DEFAULTS |= {"precision": "exact", "budget": None, "template": Template()}
 _RECIPES: dict[str, dict[str, Any]] = {
     "best": {"site": "aha", "search": "soft"},
     "map": {"site": "aha", "search": "reinforce", "budget": 0.15, "strategies": _STRONG},
@@ -75,85 +78,39 @@ class FitConfig:
         self._check()
 
     @classmethod
-    def resolve(
-        cls,
-        model: Model,
-        shots: Pairs,
-        *,
-        recipe: Recipe | None = None,
-        train: Sized | None = None,
-        unlabelled: Sized | None = None,
-        shots_per_prompt: int | None = None,
-        site: Site | None = None,
-        segments: int | Literal["auto"] | None = None,
-        search: str | Search | None = None,
-        steps: int | None = None,
-        objective: str | Objective | Loss | None = None,
-        strategies: Sequence[tuple[float, float]] | None = None,
-        selection: Selection | None = None,
-        budget: float | None = None,
-        steer: Steer | None = None,
-        precision: Precision | None = None,
-        seed: int | None = None,
-        template: Template | None = None,
-    ) -> Self:
+    def resolve(cls, model: Model, shots: Pairs, **given: Any) -> Self:
         """The settings that ``fit`` would use on this model and these shots, given these."""
+        _RESOLVE.bind(cls, model, shots, **given)
         adapter, shots = adapt(model), Shots(shots)
-        classification, preset = bool(shots.labels), _recipe(recipe)
-        site = preset.get("site", "sar") if site is None else site
-        search = preset.get("search", "reinforce") if search is None else search
-        budget = preset.get("budget") if budget is None else budget
-        strategies = preset.get("strategies") if strategies is None else strategies
-        width = adapter.width(site)
-        if segments is None and recipe == "map":
-            segments = nearest_divisor(width, adapter.n_heads)
+        given = {name: value for name, value in given.items() if value is not None}
+        more = {name: n for name in ("train", "unlabelled") if (n := len(given.pop(name, ())))}
+        recipe, steps = given.pop("recipe", None), given.pop("steps", None)
+        settings = _DEFAULTS | _recipe(recipe) | _inherited(given.pop("start", None)) | given
 
-        counts = {"train": train, "unlabelled": unlabelled}
-        more = {name: len(rows) for name, rows in counts.items() if rows is not None and len(rows)}
-        beyond = len(shots) - len(in_groups(shots, shots_per_prompt)[0])
+        beyond = len(shots) - len(in_groups(shots, given.get("shots_per_prompt"))[0])
         labelled, rows = beyond + more.get("train", 0), beyond + sum(more.values())
-        is_named, search = isinstance(search, str), as_search(search, classification)
+        classification, is_named = bool(shots.labels), isinstance(settings["search"], str)
+        search = as_search(settings["search"], classification)
         is_descent = isinstance(search, Descent)
         if steps is None and rows and is_named and is_descent:
             steps = min(max(rows // 16, _FEWEST_STEPS), _MOST_STEPS)
-        if objective is None and isinstance(search, Paper):
-            objective = "ce"
-        elif objective is None and classification:
-            objective = "centred"
-        elif objective is None and labelled:  # True answers can take a vector past ICL.
-            objective = Objective("ce", leave_one_out=True, whole_answers=True)
-        elif objective is None:
-            objective = (
-                dataclasses.replace(_OPEN_ANSWERS, sampled_queries=0) if rows else _OPEN_ANSWERS
-            )
-        objective = _as_objective(objective)
+        usual = _usual_objective(search, classification, labelled, rows)
+        objective = _as_objective(settings.get("objective", usual))
         if is_named and isinstance(search, Reinforce) and callable(objective.loss):
             search = dataclasses.replace(search, warm_up=0.0)  # Its gradient may be only a part's.
-        if segments is None:
-            per_head = _FINE_SEGMENTS_PER_HEAD if is_descent else 1
-            segments = nearest_divisor(width, per_head * adapter.n_heads)
-        if strategies is None:
-            strategies = (_STRONG if classification else _GENTLE) if is_descent else _TABLE_14
-        is_choosing = len(segment_options(segments, width, adapter.n_heads)) > 1
-        if selection is None:
-            can_hold_out = objective.sampled_queries or rows
-            selection = "held-out" if can_hold_out else "cv" if is_choosing else "loss"
-        config = cls(
-            site,
-            segments if segments == "auto" else int(segments),
-            search,
-            objective,
-            as_strategies(strategies),
-            selection,
-            budget,
-            "prompt" if steer is None else steer,
-            "exact" if precision is None else precision,
-            0 if seed is None else seed,
-            template or Template(),
-            classification,
-            tuple(more),
-            shots_per_prompt,
-        )
+
+        width, heads = adapter.width(settings["site"]), adapter.n_heads
+        per_head = _FINE_SEGMENTS_PER_HEAD if is_descent and recipe != "map" else 1
+        segments = settings.get("segments", nearest_divisor(width, per_head * heads))
+        is_choosing = len(segment_options(segments, width, heads)) > 1
+        can_hold_out = objective.sampled_queries or rows
+        derived: dict[str, Any] = {
+            "strategies": (_STRONG if classification else _GENTLE) if is_descent else _TABLE_14,
+            "selection": "held-out" if can_hold_out else "cv" if is_choosing else "loss",
+        }
+        settings |= {"search": search, "objective": objective}
+        settings["segments"] = segments if segments == "auto" else int(segments)
+        config = cls(**derived | settings, classification=classification, needs=tuple(more))
         return config if steps is None else config.replace(steps=steps)
 
     def replace(self, **changes: Any) -> Self:
@@ -224,11 +181,11 @@ class FitConfig:
             raise ValueError(f"seed={self.seed!r} must be a whole number.")
         vars(self)["seed"] = int(self.seed)
         if self.budget is not None:
-            count = count_positions(self.budget, 1)
-            vars(self)["budget"] = float(self.budget) if self.budget < 1 else count
+            vars(self)["budget"] = check_budget(self.budget)
         if self.shots_per_prompt is not None:
-            in_groups((), self.shots_per_prompt)  # It checks the size.
-            vars(self)["shots_per_prompt"] = int(self.shots_per_prompt)
+            vars(self)["shots_per_prompt"] = check_count(
+                "shots_per_prompt", self.shots_per_prompt, 2
+            )
         has_rows = self.objective.sampled_queries or self.has_more_data(sys.maxsize)
         if self.selection == "held-out" and not has_rows:
             raise ValueError(
@@ -258,6 +215,19 @@ class FitConfig:
         if self.precision == "draft":
             warnings.warn("The 'paper' search stays exact, and won't use a draft.", stacklevel=5)
             vars(self)["precision"] = "exact"
+
+
+SETTINGS = (*FitOptions.model_fields, "seed", "template")
+"""The arguments of ``fit`` that a config is resolved from, besides its data and its start."""
+
+_RESOLVE = Signature(
+    [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("cls", "model", "shots")]
+    + [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None)
+        for name in (*SETTINGS, "train", "unlabelled", "start")
+    ]
+)
+FitConfig.resolve.__func__.__signature__ = _RESOLVE  # type: ignore[attr-defined]
 
 
 class _Unsaved:
@@ -322,6 +292,24 @@ def _recipe(name: str | None) -> dict[str, Any]:
         return {}
     check_choice("recipe", name, Recipe)
     return _RECIPES[name]
+
+
+def _inherited(start: Any) -> dict[str, Any]:
+    """The defaults that a fit takes from the shared map that it starts from."""
+    if start is None:
+        return {}
+    inherited = {name: getattr(start, name) for name in ("site", "segments", "template", "steer")}
+    return inherited | {"strategies": [(start.alpha, start.beta)]}
+
+
+def _usual_objective(search: Search, classification: bool, labelled: int, rows: int) -> Objective:
+    if isinstance(search, Paper):
+        return Objective("ce")
+    if classification:
+        return Objective("centred")
+    if labelled:  # True answers can take a vector past ICL.
+        return Objective("ce", leave_one_out=True, whole_answers=True)
+    return dataclasses.replace(_OPEN_ANSWERS, sampled_queries=0) if rows else _OPEN_ANSWERS
 
 
 def _as_objective(given: Any) -> Objective:

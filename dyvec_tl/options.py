@@ -5,8 +5,9 @@ Nothing here imports torch, so that asking for help is quick.
 
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator
 
+from dyvec_tl.checks import check_budget
 from dyvec_tl.sites import SITES, check_site
 
 SearchName = Literal["reinforce", "paper", "gradient", "soft"]
@@ -18,52 +19,48 @@ Steer = Literal["prompt", "all"]
 """Which tokens are edited: the prompt's last one, or that and every token of the answer."""
 
 
+_COUNT = "a whole number, 1 or more"
+
+
+def _option(meaning: str, values: str | None = None) -> Any:
+    return Field(default=None, description=meaning, title=values)
+
+
 class FitOptions(BaseModel):
     """The arguments of ``fit`` that text can give. ``None`` leaves one at its default.
 
-    ``dyvec fit``'s flags and a study's settings are made from these fields.
+    ``dyvec fit``'s flags, a study's settings and ``FitConfig.resolve``'s arguments are made from
+    these fields.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    recipe: Recipe | None = Field(
-        default=None, description="best: the most accurate settings; map: a sparse map of heads"
+    recipe: Recipe | None = _option("best: the most accurate settings; map: a sparse map of heads")
+    site: str | None = _option("where in a block to inject (default: sar)")
+    segments: PositiveInt | Literal["auto"] | None = _option(
+        "a divisor of the site's width, or auto", "a whole number, or auto"
     )
-    site: str | None = Field(default=None, description="where in a block to inject (default: sar)")
-    segments: PositiveInt | Literal["auto"] | None = Field(
-        default=None, description="a divisor of the site's width, or auto"
+    search: SearchName | None = _option("default: reinforce")
+    steps: PositiveInt | None = _option("default: the search's own", _COUNT)
+    strategies: list[tuple[float, float]] | None = _option("repeatable", "two numbers, as in 0,1")
+    objective: LossName | None = _option("what the search minimises")
+    selection: Selection | None = _option("how to pick among the strategies")
+    budget: PositiveInt | float | None = _option(
+        "inject at most this many positions, or this fraction of them",
+        f"{_COUNT}, or a fraction between 0 and 1",
     )
-    search: SearchName | None = Field(default=None, description="default: reinforce")
-    steps: PositiveInt | None = Field(default=None, description="default: the search's own")
-    strategies: list[tuple[float, float]] | None = Field(default=None, description="repeatable")
-    objective: LossName | None = Field(default=None, description="what the search minimises")
-    selection: Selection | None = Field(
-        default=None, description="how to pick among the strategies"
-    )
-    budget: PositiveInt | float | None = Field(
-        default=None, description="inject at most this many positions, or this fraction of them"
-    )
-    steer: Steer | None = Field(default=None, description="all: new tokens too (default: prompt)")
-    precision: Precision | None = Field(
-        default=None, description="draft is quicker (default: exact)"
-    )
-    shots_per_prompt: PositiveInt | None = Field(
-        default=None, description="rotate within groups of this many shots, and train on them all"
+    steer: Steer | None = _option("all: new tokens too (default: prompt)")
+    precision: Precision | None = _option("draft is quicker (default: exact)")
+    shots_per_prompt: PositiveInt | None = _option(
+        "rotate within groups of this many shots, and train on them all", _COUNT
     )
 
-    @field_validator("site")
+    @field_validator("site", "budget")
     @classmethod
-    def _known_site(cls, site: str | None) -> str | None:
-        if site is not None:
-            check_site(site)
-        return site
-
-    @field_validator("budget")
-    @classmethod
-    def _count_or_fraction(cls, budget: float | None) -> float | None:
-        if budget is not None and not isinstance(budget, int) and not 0 < budget < 1:
-            raise ValueError("it must be a whole number, 1 or more, or a fraction between 0 and 1")
-        return budget
+    def _checked(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is not None:
+            (check_site if info.field_name == "site" else check_budget)(value)
+        return value
 
     @classmethod
     def choices(cls, name: str) -> tuple[str, ...] | None:
@@ -71,9 +68,3 @@ class FitOptions(BaseModel):
         kind = get_args(cls.model_fields[name].annotation)[0]
         words = tuple(word for word in get_args(kind) if isinstance(word, str))
         return tuple(SITES) if name == "site" else words or None
-
-
-def check_choice(name: str, value: Any, kind: Any) -> None:
-    """Refuse a value that the ``Literal`` type doesn't list."""
-    if value not in get_args(kind):
-        raise ValueError(f"{name}={value!r} is unknown; choose one of {', '.join(get_args(kind))}.")

@@ -13,7 +13,8 @@ import dyvec_tl as dv
 import interp
 from dyvec_tl.cli import main
 from dyvec_tl.fitting import more_data, verdict
-from dyvec_tl.fitting.training import Batch, TrainingSetBuilder
+from dyvec_tl.fitting.batch import Batch
+from dyvec_tl.fitting.training import TrainingSetBuilder
 from dyvec_tl.search import Reinforce, Soft, Step
 from interp.studies import cells
 
@@ -209,7 +210,8 @@ def test_a_studys_baseline_gets_the_same_rows_as_its_vector(model_folder, tmp_pa
         cells.dv, "fit", lambda m, shots, **o: given.update(o, shots=shots) or fit(m, shots, **o)
     )
     monkeypatch.setattr(
-        dv.baselines, "probe", lambda m, rows, **o: given.update(p=rows) or probe(m, rows, **o)
+        "dyvec_tl.baselines.names.probe",
+        lambda m, rows, **o: given.update(o, p=rows) or probe(m, rows, **o),
     )
     (tmp_path / "s.toml").write_text(f"""
         models = ["{model_folder}"]
@@ -223,6 +225,7 @@ def test_a_studys_baseline_gets_the_same_rows_as_its_vector(model_folder, tmp_pa
         arms.large = {{ train = 5000 }}
     """)
     results = interp.run_study(interp.load_study(tmp_path / "s.toml"), tmp_path / "out")
+    assert given["penalty"] == 1e-4  # The tuned one, as without more rows.
     assert list(given["p"]) == [*given["shots"], *given["train"]]
     assert len({*given["unlabelled"], *(row.input for row in given["p"])}) == 4 + 20 + 6
     assert set(results.cells()["arm"]) == {"v", "probe", "free"}

@@ -19,7 +19,8 @@ from dyvec_tl.search import (
     by_name,
     round_probs,
 )
-from dyvec_tl.search.reinforce import antithetic, estimate_gradient, straight_through
+from dyvec_tl.search.base import straight_through
+from dyvec_tl.search.reinforce import antithetic, estimate_gradient
 
 WARM = Reinforce(warm_up=0.75)
 

@@ -13,16 +13,17 @@ import pandas as pd
 import psutil
 import pytest
 import tiny
+import torch
 from conftest import assert_close
 
 import dyvec_tl as dv
 import interp
 from dyvec_tl.tasks.named import PAPER_TASKS
+from interp.analyses.sources import control
 from interp.cli import main
 from interp.studies import cells
 from interp.studies.cluster import local_cluster
 from interp.studies.definition import STUDIES
-from interp.studies.sources import other_latents
 from interp.studies.statistics import mean_interval
 
 HERE = Path(__file__).parent
@@ -102,7 +103,8 @@ def test_the_controls_latents(model, reference):
     shots, other = dv.Shots(tiny.WORDS), dv.Shots(tiny.REVIEWS)
 
     def latents(source):
-        return other_latents(source, model, shots, other, "sar", 0, False)
+        vector = dv.intervention(model, "sar", torch.ones(3, 4), own, shots=shots)
+        return control(dv.adapt(model), vector, source, 0, dv.Task("other", other, [])).latents
 
     own = reference.latents(tiny.WORDS, "sar").mean(0)
     assert_close(
@@ -110,8 +112,9 @@ def test_the_controls_latents(model, reference):
         sum(reference.latent(reference.encode(x), "sar") for x, _ in shots) / 4,
         1e-4,
     )
-    assert_close(latents("other-task"), reference.latents(tiny.REVIEWS, "sar").mean(0), 1e-4)
-    assert_close(latents("noise").norm(dim=1), own.norm(dim=1), 1e-4)
+    drawn = list(dv.Task("other", other, []).sample(4, 0))
+    assert_close(latents("other-task"), reference.latents(drawn, "sar").mean(0), 1e-4)
+    assert_close(latents("noise").view(3, 4, -1).norm(dim=2), own.view(3, 4, -1).norm(dim=2), 1e-4)
     for source in ("noise", "shuffled-labels", "partial", "full", "random-1"):
         assert (latents(source) - own).abs().max() > 0.01
 

@@ -50,9 +50,8 @@ def no_model(monkeypatch):
 
 
 @pytest.fixture
-def released(monkeypatch):
+def released():
     """A folder that release 0.1 wrote."""
-    monkeypatch.setattr(planning, "version", lambda _: "0.1.0")
     return Path(shutil.copytree(FIXTURE, "out"))
 
 

@@ -12,9 +12,8 @@ import torch
 import dyvec_tl as dv
 import interp
 from interp.cli import main
-from interp.studies import details, planning
+from interp.studies import details
 from interp.studies.protocol import with_papers_rows
-from interp.studies.sources import other_latents
 from interp.studies.statistics import mean_interval, seeds_needed
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -154,7 +153,9 @@ def test_arms_reach_the_options_of_fit_and_maps(task):
     results = run(arms=arms, fit={})
     vector = only(results)
     assert (vector.template, vector.config.search.rate) == (template, 0.01)
-    latents = other_latents("zero-shot", model, shots, shots, "sar", 0, False, template)
+    latents = dv.extract_latents(
+        model, shots, template=template, prompts=[([], s) for s in shots]
+    ).mean(0)
     assert only(results, "frozen") == vector.replace(latents=latents)
     assert only(results, "map") == shared.vector(model, shots)
     assert only(results, "start") == dv.fit(model, shots, start=shared, **quick)
@@ -232,16 +233,20 @@ def test_the_seeds_needed_are_the_fewest_that_exclude_zero():
     assert seeds_needed([np.tile([1.0, -1, 1, 0], (3, 1))]) is None
 
 
-def test_version_1_takes_more_seeds_and_keeps_its_results(monkeypatch):
-    monkeypatch.setattr(planning, "version", lambda _: "0.1.0")
+def test_version_1_takes_more_seeds_and_keeps_its_results():
     old = interp.StudyResults.load(shutil.copytree(FIXTURES / "study-v1", "out"))
     with pytest.raises(ValueError, match="version 1 kept none"):
         interp.run_study(interp.Study(**dict(old.study) | {"arms": old.study.arms | MORE}), "out")
-    with pytest.warns(UserWarning, match="first release"):
+    assert interp.run_study(old.study, "out").notes == old.notes
+    with (
+        pytest.warns(UserWarning, match="first release"),
+        pytest.warns(match="began with .* 0.1.0"),
+    ):
         new = interp.run_study(old.study.model_copy(update={"seeds": 3}), "out")
     assert json.loads(Path("out/study.json").read_text())["format_version"] == 2
     pd.testing.assert_frame_equal(new.cells().query("seed < 2"), old.cells())
     assert new.pending == 0
+    assert "carried on with" in interp.run_study(new.study, "out").notes[-1]
 
 
 def test_format_version_2_opens_whole():

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from dyvec_tl.checks import check_choice
 from dyvec_tl.engine.extraction import extract_latents
 from dyvec_tl.engine.predictions import Predictions
 from dyvec_tl.engine.scoring import RowScorer, scored_tokens
@@ -16,7 +17,7 @@ from dyvec_tl.interventions.batch import EditBatch
 from dyvec_tl.interventions.edits import Edit
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.options import Precision, check_choice
+from dyvec_tl.options import Precision
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots

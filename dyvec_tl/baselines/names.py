@@ -1,6 +1,6 @@
 """The baselines by name, each on a vector's own budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Method
 from dyvec_tl.models import Model, adapt
-from dyvec_tl.tasks.examples import Pairs
+from dyvec_tl.tasks.examples import Pairs, Shots
 from dyvec_tl.vector.intervention import Intervention
 
 NAMES = (
@@ -53,6 +53,8 @@ def by_name(
     vector: Intervention,
     *,
     train: Pairs | None = None,
+    more_rows: Pairs | None = None,
+    unlabelled: Iterable[str] | None = None,
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> Method:
@@ -62,6 +64,9 @@ def by_name(
 
     Args:
         train: The rows whose commonest label ``majority`` answers.
+        more_rows: More labelled rows for LoRA, the probe and the free vector, like ``fit``'s
+            ``train``.
+        unlabelled: More inputs for the free vector, as in ``fit``.
     """
     check_name(name)
     seed = getattr(vector, "seed", 0)
@@ -69,11 +74,23 @@ def by_name(
         raise NotApplicableError(
             "The intervention has no shots to fit a baseline on. Give dv.intervention shots=."
         )
+    if (more_rows and name not in TRAINED) or (unlabelled and name != "free"):
+        raise ValueError(f"The baseline {name!r} can't learn from those further rows.")
     if name == "random-mask":
         return random_mask(vector, seed=seed)
     if name == "majority":
         return majority(model, vector.shots, train=train)
-    adapter, size = adapt(model, tokenizer), vector.shots_per_prompt
+    adapter, shots = (
+        adapt(model, tokenizer),
+        vector.shots if name in TRAINED else vector.prompt_shots,
+    )
+    more: dict[str, Any] = {
+        "train": more_rows,
+        "unlabelled": unlabelled,
+        "shots_per_prompt": vector.shots_per_prompt,
+    }
+    if name in ("lora", "probe"):
+        shots = Shots([*shots, *(more_rows or ())], vector.labels)
     fitters: dict[str, Callable[..., Method]] = {
         "zero-shot": zero_shot,
         "icl": icl,
@@ -82,9 +99,8 @@ def by_name(
         "tv-eqr": partial(task_vector, eqr=True, store=store),
         "fv": partial(function_vector, heads=authors_count(adapter), seed=seed, store=store),
         "mtv": partial(multimodal_task_vector, among_labels=True, seed=seed, store=store),
-        "lora": partial(lora, epochs=enough_epochs(len(vector.shots)), rate=_LORA_RATE, seed=seed),
+        "lora": partial(lora, epochs=enough_epochs(len(shots)), rate=_LORA_RATE, seed=seed),
         "probe": partial(probe, penalty=_PROBE_PENALTY),
-        "free": partial(free_vector, shots_per_prompt=size, seed=seed, store=store),
+        "free": partial(free_vector, seed=seed, store=store, **more),
     }
-    shots = vector.shots if name in TRAINED else vector.prompt_shots
     return fitters[name](adapter, shots, template=vector.template)

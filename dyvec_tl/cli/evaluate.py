@@ -35,7 +35,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def execute(options: Namespace) -> None:
     from dyvec_tl.comparison import check_predictions_path, compare, named_rivals
-    from dyvec_tl.vector.file import load_vector
+    from dyvec_tl.vector.dyvec import load_vector
 
     names, vector = named_rivals(options.against), load_vector(options.vector)
     if options.predictions:

@@ -1,10 +1,14 @@
-"""A flag for each of ``FitOptions``' fields."""
+"""A flag for each of ``FitOptions``' fields, whose values pydantic checks."""
 
+import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from dyvec_tl.cli.options import positive
+from pydantic import ValidationError
+
 from dyvec_tl.options import FitOptions
 
 
@@ -12,22 +16,13 @@ def add_fit_options(
     parser: ArgumentParser, names: Iterable[str] = FitOptions.model_fields, **helps: str
 ) -> None:
     add = parser.add_argument_group("the search").add_argument
-    parsing: dict[str, dict[str, Any]] = {
-        "segments": {"metavar": "S", "type": _segments},
-        "steps": {"metavar": "N", "type": positive},
-        "shots_per_prompt": {"metavar": "N", "type": positive},
-        "strategies": {"metavar": "ALPHA,BETA", "type": _strategy, "action": "append"},
-        "budget": {"metavar": "N", "type": _budget},
-    }
     for name in names:
-        flag = "--strategy" if name == "strategies" else f"--{name.replace('_', '-')}"
-        meaning = helps.get(name, FitOptions.model_fields[name].description)
-        add(
-            flag,
-            dest=name,
-            help=meaning,
-            **parsing.get(name, {"choices": FitOptions.choices(name)}),
-        )
+        flag, how = f"--{name.replace('_', '-')}", dict[str, Any](metavar="N")
+        if name == "strategies":
+            flag, how = "--strategy", {"metavar": "ALPHA,BETA", "action": "extend"}
+        choices = FitOptions.choices(name) if name != "segments" else None
+        how = {"choices": choices} if choices else how | {"type": partial(_parsed, name)}
+        add(flag, dest=name, help=helps.get(name, FitOptions.model_fields[name].description), **how)
 
 
 def fit_options_from(options: Namespace) -> dict[str, Any]:
@@ -36,25 +31,13 @@ def fit_options_from(options: Namespace) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _budget(text: str) -> float:
+def _parsed(name: str, text: str) -> Any:
+    value: Any = [text.split(",")] if name == "strategies" else text
+    if name == "budget":  # 1 is a count, and 1.0 is a fraction that is too large.
+        with suppress(ValueError):
+            value = json.loads(text)
     try:
-        return FitOptions(budget=int(text) if text.isdecimal() else float(text)).budget or 0
-    except ValueError:
-        raise ArgumentTypeError(
-            f"{text!r} must be a whole number, 1 or more, or a fraction between 0 and 1"
-        ) from None
-
-
-def _segments(text: str) -> int | str:
-    try:
-        return text if text == "auto" else int(text)
-    except ValueError:
-        raise ArgumentTypeError(f"{text!r} must be a whole number, or auto") from None
-
-
-def _strategy(text: str) -> tuple[float, float]:
-    try:
-        alpha, beta = map(float, text.split(","))
-    except ValueError:
-        raise ArgumentTypeError(f"{text!r} must be two numbers, as in 0,1") from None
-    return alpha, beta
+        return getattr(FitOptions(**{name: value}), name)
+    except ValidationError:
+        wanted = FitOptions.model_fields[name].title
+        raise ArgumentTypeError(f"{text!r} must be {wanted}") from None

@@ -14,10 +14,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> None:
-    from dyvec_tl.vector import container, file
+    from dyvec_tl.vector import container, dyvec
 
     try:
-        vector, version = file.read_vector(options.vector)
+        vector, version = dyvec.read_vector(options.vector)
     except container.OtherKindError:
         _show_map(options)
         return
@@ -45,9 +45,7 @@ def _show_map(options: Namespace) -> None:
 
 def _as_data(vector: Any) -> dict[str, Any]:
     """The file's settings, with the fit's and a lone edit's at the top level too."""
-    from dyvec_tl.vector.file import describe
-
-    data = describe(vector).model_dump(mode="json")
+    data = vector._described().model_dump(mode="json")
     for described, edit in zip(data["edits"], vector.edits, strict=True):
         described |= {"segments": edit.mask.shape[1], "mask": edit.mask.tolist()}
     lone = data["edits"][0] if len(vector.edits) == 1 else {}

@@ -23,7 +23,7 @@ def execute(options: Namespace) -> None:
         raise ValueError("Give the inputs either as arguments or in a --file.")
     inputs = options.text or shared.read_lines(options.file, options.encoding)
 
-    from dyvec_tl.vector.file import load_vector
+    from dyvec_tl.vector.dyvec import load_vector
 
     model, vector = shared.model_for(load_vector(options.vector), options)
     with show_progress():

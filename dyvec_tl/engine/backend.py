@@ -42,7 +42,7 @@ class Recorder:
 
     shared_layers, needs_gradients = None, False
 
-    def __init__(self, site: Site, n_layers: int) -> None:
+    def __init__(self, site: Site | None, n_layers: int) -> None:
         self.site, self._n_layers = site, n_layers
         self._seen: list[tuple[Places, dict[int, Tensor]]] = []
 
@@ -50,6 +50,8 @@ class Recorder:
         return 1
 
     def editors(self, places: Places) -> dict[Site, Editor]:
+        if self.site is None:
+            return {}
         layers: dict[int, Tensor] = {}
         self._seen.append((places, layers))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from dyvec_tl.checks import check_choice
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import Backend, BackendName, Node
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
@@ -19,7 +20,6 @@ from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.errors import SlowPathWarning
 from dyvec_tl.interventions.applying import applied_edits
 from dyvec_tl.models import Adapter
-from dyvec_tl.options import check_choice
 from dyvec_tl.prompts import Tokens
 from dyvec_tl.sites import Site
 

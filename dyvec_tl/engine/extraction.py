@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -47,17 +48,10 @@ def extract_latents(
         shots_per_prompt: Rotate within groups of this many shots, as ``fit`` does.
     """
     adapter = adapt(model, tokenizer)
-    encoder = adapter.encoder(template)
-    kept, found = ModelStore(store, adapter), []
-    groups = (
-        [prompts]
-        if prompts is not None
-        else map(rotations, in_groups(Shots(shots), shots_per_prompt))
-    )
-    for group in groups:
-        tokens = [encoder.prompt(query[0], demonstrations) for demonstrations, query in group]
-        found.append(read(adapter, tokens, site, kept).latents)
-    return torch.cat(found)
+    reader = Reader(adapter, template, ModelStore(store, adapter))
+    if prompts is not None:
+        return reader.read(prompts, site).latents
+    return reader.rotations(Shots(shots), site, shots_per_prompt)
 
 
 def leave_one_out(latents: Float[Tensor, "prompt layer d"]) -> Float[Tensor, "shot layer d"]:
@@ -65,60 +59,76 @@ def leave_one_out(latents: Float[Tensor, "prompt layer d"]) -> Float[Tensor, "sh
     return (latents.sum(0) - latents) / (len(latents) - 1)
 
 
-def read(
-    adapter: Adapter,
-    prompts: Sequence[Tokens],
-    site: Site,
-    store: ModelStore,
-    answers: Sequence[Tokens] | None = None,
-) -> Reading:
-    """Read each prompt from the store or, failing that, from the model."""
-    adapter.width(site)
-    if not prompts:
-        raise ValueError("There are no prompts to read latents from.")
-    asked = list(zip(prompts, answers or [()] * len(prompts), strict=True))
-    latents: dict[Tokens, Tensor] = {}
-    logits: dict[tuple[Tokens, Tokens], Tensor] = {}
-    for prompt, answer in dict.fromkeys(asked):
-        if (stored := store.get(site, prompt)) is not None:
-            latents[prompt] = stored.to(adapter.device)
-        if answer and (stored := store.get("logits", prompt, answer)) is not None:
-            logits[prompt, answer] = stored.to(adapter.device)
-    missing = [
-        (prompt, answer)
-        for prompt, answer in dict.fromkeys(asked)
-        if prompt not in latents or (answer and (prompt, answer) not in logits)
-    ]
-    for (prompt, answer), new_latents, new_logits in _run(adapter, missing, site):
-        if not new_latents.isfinite().all():
-            raise ValueError(
-                f"The latents aren't finite in {adapter.dtype}; try bfloat16 or float32."
-            )
-        if prompt not in latents:
-            latents[prompt] = new_latents
-            store.put(new_latents, site, prompt)
-        if answer:
-            logits[prompt, answer] = new_logits
-            store.put(new_logits, "logits", prompt, answer)
-    stacked = torch.stack([latents[prompt] for prompt in prompts])
-    return Reading(stacked, [logits[prompt, answer] for prompt, answer in asked if answer])
+class Reader:
+    """Reads few-shot prompts from the store or, failing that, from the model."""
+
+    def __init__(self, adapter: Adapter, template: Template | None, store: ModelStore) -> None:
+        self.adapter, self.encoder, self.store = adapter, adapter.encoder(template), store
+
+    def rotations(
+        self, shots: Shots, site: Site, shots_per_prompt: int | None = None
+    ) -> Float[Tensor, "prompt layer d"]:
+        """The latents of every rotation, within groups of ``shots_per_prompt`` shots."""
+        groups = in_groups(shots, shots_per_prompt)
+        return torch.cat([self.read(rotations(group), site).latents for group in groups])
+
+    def read(
+        self, prompts: Sequence[Prompt], site: Site | None, scored: Sequence[Tokens] | None = None
+    ) -> Reading:
+        """The latents at ``site``, if one is given, and the logits of any ``scored`` tokens."""
+        if not prompts:
+            raise ValueError("There are no prompts to read latents from.")
+        asked = [
+            _Asked(self.encoder.prompt(query[0], shown, max(0, len(tokens) - 1)), site, tokens)
+            for (shown, query), tokens in zip(prompts, scored or [()] * len(prompts), strict=True)
+        ]
+        found = {key: self.store.get(*key) for one in asked for key in one.keys.values()}
+        missing = [one for one in asked if any(found[key] is None for key in one.keys.values())]
+        for one, parts in _run(self.adapter, list(dict.fromkeys(missing))):
+            for name, key in one.keys.items():
+                if found[key] is None:
+                    found[key] = parts[name]
+                    self.store.put(parts[name], *key)
+
+        def each(name: str) -> list[Tensor]:
+            tensors: list[Any] = [found[one.keys[name]] for one in asked if name in one.keys]
+            return [tensor.to(self.adapter.device) for tensor in tensors]
+
+        return Reading(torch.stack(each("latents")) if site else torch.empty(0), each("logits"))
+
+
+class _Asked(NamedTuple):
+    prompt: Tokens
+    site: Site | None
+    scored: Tokens
+
+    @property
+    def keys(self) -> dict[str, tuple[Any, ...]]:
+        """The store's key for each thing that is wanted of the prompt."""
+        keys: dict[str, Any] = {"latents": (self.site, self.prompt)} if self.site else {}
+        return keys | ({"logits": ("logits", self.prompt, self.scored)} if self.scored else {})
 
 
 @torch.no_grad()
-def _run(
-    adapter: Adapter, asked: list[tuple[Tokens, Tokens]], site: Site
-) -> Iterator[tuple[tuple[Tokens, Tokens], Tensor, Tensor]]:
+def _run(adapter: Adapter, asked: list[_Asked]) -> Iterator[tuple[_Asked, dict[str, Tensor]]]:
     if not asked:
         return
-    longest = max(1, *(len(answer) for _, answer in asked))
+    site, longest = asked[0].site, max(1, *(len(one.scored) for one in asked))
+    if site:
+        adapter.width(site)  # It refuses a site that the model lacks.
     # A user's hook may count positions, so it has to see whole prompts.
-    backend_name: Any = "plain" if adapter.user_hooks() else None
-    engine = Engine(adapter, [prompt for prompt, _ in asked], longest - 1, [site], backend_name)
-    for batch in track(list(engine.batches(longest)), "Extracting latents"):
-        paths = [answer_nodes(row, asked[n][1]) for row, n in enumerate(batch)]
-        nodes = [node for row, path in enumerate(paths) for node in path or [Node(row)]]
-        backend, recorder = engine.prepare(batch, nodes), Recorder(site, adapter.n_layers)
+    name: Any = "plain" if site and adapter.user_hooks() else None
+    engine = Engine(adapter, [one.prompt for one in asked], longest - 1, filter(None, [site]), name)
+    for batch in track(list(engine.batches(longest)), "Reading prompts"):
+        paths = [answer_nodes(row, asked[n].scored) or [Node(row)] for row, n in enumerate(batch)]
+        backend, recorder = engine.prepare(batch, chain(*paths)), Recorder(site, adapter.n_layers)
         predictions, latents = backend.predict(recorder), recorder.latents()
         for row, (n, path) in enumerate(zip(batch, paths, strict=True)):
-            places = [backend.nodes[node] for node in path]
-            yield asked[n], latents[row], predictions.logits[0, places] if path else torch.empty(0)
+            parts = {"latents": latents[row]} if site else {}
+            if site and not latents[row].isfinite().all():
+                raise ValueError(
+                    f"The latents aren't finite in {adapter.dtype}; try bfloat16 or float32."
+                )
+            if asked[n].scored:
+                parts["logits"] = predictions.logits[0, [backend.nodes[node] for node in path]]
+            yield asked[n], parts

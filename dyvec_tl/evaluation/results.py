@@ -1,7 +1,7 @@
 """One method's answers on some rows, and their metrics."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -70,9 +70,12 @@ class Evaluation:
     @property
     def balanced_accuracy(self) -> float | None:
         """The mean recall of the labels that occur in the rows."""
-        if (table := self.confusion) is None:
+        if self.labels is None:
             return None
-        return float((table.to_numpy().diagonal() / table.sum(axis=1)).mean())
+        by_label = defaultdict(list)
+        for row, right in zip(self.rows, self.correct, strict=True):
+            by_label[row.output].append(right)
+        return fmean(map(fmean, by_label.values()))
 
     @property
     def macro_f1(self) -> float | None:

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.config import FitConfig, describe
+from dyvec_tl.config import SETTINGS, FitConfig, describe
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.fitting.choosing import run_search
 from dyvec_tl.fitting.more_data import MoreData
@@ -87,26 +87,10 @@ def fit(
         start: Refine this map. Its site, segments, strategy and template become the defaults.
         latents: Inject these, in place of the shots' own. For controls and ablations.
     """
+    given = {name: v for name, v in locals().items() if name in SETTINGS and v is not None}
     began, adapter, shots = time.perf_counter(), adapt(model, tokenizer), Shots(shots, labels)
     rotations(shots[:2])
     more = MoreData.checked(shots, train, unlabelled)
-    settings = {
-        "recipe": recipe,
-        "shots_per_prompt": shots_per_prompt,
-        "site": site,
-        "segments": segments,
-        "search": search,
-        "steps": steps,
-        "strategies": strategies,
-        "objective": objective,
-        "selection": selection,
-        "budget": budget,
-        "steer": steer,
-        "precision": precision,
-        "seed": seed,
-        "template": template,
-    }
-    given = {name: value for name, value in settings.items() if value is not None}
     config = _configure(adapter, shots, more, given, config, start, latents)
     kept, first_mask = ModelStore(store, adapter), None if start is None else start.mask
     found = run_search(adapter, config, kept, shots, more, latents, first_mask)
@@ -118,7 +102,7 @@ def fit(
         "objective": describe(config.objective),
         "selection": found.selection,
         "budget": config.budget,
-        "precision": "draft" if found.runner.drafts(training) else "exact",
+        "precision": "draft" if found.runner.draft else "exact",
         "noise_seed": found.runner.noise_seed,
         "chosen_step": choice.step,
         "score": choice.score,
@@ -173,11 +157,7 @@ def _configure(
             )
         config = config.replace(classification=bool(shots.labels), needs=needs, **given)
     else:
-        inherited: dict[str, Any] = {}
-        if start is not None:
-            inherited = {name: getattr(start, name) for name in ("site", "segments", "template")}
-            inherited |= {"strategies": [(start.alpha, start.beta)], "steer": start.steer}
-        config = FitConfig.resolve(adapter, shots, **inherited | given | vars(more))
+        config = FitConfig.resolve(adapter, shots, start=start, **given | vars(more))
         config = config.replace(needs=needs)
     if config.selection == "cv" and config.has_more_data(len(shots)):
         raise ValueError("With more rows than the prompt's, use selection='held-out', not 'cv'.")

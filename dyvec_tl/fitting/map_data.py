@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from dyvec_tl.engine.extraction import read
+from dyvec_tl.engine.extraction import Reader
 from dyvec_tl.engine.scoring import RowScorer, scored_tokens
-from dyvec_tl.engine.store import ModelStore
-from dyvec_tl.fitting.training import Batch
-from dyvec_tl.models import Adapter
-from dyvec_tl.prompts import Encoder, Tokens, rotations
+from dyvec_tl.fitting.batch import Batch, Gates, Runs, injecting
+from dyvec_tl.prompts import Tokens
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example, Shots
 from dyvec_tl.tasks.task import Task, input_key
@@ -31,17 +29,33 @@ class Draw:
     rows: list[Example]
 
 
-class MixedBatch(NamedTuple):
-    """Rows of several tasks, each with its own latents."""
+@dataclass(frozen=True, eq=False)
+class MixedBatch:
+    """Rows of several tasks, for the map and its folds side by side.
+
+    Attributes:
+        used: Whether each run trains on each row. A fold doesn't, on the tasks that it leaves out.
+        sparsity: The weight of the mean gate in the loss.
+    """
 
     batch: Batch
-    tasks: Int[Tensor, " row"]
+    used: Bool[Tensor, "run example"]
+    sparsity: float
+
+    @property
+    def size(self) -> int:
+        return self.batch.size
+
+    def losses(self, gates: Gates, runs: Runs, draft: bool = False) -> Tensor:
+        used = self.used[runs].float()
+        errors = self.batch.losses(gates, runs) * (
+            used / used.mean(1, keepdim=True).clamp(min=1e-9)
+        )
+        return errors + self.sparsity * gates.mean((-2, -1)).view(len(gates), -1)
 
 
 def draw_from(
-    adapter: Adapter,
-    encoder: Encoder,
-    store: ModelStore,
+    reader: Reader,
     task: Task,
     site: Site,
     *,
@@ -61,8 +75,7 @@ def draw_from(
         others = [row for row in pool[start:] + pool[:start] if input_key(row.input) not in shown]
         if not others:
             raise ValueError(f"{task.name} has no training input besides its shots' to learn from.")
-        prompts = [encoder.prompt(query.input, before) for before, query in rotations(chosen)]
-        latents = read(adapter, prompts, site, store).latents.mean(0)
+        latents = reader.rotations(chosen, site).mean(0)
         found.append(Draw(chosen, latents, others[:count]))
     return found
 
@@ -75,14 +88,16 @@ class _Row(NamedTuple):
 
 
 def mixed_batches(
-    adapter: Adapter,
-    encoder: Encoder,
+    reader: Reader,
     tasks: Sequence[list[Draw]],
     site: Site,
     whole_answers: bool,
+    strategies: Float[Tensor, "run 2"],
+    left_out: Bool[Tensor, "run task"],
+    sparsity: float,
 ) -> list[MixedBatch]:
     """Batches that each hold as even a share of every task and draw as they can."""
-    rows = []
+    adapter, encoder, rows = reader.adapter, reader.encoder, []
     for number, draws in enumerate(tasks):
         for draw in draws:
             answers = scored_tokens(encoder, Shots(draw.rows, draw.shots.labels), whole_answers)
@@ -93,6 +108,6 @@ def mixed_batches(
     for first in range(count):
         numbers, prompts, answers_of, latents = zip(*rows[first::count], strict=True)
         scorer = RowScorer(adapter, prompts, answers_of, [site])
-        batch = Batch(scorer, site, "prompt", torch.stack(latents))
-        batches.append(MixedBatch(batch, torch.tensor(numbers, device=adapter.device)))
+        batch = Batch(scorer, injecting(site, "prompt", torch.stack(latents), strategies))
+        batches.append(MixedBatch(batch, ~left_out[:, list(numbers)].to(adapter.device), sparsity))
     return batches

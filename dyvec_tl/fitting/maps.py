@@ -5,27 +5,28 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import cycle
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from dyvec_tl.checks import check_count
 from dyvec_tl.config import as_search, as_strategies, describe
+from dyvec_tl.engine.extraction import Reader
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.methods import Prompted
-from dyvec_tl.fitting.map_data import Draw, MixedBatch, draw_from, mixed_batches
-from dyvec_tl.fitting.tracing import Trace, copy_of, noise_seed
+from dyvec_tl.fitting.map_data import Draw, draw_from, mixed_batches
+from dyvec_tl.fitting.tracing import Runner, noise_seed
 from dyvec_tl.interventions.edits import Edit
 from dyvec_tl.interventions.segments import check_segments, count_positions, nearest_divisor
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template
-from dyvec_tl.search import Examples, Gradient, Paper, Problem, Reinforce, Search, Soft
+from dyvec_tl.search import Gradient, Paper, Reinforce, Search, Soft
 from dyvec_tl.search.base import top_positions
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.task import Task
@@ -80,39 +81,38 @@ def fit_map(
             fitted without it. That takes as many more fits; 0 skips it.
     """
     began, adapter, tasks = time.perf_counter(), adapt(model, tokenizer), check_tasks(tasks)
-    width, encoder = adapter.width(site), adapter.encoder(template)
+    width, reader = adapter.width(site), Reader(adapter, template, ModelStore(store, adapter))
     segments = nearest_divisor(width, adapter.n_heads) if segments is None else segments
     check_segments(width, segments)
     shape = adapter.n_layers, int(segments)
     size = min(count_positions(budget, math.prod(shape)), math.prod(shape))
     search, ((alpha, beta),) = _map_search(search, steps), as_strategies([strategy])
-    counts = {"shots": shots, "draws": draws, "rows": rows}
-    _check_numbers(counts, folds, sparsity)
+    counts = {"shots": check_count("shots", shots, 2)}
+    counts |= {"draws": check_count("draws", draws), "rows": check_count("rows", rows)}
+    left_out = _deal(len(tasks), folds and check_count("folds", folds, 2), seed)
+    if not 0 <= sparsity < math.inf:
+        raise ValueError(f"sparsity={sparsity!r} must be a number, 0 or more.")
 
-    kept = ModelStore(store, adapter)
     drawn = [
-        draw_from(adapter, encoder, kept, task, site, seed=seed, **counts)
+        draw_from(reader, task, site, seed=seed, **counts)
         for task in track(tasks, "Reading the tasks")
     ]
-    batches = mixed_batches(adapter, encoder, drawn, site, whole_answers)
-    left_out = _deal(len(tasks), folds, seed)
     strategies = torch.tensor([(alpha, beta)] * len(left_out), device=adapter.device)
-    problem = _problem(
-        batches, left_out.to(adapter.device), strategies, shape, size, sparsity, search
-    )
+    batches = mixed_batches(reader, drawn, site, whole_answers, strategies, left_out, sparsity)
     noise = noise_seed(seed, site, [shot for draws in drawn for shot in draws[0].shots])
-    running = search(problem, torch.Generator().manual_seed(noise))
-    found = list(map(copy_of, track(running, "Searching", getattr(search, "steps", None))))
-    if not found or not found[-1].losses.isfinite().all():
+    limit = size if isinstance(search, Reinforce) else None
+    runner = Runner(search, noise, strategies, adapter.n_layers, limit)
+    trace = runner.trace(batches, shape[1], may_drop=False)
+    if not trace.steps or not trace.steps[-1].losses.isfinite().all():
         raise ValueError("The search ended on no finite loss. Try float32, or a smaller beta.")
-    probs = found[-1].probs.cpu()
+    probs = trace.steps[-1].probs.cpu()
     masks, fingerprint = top_positions(probs, size), Fingerprint.of(adapter)
 
     held_out = []
     for task, run in track(left_out.T.nonzero().tolist(), "Scoring tasks left out"):
         first = drawn[task][0]
         edit = Edit(site, masks[run], first.latents, alpha, beta)
-        vector = Intervention([edit], encoder.template, first.shots, fingerprint)
+        vector = Intervention([edit], reader.encoder.template, first.shots, fingerprint)
         held_out.append(_score(adapter, tasks[task].name, vector, drawn[task]))
     settings = {"search": describe(search), "seed": seed, "budget": size, "sparsity": sparsity}
     settings |= counts | {"whole_answers": whole_answers, "folds": len(left_out) - 1}
@@ -123,12 +123,12 @@ def fit_map(
         beta,
         site,
         "prompt",
-        encoder.template,
+        reader.encoder.template,
         fingerprint,
         tuple(task.name for task in tasks),
         settings,
         tuple(held_out),
-        Trace(found, strategies).curves()[:1],
+        trace.curves()[:1],
         time.perf_counter() - began,
     )
 
@@ -162,17 +162,6 @@ def _map_search(given: str | Search, steps: int | None) -> Search:
     return search if steps is None else dataclasses.replace(search, steps=steps)  # type: ignore[type-var]
 
 
-def _check_numbers(counts: dict[str, int], folds: int, sparsity: float) -> None:
-    for name, count in counts.items():
-        least = 2 if name == "shots" else 1
-        if not isinstance(count, int) or count < least:
-            raise ValueError(f"{name}={count!r} must be a whole number, {least} or more.")
-    if not isinstance(folds, int) or folds < 0 or folds == 1:
-        raise ValueError(f"folds={folds!r} must be 0, or a whole number from 2 up.")
-    if not 0 <= sparsity < math.inf:
-        raise ValueError(f"sparsity={sparsity!r} must be a number, 0 or more.")
-
-
 def _deal(n_tasks: int, folds: int, seed: int) -> Bool[Tensor, "run task"]:
     """Which tasks each run leaves out. The first run is the map itself, and leaves out none."""
     folds, order = min(folds, n_tasks), random.Random(seed).sample(range(n_tasks), n_tasks)
@@ -180,38 +169,6 @@ def _deal(n_tasks: int, folds: int, seed: int) -> Bool[Tensor, "run task"]:
     for fold in range(folds):
         left_out[1 + fold, order[fold::folds]] = True
     return left_out
-
-
-def _problem(
-    batches: list[MixedBatch],
-    left_out: Tensor,
-    strategies: Tensor,
-    shape: tuple[int, int],
-    size: int,
-    sparsity: float,
-    search: Search,
-) -> Problem:
-    """The map and its folds, side by side. In a fold, the rows of a task left out weigh nothing."""
-
-    def examples(mixed: MixedBatch) -> Examples:
-        used = (~left_out[:, mixed.tasks]).float()
-        weights = used / used.mean(1, keepdim=True).clamp(min=1e-9)
-
-        def losses(masks: Tensor, runs: Tensor) -> Tensor:
-            errors = mixed.batch.losses(masks, strategies[runs]) * weights[runs]
-            return errors + sparsity * masks.mean((-2, -1)).view(len(masks), -1)
-
-        return Examples(len(mixed.tasks), losses)
-
-    turns: Iterator[Examples] = cycle(list(map(examples, batches)))
-    return Problem(
-        lambda masks, runs: next(turns).losses(masks, runs).mean(-1),
-        shape,
-        len(left_out),
-        strategies.device,
-        budget=size if isinstance(search, Reinforce) else None,
-        batches=turns,
-    )
 
 
 def _score(adapter: Adapter, name: str, vector: Intervention, draws: list[Draw]) -> HeldOutTask:

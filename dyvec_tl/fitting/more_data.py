@@ -9,14 +9,12 @@ from functools import partial
 from typing import Self
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.engine.extraction import read
+from dyvec_tl.fitting.batch import Batch
 from dyvec_tl.fitting.queries import answered_by_icl
-from dyvec_tl.fitting.training import Batch, HeldOut, TrainingSet, TrainingSetBuilder
-from dyvec_tl.progress import track
-from dyvec_tl.prompts import in_groups, rotations
+from dyvec_tl.fitting.training import HeldOut, TrainingSet, TrainingSetBuilder
+from dyvec_tl.prompts import in_groups
 from dyvec_tl.search.descent import Descent
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
 from dyvec_tl.tasks.task import Task, input_key
@@ -60,7 +58,7 @@ def build_with_more(
     config, rng = builder.config, random.Random(builder.config.seed)
     groups = in_groups(shots, config.shots_per_prompt)
     if given is None and len(groups) > 1:
-        given = _mean_latents(builder, groups)
+        given = builder.reader.rotations(shots, config.site, config.shots_per_prompt).mean(0)
     prompt = Shots(groups[0], shots.labels)
     base = builder.build(prompt, hold_out=False, given=given)
     # A backward pass serves a few masks, and a REINFORCE step dozens.
@@ -121,16 +119,6 @@ class _Minibatches(Sequence[Batch]):
         if number < self._to_keep:
             self._kept[number] = batch
         return batch
-
-
-def _mean_latents(
-    builder: TrainingSetBuilder, groups: list[Sequence[Example]]
-) -> Float[Tensor, "layer d"]:
-    total: Tensor | int = 0
-    for group in track(groups, "Reading the shots"):
-        prompts = [builder.encoder.prompt(query.input, shown) for shown, query in rotations(group)]
-        total += read(builder.adapter, prompts, builder.config.site, builder.store).latents.sum(0)
-    return torch.as_tensor(total) / sum(map(len, groups))
 
 
 def _split(rows: list[Example]) -> tuple[list[Example], list[Example]]:

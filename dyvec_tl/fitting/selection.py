@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
 from torch import Tensor
 
-from dyvec_tl.fitting.tracing import Choice, SearchRunner, Trace
-from dyvec_tl.fitting.training import Batch, TrainingSetBuilder
+from dyvec_tl.fitting.batch import Batch, Gates, Runs
+from dyvec_tl.fitting.tracing import Choice, Runner, Trace
+from dyvec_tl.fitting.training import TrainingSetBuilder
 from dyvec_tl.progress import track
 from dyvec_tl.tasks.examples import Shots
 
@@ -61,11 +61,7 @@ def folds(shots: Shots) -> list[tuple[Shots, Shots]]:
 
 
 def cross_validate(
-    builder: TrainingSetBuilder,
-    runner: SearchRunner,
-    shots: Shots,
-    strategies: Tensor,
-    options: Sequence[int],
+    builder: TrainingSetBuilder, runner: Runner, shots: Shots, options: Sequence[int]
 ) -> tuple[int, Choice]:
     """The segments, step and strategy that leave held-out shots' answers least unlikely.
 
@@ -77,11 +73,11 @@ def cross_validate(
     parts = folds(shots)
     for seen, unseen in track(parts, "Cross-validating"):
         training = builder.build(seen, hold_out=False)
-        misses = partial(_misses, builder.plain_batch(unseen, training.latents))
+        misses = _Misses(**vars(builder.plain_batch(unseen, training.latents)))
         for segments in options:
-            trace = runner.trace(training, strategies, segments, may_drop=False)
+            trace = runner.trace(training.batches, segments, may_drop=False)
             for score, step, run in trace.scored([misses], trace.checkpoints()):
-                by_fold[segments, step, run].append(score / len(shots))
+                by_fold[segments, step, run].append(score * len(unseen) / len(shots))
     choices: dict[int, list[Choice]] = {segments: [] for segments in options}
     for (segments, step, run), scores in by_fold.items():
         if len(scores) == len(parts):
@@ -90,5 +86,6 @@ def cross_validate(
     return min(winners, key=lambda winner: winner[1].score)
 
 
-def _misses(batch: Batch, masks: Tensor, strategies: Tensor) -> Tensor:
-    return (1 - (-batch.losses(masks, strategies)).exp()).sum(-1)
+class _Misses(Batch):
+    def losses(self, gates: Gates, runs: Runs, draft: bool = False) -> Tensor:
+        return 1 - (-super().losses(gates, runs)).exp()

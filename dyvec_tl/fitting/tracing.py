@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import NamedTuple
@@ -12,16 +12,12 @@ import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.config import FitConfig
-from dyvec_tl.fitting.training import Batch, Strategies, TrainingSet
+from dyvec_tl.fitting.batch import Scored
 from dyvec_tl.interventions.segments import count_positions, widen
 from dyvec_tl.progress import track
-from dyvec_tl.search import Curve, Examples, Problem, Step
-from dyvec_tl.search.base import Masks
+from dyvec_tl.search import Curve, Examples, Problem, Search, Step
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example
-
-Score = Callable[[Masks, Strategies], Float[Tensor, " sample"]]
 
 _CHECKPOINTS = 4
 _START_DOUBT = 0.15
@@ -63,6 +59,7 @@ class Trace:
         return tuple(
             Curve(alpha, beta, tuple(losses[run]), tuple(sizes[run]))
             for run, (alpha, beta) in enumerate(self.strategies.tolist())
+            if run in losses
         )
 
     def candidates(self) -> list[int]:
@@ -82,11 +79,11 @@ class Trace:
         return [c for n in self.candidates() for c in self._choices(n, self.steps[n].losses)]
 
     @torch.no_grad()
-    def scored(self, batches: Iterable[Score], numbers: list[int]) -> list[Choice]:
+    def scored(self, batches: Iterable[Scored], numbers: list[int]) -> list[Choice]:
         """These steps, scored by their mean loss on ``batches``."""
         steps = [self.steps[n] for n in numbers]
         masks, runs = torch.cat([s.masks for s in steps]), torch.cat([s.runs for s in steps])
-        scores = torch.stack([batch(masks, self.strategies[runs]) for batch in batches]).mean(0)
+        scores = torch.stack([batch.losses(masks, runs).mean(-1) for batch in batches]).mean(0)
         parts = zip(numbers, scores.split([len(step.runs) for step in steps]), strict=True)
         return [choice for n, part in parts for choice in self._choices(n, part)]
 
@@ -96,70 +93,73 @@ class Trace:
 
 
 @dataclass(frozen=True, eq=False)
-class SearchRunner:
-    """A fit's search, the seed of its generator, and the binary mask that it starts from."""
+class Runner:
+    """Runs a search on batches of any kind of gate, for ``fit`` and ``fit_map`` alike.
 
-    config: FitConfig
+    Attributes:
+        strategies: The (alpha, beta) of each run.
+        start: The binary mask that the search starts from.
+        draft: Whether the search is given draft losses. The trace's are exact either way.
+    """
+
+    search: Search
     noise_seed: int
+    strategies: Float[Tensor, "run 2"]
+    n_layers: int
+    budget: float | None = None
     start: Float[Tensor, "layer segment"] | None = None
-
-    def drafts(self, training: TrainingSet) -> bool:
-        """Only the fused back end has a draft."""
-        is_fused = training.batches[0].scorer.backend.name == "fused"
-        return self.config.precision == "draft" and is_fused
+    draft: bool = False
 
     def trace(
         self,
-        training: TrainingSet,
-        strategies: Float[Tensor, "run 2"],
+        batches: Sequence[Scored],
         segments: int,
+        *,
+        only: int | None = None,
         may_drop: bool = True,
         stop: int | None = None,
         should_stop: Callable[[Trace], bool] | None = None,
     ) -> Trace:
-        config, draft, used = self.config, self.drafts(training), [training.batches[0]]
+        """Take the batches in turn, for every run or ``only`` one, for at most ``stop`` steps."""
+        first, used = only or 0, [batches[0]]
 
-        def in_turn() -> Iterator[Examples]:
-            # Not itertools.cycle, which would hold on to every batch.
-            for batch in chain.from_iterable(repeat(training.batches)):
-                used[0] = batch
-                yield batch.as_examples(strategies, draft)
+        def examples(batch: Scored) -> Examples:
+            used[0] = batch
+            return Examples(batch.size, lambda m, runs: batch.losses(m, runs + first, self.draft))
 
-        turns, shape = in_turn(), (len(training.latents), segments)
+        # Not itertools.cycle, which would hold on to every batch.
+        turns = map(examples, chain.from_iterable(repeat(batches)))
         problem = Problem(
             lambda masks, runs: next(turns).losses(masks, runs).mean(-1),
-            shape,
-            len(strategies),
-            strategies.device,
-            config.budget and count_positions(config.budget, shape[0] * shape[1]),  # type: ignore[arg-type]
+            (self.n_layers, segments),
+            len(self.strategies) if only is None else 1,
+            self.strategies.device,
+            None if self.budget is None else count_positions(self.budget, self.n_layers * segments),
             may_drop,
             turns,
             None if self.start is None else start_probs(widen(self.start, segments)),
-            draft,
+            self.draft,
         )
-        search = config.search(problem, torch.Generator().manual_seed(self.noise_seed))
-        trace, batches = Trace([], strategies, self.start is not None), []
-        total = stop or getattr(config.search, "steps", None)
+        search = self.search(problem, torch.Generator().manual_seed(self.noise_seed))
+        trace, drafted = Trace([], self.strategies, self.start is not None), []
+        total = stop or getattr(self.search, "steps", None)
         for step in track(islice(search, stop), "Searching", total):
-            trace.steps.append(copy_of(step))
-            if draft and training.is_streamed:
-                trace.steps[-1:] = _with_exact_losses(trace.steps[-1:], used, strategies)
-            elif draft:
-                batches.append(used[0])
+            # A search may go on to change its tensors in place.
+            parts = (part.detach().clone() for part in step[1:4])
+            trace.steps.append(Step._make([step.runs + first, *parts, step.candidate]))
+            if self.draft and not isinstance(batches, list):  # They are made on demand.
+                trace.steps[-1:] = _with_exact_losses(trace.steps[-1:], used)
+            elif self.draft:
+                drafted.append(used[0])
             if should_stop and should_stop(trace):
                 break
-        trace.steps[:] = _with_exact_losses(trace.steps, batches, strategies)
+        trace.steps[:] = _with_exact_losses(trace.steps, drafted)
         return trace
 
 
 def noise_seed(seed: int, site: Site, rows: Iterable[Example]) -> int:
     """A search's own seed. With the user's alone, unrelated maps would share their noise."""
     return xxhash.xxh32_intdigest(json.dumps([seed, site, list(rows)]).encode())
-
-
-def copy_of(step: Step) -> Step:
-    """A search may go on to change its tensors in place."""
-    return Step._make([*(part.detach().clone() for part in step[:4]), step.candidate])
 
 
 def start_probs(mask: Float[Tensor, "layer segment"]) -> Float[Tensor, "layer segment"]:
@@ -170,7 +170,7 @@ def start_probs(mask: Float[Tensor, "layer segment"]) -> Float[Tensor, "layer se
 
 
 @torch.no_grad()
-def _with_exact_losses(steps: list[Step], batches: list[Batch], strategies: Tensor) -> list[Step]:
+def _with_exact_losses(steps: list[Step], batches: list[Scored]) -> list[Step]:
     """The steps, with each mask scored exactly on its step's batch. A repeat is scored once."""
     exact = list(steps)
     for batch in dict.fromkeys(batches):
@@ -180,7 +180,7 @@ def _with_exact_losses(steps: list[Step], batches: list[Batch], strategies: Tens
         keys = torch.cat([runs[:, None], masks.flatten(1)], dim=1)
         distinct, back = keys.unique(dim=0, return_inverse=True)
         distinct_masks = distinct[:, 1:].unflatten(1, masks.shape[1:])
-        losses = batch(distinct_masks, strategies[distinct[:, 0].long()])[back]
+        losses = batch.losses(distinct_masks, distinct[:, 0].long()).mean(-1)[back]
         for n, part in zip(
             numbers, losses.split([len(steps[n].runs) for n in numbers]), strict=True
         ):

@@ -3,61 +3,24 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.config import FitConfig
-from dyvec_tl.engine.backend import answer_nodes
-from dyvec_tl.engine.core import Engine
-from dyvec_tl.engine.extraction import leave_one_out, read
+from dyvec_tl.engine.extraction import Reader, leave_one_out
 from dyvec_tl.engine.predictions import Teacher
-from dyvec_tl.engine.scoring import NodeLoss, RowScorer, scored_tokens
+from dyvec_tl.engine.scoring import RowScorer, scored_tokens
 from dyvec_tl.engine.store import ModelStore
+from dyvec_tl.fitting.batch import Batch, injecting
 from dyvec_tl.fitting.queries import sample_examples
-from dyvec_tl.interventions.batch import EditBatch
 from dyvec_tl.models import Adapter
 from dyvec_tl.objectives import node_loss
-from dyvec_tl.options import Steer
-from dyvec_tl.prompts import Tokens, rotations
-from dyvec_tl.search import Examples
-from dyvec_tl.sites import Site
+from dyvec_tl.prompts import rotations
 from dyvec_tl.tasks.examples import Example, Shots, as_examples
 
-Strategies = Float[Tensor, "sample 2"]
-"""An (alpha, beta) for each mask."""
-
 _BATCH_SIZE = 8
-
-
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """A few examples with their latents, and the loss on them: by default, cross-entropy."""
-
-    scorer: RowScorer
-    site: Site
-    steer: Steer
-    latents: Float[Tensor, "*example layer d"]
-    loss: NodeLoss | None = None
-
-    def __call__(self, masks: Tensor, strategies: Strategies) -> Float[Tensor, " sample"]:
-        return self.losses(masks, strategies).mean(-1)
-
-    def losses(
-        self, masks: Tensor, strategies: Strategies, draft: bool = False
-    ) -> Float[Tensor, "sample example"]:
-        alphas, betas = strategies.T
-        edits = EditBatch.of_masks(self.site, masks, self.latents, alphas, betas, self.steer)
-        return self.scorer.losses(edits, self.loss, draft=draft)
-
-    def as_examples(self, strategies: Strategies, draft: bool) -> Examples:
-        """The batch as a search sees it, which knows a strategy only by its number."""
-        return Examples(
-            len(self.scorer.answers),
-            lambda masks, runs: self.losses(masks, strategies[runs], draft),
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +57,9 @@ class TrainingSetBuilder:
 
     def __init__(self, adapter: Adapter, config: FitConfig, store: ModelStore) -> None:
         self.adapter, self.config, self.store = adapter, config, store
-        self.encoder, self.objective = adapter.encoder(config.template), config.objective
+        self.reader = Reader(adapter, config.template, store)
+        self.encoder, self.objective = self.reader.encoder, config.objective
+        self.strategies = torch.tensor(config.strategies, device=adapter.device)
 
     def build(self, shots: Shots, hold_out: bool, given: Tensor | None = None) -> TrainingSet:
         """Extract the shots' latents, unless they are ``given``, and prepare their batches."""
@@ -108,19 +73,20 @@ class TrainingSetBuilder:
             examples = self._sampled(shots)
             count = round(len(examples) / _BATCH_SIZE)
             groups = [examples[n::count] for n in range(count)]
-            batches += self._batches(groups, shots, mean, self.store)
+            batches += self._batches(groups, shots, mean, self.reader)
         held_out = HeldOut([batches.pop()], groups[-1], shots) if hold_out and groups else None
         return TrainingSet(mean, batches, held_out)
 
     def batch_of(self, rows: list[Example], prompt: Shots, latents: Tensor) -> Batch:
         """The rows, scored by the objective. ICL's logits are too large to store for so many."""
-        return self._batches([rows], prompt, latents, ModelStore(False, self.adapter))[0]
+        reader = Reader(self.adapter, self.config.template, ModelStore(False, self.adapter))
+        return self._batches([rows], prompt, latents, reader)[0]
 
     def plain_batch(self, rows: Shots, latents: Tensor) -> Batch:
         """The rows, scored by cross-entropy."""
         site, whole = self.config.site, self.objective.whole_answers
         scorer = RowScorer.of_rows(self.adapter, self.encoder, rows, [site], whole_answers=whole)
-        return Batch(scorer, site, self.config.steer, latents)
+        return Batch(scorer, injecting(site, self.config.steer, latents, self.strategies))
 
     def _checked(self, latents: Tensor) -> Tensor:
         wanted = self.adapter.n_layers, self.adapter.width(self.config.site)
@@ -137,12 +103,9 @@ class TrainingSetBuilder:
         if given is not None and not needs_icl:
             return given, None
         answers = scored_tokens(self.encoder, shots, self.objective.whole_answers)
-        prompts = [
-            self.encoder.prompt(query.input, shown, room=len(answer) - 1)
-            for (shown, query), answer in zip(rotations(shots), answers, strict=True)
-        ]
-        wanted = answers if needs_icl else None
-        reading = read(self.adapter, prompts, self.config.site, self.store, wanted)
+        reading = self.reader.read(
+            rotations(shots), self.config.site, answers if needs_icl else None
+        )
         teacher = Teacher(torch.cat(reading.logits)) if needs_icl else None
         return reading.latents if given is None else given, teacher
 
@@ -159,32 +122,16 @@ class TrainingSetBuilder:
         return as_examples(json.loads(bytes(stored.tolist())))
 
     def _batches(
-        self, groups: list[list[Example]], prompt: Shots, latents: Tensor, store: ModelStore
+        self, groups: list[list[Example]], prompt: Shots, latents: Tensor, reader: Reader
     ) -> list[Batch]:
         batches = [self.plain_batch(Shots(group, prompt.labels), latents) for group in groups]
         if not self.objective.needs_icl or not batches:
             return [replace(batch, loss=node_loss(self.objective, None)) for batch in batches]
-        prompts = [self.encoder.prompt(row.input, prompt) for group in groups for row in group]
+        prompts = [(prompt, row) for group in groups for row in group]
         answers = [answer for batch in batches for answer in batch.scorer.answers]
-        run = partial(_answer_logits, self.adapter, prompts, answers)
-        logits = store.fetch(run, "logits", prompts, answers).to(self.adapter.device)
+        logits = torch.cat(reader.read(prompts, None, answers).logits)
         teachers = map(Teacher, logits.split([len(batch.scorer.targets) for batch in batches]))
         return [
             replace(batch, loss=node_loss(self.objective, teacher))
             for batch, teacher in zip(batches, teachers, strict=True)
         ]
-
-
-@torch.no_grad()
-def _answer_logits(
-    adapter: Adapter, prompts: list[Tokens], answers: list[Tokens]
-) -> Float[Tensor, "token vocab"]:
-    """The logits that predict each token of each answer, one answer after another."""
-    longest = max(map(len, answers))
-    engine = Engine(adapter, prompts, longest - 1)
-    found: dict[int, Tensor] = {}
-    for batch in engine.batches(longest):
-        nodes = [node for row, n in enumerate(batch) for node in answer_nodes(row, answers[n])]
-        (logits,) = engine.prepare(batch, nodes).predict().logits
-        found.update(zip(batch, logits.split([len(answers[n]) for n in batch]), strict=True))
-    return torch.cat([found[n] for n in range(len(prompts))])

@@ -10,9 +10,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from dyvec_tl.checks import check_choice
 from dyvec_tl.interventions.edits import Edit
 from dyvec_tl.interventions.segments import check_segments, merge, split, widen
-from dyvec_tl.options import Steer, check_choice
+from dyvec_tl.options import Steer
 from dyvec_tl.sites import Site
 
 Strength = float | Float[Tensor, " sample"]

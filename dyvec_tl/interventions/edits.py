@@ -7,8 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from dyvec_tl.checks import check_choice
 from dyvec_tl.interventions.segments import check_segments
-from dyvec_tl.options import Steer, check_choice
+from dyvec_tl.options import Steer
 from dyvec_tl.sites import Site, check_site
 
 Scalar = float | Float[Tensor, ""]
@@ -76,3 +77,13 @@ def as_scalar(name: str, value: Scalar) -> Scalar:
     if tensor.numel() != 1 or not tensor.isfinite().all():
         raise ValueError(f"{name}={value!r} must be one finite number.")
     return tensor.reshape(()) if tensor.requires_grad else float(value)
+
+
+def check_values(mask: Tensor | None, latents: Tensor | None) -> None:
+    if mask is not None and not ((mask >= 0) & (mask <= 1)).all():
+        raise ValueError(
+            "The mask's values must lie between 0 and 1. For a stronger or a weaker edit, "
+            "multiply the vector, as in 2 * vector."
+        )
+    if latents is not None and not latents.isfinite().all():
+        raise ValueError("The latents must be finite.")

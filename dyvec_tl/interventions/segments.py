@@ -6,6 +6,8 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
+from dyvec_tl.checks import check_budget
+
 
 def divisors(d: int) -> list[int]:
     """Every number of segments that a latent of width ``d`` can be cut into."""
@@ -46,12 +48,5 @@ def widen(gates: Float[Tensor, "*lead segment"], n: int) -> Float[Tensor, "*lead
 
 def count_positions(budget: float, n_positions: int) -> int:
     """A budget as a number of positions. One below 1 is a fraction of them all, rounded down."""
-    is_count = isinstance(budget, Integral) and not isinstance(budget, bool) and budget >= 1
-    if is_count:
-        return int(budget)
-    if not isinstance(budget, float) or not 0 < budget < 1:
-        raise ValueError(
-            f"budget={budget!r} must be a whole number of positions, 1 or more, or a fraction of "
-            "them between 0 and 1."
-        )
-    return max(1, int(budget * n_positions + 1e-9))
+    budget = check_budget(budget)
+    return int(budget) if budget >= 1 else max(1, int(budget * n_positions + 1e-9))

@@ -7,7 +7,7 @@ or nothing. So no list of them is kept. A site is where the stream is seen to ch
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,9 +16,6 @@ from torch import Tensor, nn
 
 from dyvec_tl.models.patching import without_user_hooks
 from dyvec_tl.sites import SITES, Site, site_width
-
-if TYPE_CHECKING:
-    from dyvec_tl.models.adapter import Adapter
 
 # Stored fingerprints depend on these three, and on how the tokens are chosen.
 _TOKENS, _PLACES, _COLUMNS = 16, 4, 16
@@ -43,7 +40,27 @@ class Inspection:
     behaviour: tuple[float, ...]
 
 
-def inspect(adapter: "Adapter", state: Any) -> Inspection:
+class Inspected(Protocol):
+    """The part of an ``Adapter`` that needs no inspection."""
+
+    model: Any
+    blocks: Any
+    modules: list[nn.Module]
+    device: torch.device
+    dtype: torch.dtype
+    n_layers: int
+    n_heads: int
+    d_head: int
+    d_model: int
+    d_vocab: int
+    context: int
+
+    def candidates(self, site: Site, layer: int) -> list[Location]: ...
+    def hooks_at(self, site: Site, places: Any) -> Any: ...
+    def run(self, tokens: Tensor, keep: Tensor) -> Any: ...
+
+
+def inspect(adapter: Inspected, state: Any) -> Inspection:
     """The model's inspection, which is made again only when its ``state`` changes."""
     known, inspection = _remembered.get(adapter.model, (None, None))
     if inspection is None or known != (state, tuple(SITES)):
@@ -53,7 +70,7 @@ def inspect(adapter: "Adapter", state: Any) -> Inspection:
 
 
 @torch.no_grad()
-def _inspect(adapter: "Adapter") -> Inspection:
+def _inspect(adapter: Inspected) -> Inspection:
     layers, length = range(adapter.n_layers), min(_TOKENS, adapter.context)
     candidates = {site: [adapter.candidates(site, layer) for layer in layers] for site in SITES}
     activations: dict[tuple[Site, Location], Tensor] = {}
@@ -124,7 +141,7 @@ def _last_tokens(act: Tensor) -> Tensor:
 
 
 def _locate(
-    adapter: "Adapter",
+    adapter: Inspected,
     site: Site,
     layer: int,
     candidates: dict[Location, Tensor | None],

@@ -3,8 +3,8 @@
 import random
 from collections.abc import Sequence
 from itertools import pairwise
-from numbers import Integral
 
+from dyvec_tl.checks import check_count
 from dyvec_tl.tasks.examples import Example
 
 Prompt = tuple[Sequence[Example], Example]
@@ -24,8 +24,7 @@ def in_groups(shots: Sequence[Example], size: int | None) -> list[Sequence[Examp
     """The shots in order, ``size`` at a time. One that is left over joins the last group."""
     if size is None:
         return [shots]
-    if not isinstance(size, Integral) or size < 2:
-        raise ValueError(f"shots_per_prompt={size!r} must be a whole number, 2 or more.")
+    check_count("shots_per_prompt", size, 2)
     starts = [0, *range(size, len(shots) - 1, size)]
     return [shots[start:end] for start, end in pairwise([*starts, len(shots)])]
 

@@ -117,6 +117,20 @@ def round_probs(probs: Masks, budget: int | None = None) -> Masks:
     return top_positions(probs, count if budget is None else count.clamp(max=budget))
 
 
+def straight_through(
+    problem: Problem, probs: Masks, masks: Masks, runs: Int[Tensor, " run"]
+) -> tuple[Float[Tensor, " run"], Masks]:
+    """Each mask's loss, and its gradient in the logits as if the mask were ``probs``.
+
+    For a binary mask the estimate is biased, but one backward pass sees every position.
+    """
+    masks = masks.detach().requires_grad_()
+    with torch.enable_grad():
+        losses = problem.loss(masks, runs)
+        (slopes,) = torch.autograd.grad(losses.sum(), masks)
+    return losses.detach(), slopes * probs * (1 - probs)
+
+
 def survivors(
     runs: Tensor, losses: Tensor, step: int, steps: int, cuts: dict[float, int]
 ) -> Tensor:

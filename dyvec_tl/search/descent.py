@@ -6,7 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dyvec_tl.search.base import Problem, Step, check_positive, survivors, top_positions
+from dyvec_tl.search.base import (
+    Problem,
+    Step,
+    check_positive,
+    straight_through,
+    survivors,
+    top_positions,
+)
 
 _CUTS = {1 / 4: 2}
 
@@ -36,7 +43,7 @@ class Descent:
         to step, and accuracy depends on where the swing happens to end.
         """
         steps, rate = self.steps, self.rate
-        runs, logits = problem.runs, logits.requires_grad_()
+        runs = problem.runs
         # Adam moves all positions at one speed, but a budget should go to those that matter most.
         # A large epsilon slows the positions whose gradients are small beside the largest.
         optimiser = torch.optim.Adam(
@@ -45,20 +52,20 @@ class Descent:
         cuts = _CUTS if self.race and problem.may_drop else {}
         for step in range(steps):
             allowed = _allowance(problem, step, steps)
-            with torch.enable_grad():
-                probs = logits[runs].sigmoid()
-                masks = gate(logits[runs].detach())
-                if allowed is not None:
-                    masks = masks * top_positions(probs.detach(), allowed)
-                losses = problem.loss(masks + (probs - probs.detach()), runs)
-                if step + 1 < steps:
-                    (logits.grad,) = torch.autograd.grad(losses.sum(), logits)
-                    if problem.budget:
-                        logits.grad /= logits.grad.abs().amax((1, 2), keepdim=True) + 1e-20
-            yield Step(runs, probs.detach(), masks, losses.detach(), allowed == problem.budget)
+            probs, masks = logits[runs].sigmoid(), gate(logits[runs])
+            if allowed is not None:
+                masks = masks * top_positions(probs, allowed)
+            logits.grad = torch.zeros_like(logits)
+            if step + 1 < steps:
+                losses, logits.grad[runs] = straight_through(problem, probs, masks, runs)
+            else:
+                losses = problem.loss(masks, runs).detach()
+            if problem.budget:
+                logits.grad /= logits.grad.abs().amax((1, 2), keepdim=True) + 1e-20
+            yield Step(runs, probs, masks, losses, allowed == problem.budget)
             optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
             optimiser.step()
-            runs = survivors(runs, losses.detach(), step, steps, cuts)
+            runs = survivors(runs, losses, step, steps, cuts)
 
 
 def _allowance(problem: Problem, step: int, steps: int) -> int | None:

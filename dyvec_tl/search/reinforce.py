@@ -5,10 +5,17 @@ from dataclasses import dataclass
 
 import torch
 from einops import rearrange, repeat
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.search.base import Problem, Step, check_positive, round_probs, survivors
+from dyvec_tl.search.base import (
+    Problem,
+    Step,
+    check_positive,
+    round_probs,
+    straight_through,
+    survivors,
+)
 
 _CUTS = {0.03: 3, 1 / 8: 1}
 _WARM_CUTS, _WARM_RATE = {1 / 5: 3, 2 / 5: 1}, 1.5
@@ -86,9 +93,12 @@ class Reinforce:
             is_start = problem.start is not None and not step
             if not is_start:
                 mask = (problem.uniform(generator, len(runs)) < probs).float()
-            if (found := straight_through(problem, probs, mask, runs)) is None:
+            try:
+                losses, gradient = straight_through(problem, probs, mask, runs)
+            except RuntimeError:  # If the cause isn't the gradient, REINFORCE will meet it too.
                 return step, runs
-            losses, gradient = found
+            if not gradient.nan_to_num_(0, 0, 0).any():
+                return step, runs
             yield Step(runs, probs, mask, losses, candidate=is_start)
             size = gradient.square().mean((1, 2), keepdim=True).sqrt()
             logits.grad = torch.zeros_like(logits)
@@ -118,28 +128,6 @@ def estimate_gradient(
     (first, second), (first_loss, second_loss) = masks.chunk(2, 1), losses.chunk(2, 1)
     contrast = (first_loss - second_loss)[..., None, None] * (first - second) / 2
     return contrast.mean(1) * torch.maximum(probs, 1 - probs)
-
-
-def straight_through(
-    problem: Problem,
-    probs: Float[Tensor, "run layer segment"],
-    masks: Float[Tensor, "run layer segment"],
-    runs: Int[Tensor, " run"],
-) -> tuple[Float[Tensor, " run"], Float[Tensor, "run layer segment"]] | None:
-    """Each mask's loss, and its gradient in the logits as if the mask were ``probs``.
-
-    The estimate is biased, but one backward pass sees every position. It is ``None`` if the loss
-    or the model gives no gradient.
-    """
-    masks = masks.detach().requires_grad_()
-    try:
-        with torch.enable_grad():
-            losses = problem.loss(masks, runs)
-            (slopes,) = torch.autograd.grad(losses.sum(), masks)
-    except RuntimeError:  # If the cause is another, the steps without gradients will meet it too.
-        return None
-    slopes = slopes.nan_to_num(0, 0, 0)
-    return (losses.detach(), slopes * probs * (1 - probs)) if slopes.any() else None
 
 
 def _within_budget(logits: Tensor, runs: Tensor, budget: int | None) -> tuple[Tensor, Tensor]:

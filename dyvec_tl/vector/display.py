@@ -1,35 +1,30 @@
 """How an intervention or a shared map shows itself: a few facts, and its map."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
+from dyvec_tl.interventions.edits import Edit
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.sites import SITES, Site
-
-if TYPE_CHECKING:
-    from dyvec_tl.vector.intervention import Intervention
 
 _MAP_WIDTH, _ROW_HEIGHT, _MARGIN, _COLOUR = 480, 12, 42, "#0072b2"
 _MAX_COLUMNS = 48  # More than this read as a barcode.
 
 
-def summarise(vector: "Intervention") -> dict[str, str]:
-    facts = {"model": model_name(vector.fingerprint)}
-    for number, edit in enumerate(vector.edits, 1):
+def describe_edits(edits: Sequence[Edit], model: Fingerprint) -> dict[str, str]:
+    facts = {"model": model_name(model)}
+    for number, edit in enumerate(edits, 1):
         parts = {
             "site": edit.site,
-            "mask": describe_mask(edit.mask, edit.site, vector.fingerprint),
+            "mask": describe_mask(edit.mask, edit.site, model),
             "strategy": f"alpha = {edit.alpha:g}, beta = {edit.beta:g}",
             "steer": edit.steer,
         }
-        facts |= parts if len(vector.edits) == 1 else {f"edit {number}": "; ".join(parts.values())}
-    facts |= {name: str(value) for name, value in vector.settings.items() if name not in facts}
-    facts["shots"] = str(len(vector.shots))
-    return facts | {"labels": ", ".join(vector.labels) if vector.labels else "none (open answers)"}
+        facts |= parts if len(edits) == 1 else {f"edit {number}": "; ".join(parts.values())}
+    return facts
 
 
 def model_name(model: Fingerprint) -> str:

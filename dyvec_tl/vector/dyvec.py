@@ -12,7 +12,8 @@ from torch import Tensor
 from dyvec_tl.config import FitConfig
 from dyvec_tl.engine.extraction import extract_latents
 from dyvec_tl.engine.store import StoreOption
-from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.files import StrPath
+from dyvec_tl.interventions.edits import Edit, check_values
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.options import Steer
@@ -20,7 +21,8 @@ from dyvec_tl.prompts import Template
 from dyvec_tl.search.base import Curve
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.intervention import Intervention, check_values
+from dyvec_tl.vector import container, file, hub
+from dyvec_tl.vector.intervention import Intervention
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,15 +57,16 @@ class DyVec(Intervention):
     config: FitConfig | None = None
 
     def __post_init__(self) -> None:
+        given = vars(self)
         for name in ("latents", "mask", "probs"):
-            value = torch.as_tensor(getattr(self, name)).detach()
-            vars(self)[name] = value.to("cpu", torch.float32, copy=True)
-        vars(self).update(alpha=float(self.alpha), beta=float(self.beta))
-        edit = Edit(self.site, self.mask, self.latents, self.alpha, self.beta, self.steer)
-        check_values(self.mask, self.latents)
+            given[name] = torch.as_tensor(given[name]).detach().to("cpu", torch.float32, copy=True)
+        given.update(alpha=float(self.alpha), beta=float(self.beta))
+        # The edit alone keeps its parts, and they are read from it as in any intervention.
+        edit = Edit(**{part.name: given.pop(part.name) for part in dataclasses.fields(Edit)})
+        check_values(edit.mask, edit.latents)
+        super().__init__([edit], self.template, self.shots, self.fingerprint)
         if self.probs.shape != self.mask.shape:
             raise ValueError(f"The probs have shape {list(self.probs.shape)}, unlike the mask.")
-        super().__init__([edit], self.template, self.shots, self.fingerprint)
 
     @property
     def shots_per_prompt(self) -> int | None:
@@ -102,20 +105,47 @@ class DyVec(Intervention):
 
     __hash__ = Intervention.__hash__
 
+    def _described(self, fit: dict[str, Any] | None = None) -> file.Settings:
+        return super()._described(vars(self) | {"config": self.config and self.config.to_dict()})
+
     def _copy(self, edits: Iterable[Edit], **changes: Any) -> Self:
         """A mask of another shape is its own ``probs``."""
         (edit,) = edits
-        parts = {name: value for name, value in vars(edit).items() if name != "site"}
         probs = self.probs if edit.mask.shape == self.mask.shape else edit.mask
         is_same = edit == self.edits[0] and all(getattr(self, k) == v for k, v in changes.items())
         return dataclasses.replace(
-            self if is_same else self._edited(), **parts, probs=probs, **changes
+            self if is_same else self._edited(), **vars(edit), probs=probs, **changes
         )
 
     def _edited(self) -> Self:
         """Without the held-out accuracy, which was that of the vector as it was fitted."""
         record = {name: value for name, value in self.search.items() if name != "held_out"}
         return dataclasses.replace(self, search=record)
+
+
+def load_vector(source: StrPath, *, revision: str | None = None) -> Intervention:
+    """Open an intervention's file, or download one by its hub id. A fitted one is a ``DyVec``.
+
+    Args:
+        revision: A branch, a tag or a commit of the hub's repository.
+    """
+    return read_vector(source, revision)[0]
+
+
+def read_vector(source: StrPath, revision: str | None = None) -> tuple[Intervention, int]:
+    """The intervention, and the version of its file."""
+    path = hub.locate(source, hub.VECTOR_FILE, revision)
+    contents = container.read(path, container.VECTOR, range(1, file.FORMAT_VERSION + 1))
+    with container.naming_damage(path):
+        stored, edits = file.parse(contents)
+        context: dict[str, Any] = {"template": stored.template, "fingerprint": stored.fingerprint}
+        context["shots"] = Shots(stored.shots, stored.labels)
+        if stored.fit is None:
+            return Intervention(edits, **context, settings=stored.settings), contents.version
+        (edit,) = edits
+        record: dict[str, Any] = dict(stored.fit, probs=contents.tensors["probs"])
+        record["config"] = stored.fit.config and FitConfig.from_dict(stored.fit.config)
+        return DyVec(**vars(edit), **context, **record), contents.version
 
 
 def describe_held_out(found: dict[str, Any]) -> str:

@@ -5,16 +5,11 @@ import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
 import huggingface_hub
 
 from dyvec_tl.files import HUB_ID, StrPath
 from dyvec_tl.models.fingerprint import Fingerprint
-
-if TYPE_CHECKING:
-    from dyvec_tl.vector.intervention import Intervention
-    from dyvec_tl.vector.shared_map import SharedMap
 
 VECTOR_FILE, MAP_FILE = "vector.safetensors", "map.safetensors"
 _COMMANDS = {VECTOR_FILE: "dyvec fit", MAP_FILE: "dyvec fit-map"}
@@ -41,28 +36,7 @@ def locate(source: StrPath, file_name: str, revision: str | None) -> Path:
         raise ValueError(f"{source} is neither a file nor a {what} on the hub: {reason}") from error
 
 
-def push_vector(vector: "Intervention", repo: str, private: bool | None, token: str | None) -> str:
-    def card(repo: str) -> str:
-        example = vector.shots[0].input if vector.shots else "an input"
-        usage = [f"vector = dv.load_vector({repo!r})", f"vector.predict(model, [{example!r}])"]
-        shots = [json.dumps(shot, ensure_ascii=False) for shot in vector.shots]
-        opening = "# A DyVec vector\n\nInjected into its frozen model, this vector stands in for a"
-        page = _card(f"{opening} few-shot prompt", vector.fingerprint, vector.summary(), usage)
-        return page + (_section("The examples that it was fitted on", shots) if shots else "")
-
-    return _push(vector.save, VECTOR_FILE, card, repo, private, token)
-
-
-def push_map(shared: "SharedMap", repo: str, private: bool | None, token: str | None) -> str:
-    def card(repo: str) -> str:
-        usage = [f"shared = dv.load_map({repo!r})", "vector = shared.vector(model, shots)"]
-        opening = "# A shared DyVec map\n\nIt says where to inject a new task's latents"
-        return _card(opening, shared.fingerprint, shared.summary(), usage)
-
-    return _push(shared.save, MAP_FILE, card, repo, private, token)
-
-
-def _push(
+def push(
     save: Callable[[Path], None],
     file_name: str,
     card: Callable[[str], str],
@@ -70,6 +44,7 @@ def _push(
     private: bool | None,
     token: str | None,
 ) -> str:
+    """Upload what ``save`` writes, and the card for the repository's full name."""
     api = huggingface_hub.HfApi(token=token)
     repo = api.create_repo(repo, private=private, exist_ok=True).repo_id
     # create_repo leaves a repository that exists as it is.
@@ -86,18 +61,18 @@ def _push(
     return commit.commit_url
 
 
-def _card(opening: str, model: Fingerprint, facts: Mapping[str, str], usage: list[str]) -> str:
+def card(opening: str, model: Fingerprint, facts: Mapping[str, str], usage: list[str]) -> str:
     base = model.name if HUB_ID.fullmatch(model.name) else None
     data = huggingface_hub.ModelCardData(library_name="dyvec-tl", tags=["dyvec"], base_model=base)
     settings = [f"{name}: {json.dumps(text, ensure_ascii=False)}" for name, text in facts.items()]
     loading = f"model = dv.load_model({model.name!r}, process_weights={model.processed})"
     return (
         f"---\n{data.to_yaml()}\n---\n\n{opening} (Cai et al., 2025, arXiv 2505.20318).\n"
-        + _section("Settings", settings)
-        + _section("Use", ["import dyvec_tl as dv", loading, *usage])
+        + section("Settings", settings)
+        + section("Use", ["import dyvec_tl as dv", loading, *usage])
     )
 
 
-def _section(title: str, lines: list[str]) -> str:
+def section(title: str, lines: list[str]) -> str:
     """As JSON in an indented block, users' text can't become Markdown or HTML."""
     return f"\n## {title}\n\n" + "".join(f"    {line}\n" for line in lines)

@@ -1,6 +1,7 @@
 """``Intervention``: the one value that every method which edits activations returns."""
 
 import dataclasses
+import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from torch import Tensor
 from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, Question, answer_each
 from dyvec_tl.files import StrPath
 from dyvec_tl.interventions.applying import applying
-from dyvec_tl.interventions.edits import Edit, Scalar, as_scalar
+from dyvec_tl.interventions.edits import Edit, Scalar, as_scalar, check_values
 from dyvec_tl.interventions.positions import Positions
 from dyvec_tl.interventions.segments import check_segments, widen
 from dyvec_tl.models import Adapter, Model, adapt
@@ -24,7 +25,34 @@ from dyvec_tl.options import Steer
 from dyvec_tl.prompts import Template, in_groups
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector import display
+from dyvec_tl.vector import display, file, hub
+
+
+class _NoSinglePartError(ValueError, AttributeError):
+    """Both, so that ``hasattr`` works and the commands report it in one line."""
+
+
+class _Part:
+    """An attribute that an intervention reads from its edits."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, vector: "Intervention | None", owner: type) -> Any:
+        if vector is None:  # So that DyVec's dataclass doesn't take it for a default.
+            raise AttributeError(self.name)
+        first, *others = (getattr(edit, self.name) for edit in vector.edits)
+        if self.name == "mask" and others and vector.site:
+            common = math.lcm(*(mask.shape[1] for mask in (first, *others)))
+            return torch.stack([widen(mask.cpu(), common) for mask in (first, *others)]).amax(0)
+        if not all(_same(first, other) for other in others):
+            raise _NoSinglePartError(
+                f"The intervention's {len(vector.edits)} edits differ in their {self.name}. Read "
+                "each from its .edits, or take one site's with .at(site)."
+            )
+        if others and self.name in ("alpha", "beta"):
+            raise _NoSinglePartError(f"A sum has no one {self.name}. Read each from its .edits.")
+        return first
 
 
 class Intervention:
@@ -48,6 +76,13 @@ class Intervention:
     shots: Shots
     fingerprint: Fingerprint
     settings: Mapping[str, Any]
+
+    site: Any = _Part()
+    mask: Any = _Part()
+    latents: Any = _Part()
+    alpha: Any = _Part()
+    beta: Any = _Part()
+    steer: Any = _Part()
 
     __array_ufunc__ = None  # So that a numpy number on the left leaves the product to us.
 
@@ -90,23 +125,6 @@ class Intervention:
     def segments(self) -> int:
         """How many segments each layer of the mask has."""
         return self.mask.shape[1]
-
-    def __getattr__(self, name: str) -> Any:
-        # Not properties, since a DyVec has fields of the same names.
-        if name not in ("site", "mask", "latents", "alpha", "beta", "steer"):
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
-        first, *others = (getattr(edit, name) for edit in self.edits)
-        if name == "mask" and others and self.site:
-            common = math.lcm(*(mask.shape[1] for mask in (first, *others)))
-            return torch.stack([widen(mask.cpu(), common) for mask in (first, *others)]).amax(0)
-        if not all(_same(first, other) for other in others):
-            raise _NoSinglePartError(
-                f"The intervention's {len(self.edits)} edits differ in their {name}. Read each "
-                "from its .edits, or take one site's with .at(site)."
-            )
-        if others and name in ("alpha", "beta"):
-            raise _NoSinglePartError(f"A sum has no one {name}. Read each from its .edits.")
-        return first
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(f"{name} can't be set; replace() makes a new one.")
@@ -217,17 +235,26 @@ class Intervention:
 
     def save(self, path: StrPath) -> None:
         """Write one safetensors file. If that fails, a file already at ``path`` is kept."""
-        from dyvec_tl.vector.file import write_vector
-
-        write_vector(path, self)
+        file.write(path, self._described(), self.edits, getattr(self, "probs", None))
 
     def push_to_hub(
         self, repo: str, *, private: bool | None = None, token: str | None = None
     ) -> str:
         """Upload the file and a model card, which both hold the shots. Returns the commit's URL."""
-        from dyvec_tl.vector.hub import push_vector
 
-        return push_vector(self, repo, private, token)
+        def card(repo: str) -> str:
+            example = self.shots[0].input if self.shots else "an input"
+            usage = [f"vector = dv.load_vector({repo!r})", f"vector.predict(model, [{example!r}])"]
+            opening = (
+                "# A DyVec vector\n\nInjected into its frozen model, this vector stands in for"
+            )
+            page = hub.card(f"{opening} a few-shot prompt", self.fingerprint, self.summary(), usage)
+            shots = [json.dumps(shot, ensure_ascii=False) for shot in self.shots]
+            return page + (
+                hub.section("The examples that it was fitted on", shots) if shots else ""
+            )
+
+        return hub.push(self.save, hub.VECTOR_FILE, card, repo, private, token)
 
     def __mul__(self, strength: Scalar) -> "Intervention":
         if not isinstance(strength, Real | Tensor):
@@ -282,19 +309,25 @@ class Intervention:
 
     def summary(self) -> dict[str, str]:
         """Its main facts, as text."""
-        return display.summarise(self)
+        facts = display.describe_edits(self.edits, self.fingerprint)
+        facts |= {name: str(value) for name, value in self.settings.items() if name not in facts}
+        labels = ", ".join(self.labels) if self.labels else "none (open answers)"
+        return facts | {"shots": str(len(self.shots)), "labels": labels}
 
     def _repr_html_(self) -> str:
         masks = {site: self.at(site).mask for site in dict.fromkeys(e.site for e in self.edits)}
         return display.to_html(masks, self.fingerprint, self.summary())
 
+    def _described(self, fit: dict[str, Any] | None = None) -> file.Settings:
+        """All but its tensors, as its file holds them."""
+        edits = [file.describe_edit(edit) for edit in self.edits]
+        parts: dict[str, Any] = vars(self) | {"edits": edits, "labels": self.labels, "fit": fit}
+        return file.Settings(**parts)
+
     def _copy(self, edits: Iterable[Edit], **changes: Any) -> Self:
-        kept = {name: vars(self)[name] for name in ("template", "shots", "fingerprint", "settings")}
+        names = ("template", "shots", "fingerprint", "settings")
+        kept: dict[str, Any] = {name: vars(self)[name] for name in names}
         return type(self)(edits, **kept | changes)
-
-
-class _NoSinglePartError(ValueError, AttributeError):
-    """Both, so that ``hasattr`` works and the commands report it in one line."""
 
 
 def intervention(
@@ -348,16 +381,6 @@ def apply_each(
     samples = [() if one is None else _edits_for(adapter, one, steer, found) for one in given]
     with applying(adapter, samples, positions, by_row=True):
         yield
-
-
-def check_values(mask: Tensor | None, latents: Tensor | None) -> None:
-    if mask is not None and not ((mask >= 0) & (mask <= 1)).all():
-        raise ValueError(
-            "The mask's values must lie between 0 and 1. For a stronger or a weaker edit, "
-            "multiply the vector, as in 2 * vector."
-        )
-    if latents is not None and not latents.isfinite().all():
-        raise ValueError("The latents must be finite.")
 
 
 def _edits_for(

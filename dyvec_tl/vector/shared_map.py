@@ -143,7 +143,13 @@ class SharedMap:
         self, repo: str, *, private: bool | None = None, token: str | None = None
     ) -> str:
         """Upload the file and a model card. Returns the commit's URL."""
-        return hub.push_map(self, repo, private, token)
+
+        def card(repo: str) -> str:
+            usage = [f"shared = dv.load_map({repo!r})", "vector = shared.vector(model, shots)"]
+            opening = "# A shared DyVec map\n\nIt says where to inject a new task's latents"
+            return hub.card(opening, self.fingerprint, self.summary(), usage)
+
+        return hub.push(self.save, hub.MAP_FILE, card, repo, private, token)
 
     def summary(self) -> dict[str, str]:
         """Its main facts, as text."""

@@ -41,11 +41,6 @@ def rows_or_shots(vector: dv.Intervention, rows: Rows | None) -> list[dv.Example
     return examples(vector.shots if rows is None else rows)
 
 
-def check_count(name: str, value: int, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ValueError(f"{name}={value!r} must be a whole number, {least} or more.")
-
-
 def zero_shot(vector: dv.Intervention) -> dv.Prompted:
     return dv.Prompted(vector.template, vector.labels)
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 import dyvec_tl as dv
-from interp.analyses.arms import Rows, check_count, rows_or_shots, scorer_for
+from dyvec_tl.checks import check_count
+from interp.analyses.arms import Rows, rows_or_shots, scorer_for
 from interp.analyses.positions import Map, check, mask_of
 
 

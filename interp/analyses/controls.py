@@ -1,16 +1,16 @@
 """Whether the latents carry the task: the gates stay as they are, and the latents change."""
 
-import random
 from collections.abc import Iterable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
 
 import dyvec_tl as dv
+from dyvec_tl.checks import check_count
 from interp.analyses import arms, sources
-from interp.analyses.positions import check, noise_like
+from interp.analyses.positions import check
 
 _READ_ARMS = ("other-task", "zero-shot", "shuffled-labels")
 
@@ -41,36 +41,20 @@ def controls(
         others: The tasks for ``"other-task"``, which is their mean. The default is the demo tasks.
         draws: How many draws of noise to average.
     """
-    arms.check_count("draws", draws, 2)
+    check_count("draws", draws, 2)
     adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
     check(vector, adapter)
     tasks = sources.other_tasks(others, [*vector.shots, *rows], "others")
-    generator, shots = torch.Generator().manual_seed(seed), vector.shots
-
-    def read_from(examples: Any, prompts: Any = None) -> dv.Intervention:
-        return sources.with_latents(vector, sources.read(adapter, vector, examples, prompts))
-
-    def noisy() -> dv.Intervention:
-        edits = (replace(edit, latents=noise_like(edit, generator)) for edit in vector.edits)
-        return vector.with_edits(edits)
-
+    control = partial(sources.control, adapter, vector, seed=seed)
+    generator = torch.Generator().manual_seed(seed)
     methods: dict[str, list[Any]] = {"own": [vector], **sources.reread(adapter, vector)}
-    methods["other-task"] = [read_from(sources.shots_like(vector, task, seed)) for task in tasks]
-    methods["noise"] = [noisy() for _ in range(draws)]
-    if len(shots) > 1:
-        methods["zero-shot"] = [read_from(shots, [([], shot) for shot in shots])]
-        methods["shuffled-labels"] = [read_from(_mislabelled(shots, random.Random(seed)))]
+    methods["other-task"] = [control("other-task", other=task) for task in tasks]
+    methods["noise"] = [sources.with_noise(vector, generator) for _ in range(draws)]
+    if len(vector.shots) > 1:
+        methods |= {source: [control(source)] for source in ("zero-shot", "shuffled-labels")}
     methods["unsteered"] = [arms.zero_shot(vector)]
 
     against = dict.fromkeys(methods, "own")
     if "reread" in methods:
         against |= dict.fromkeys(_READ_ARMS, "reread")
     return arms.arm_table(arms.score(adapter, methods, rows), against, fixed=["other-task"])
-
-
-def _mislabelled(shots: dv.Shots, rng: random.Random) -> list[dv.Example]:
-    """A shuffle that changes something, which with few shots a first try may not."""
-    dealt = list(shots)
-    while dealt == list(shots) and len({shot.output for shot in shots}) > 1:
-        dealt = dv.shuffle_outputs(shots, rng)
-    return dealt

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 import dyvec_tl as dv
+from dyvec_tl.checks import check_count
 from interp.analyses import arms
 from interp.analyses.maps import position_map
 from interp.analyses.positions import Map, check, mask_of, own_order, plain, ranked, widen
@@ -47,7 +48,7 @@ def faithfulness(
         rankings: More of them, each as a score for every position.
         draws: How many random rankings to average.
     """
-    arms.check_count("draws", draws, 2)
+    check_count("draws", draws, 2)
     adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
     check(vector, adapter)
     sizes = _sizes(sizes, mask_of(vector))

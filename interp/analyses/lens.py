@@ -1,6 +1,5 @@
 """The logit lens: which tokens the injected segments promote directly."""
 
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -9,8 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
-from interp.analyses.arms import Rows, check_count, rows_or_shots
-from interp.analyses.positions import check, noise_like, plain, sites_of, widen
+from dyvec_tl.checks import check_count
+from interp.analyses.arms import Rows, rows_or_shots
+from interp.analyses.positions import check, plain, sites_of, widen
+from interp.analyses.sources import with_noise
 from interp.analyses.terms import recording, run
 
 _NOISE_DRAWS = 19  # So that noise beats them all one time in twenty.
@@ -44,10 +45,7 @@ def logit_lens(
     if "aha" in sites_of(vector):
         _require_linear_heads(adapter, prompts[0])
     finals = torch.stack([_final_state(adapter, vector, tokens) for tokens in prompts])
-    noises = [
-        vector.with_edits(replace(e, latents=noise_like(e, generator)) for e in vector.edits)
-        for _ in range(_NOISE_DRAWS)
-    ]
+    noises = [with_noise(vector, generator) for _ in range(_NOISE_DRAWS)]
     written, unembedding = _written(adapter, [vector, *noises]), adapter.unembedding.float()
     table = []
     for layer in written[0].any(-1).nonzero()[:, 0].tolist():

@@ -23,7 +23,7 @@ def position_map(vector: Mapped, kind: Kind = "mask") -> Map:
         raise ValueError(f"This {type(vector).__name__} has no {kind!r} map, since {reason}.")
     if kind == "norms" and isinstance(vector, dv.Intervention):
         return segment_norms(latents_of(vector), vector.segments)
-    return plain(vector.probs) if kind == "probs" else mask
+    return plain(vars(vector)["probs"]) if kind == "probs" else mask
 
 
 def layer_totals(vector: Mapped) -> pd.DataFrame:

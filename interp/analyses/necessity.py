@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 import dyvec_tl as dv
+from dyvec_tl.checks import check_count
 from interp.analyses import arms, sources
 from interp.analyses.positions import (
     Map,
@@ -40,7 +41,7 @@ def necessity(
             is left out, since its mean is the vector's latents.
         draws: How many shuffled maps to average.
     """
-    arms.check_count("draws", draws, 2)
+    check_count("draws", draws, 2)
     adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
     check(vector, adapter)
     if not vector.shots:

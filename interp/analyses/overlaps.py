@@ -106,7 +106,7 @@ def _reading(one: Map, other: Map, numbers: Mapping[str, float]) -> str:
     return ""
 
 
-def _shared_origin(one: Mapped, other: Mapped) -> str:
+def _shared_origin(one: Any, other: Any) -> str:
     """Why two maps would be alike whatever their tasks, as far as their records tell."""
     if not (_is_as_found(one) and _is_as_found(other)):
         return ""
@@ -127,7 +127,7 @@ def _is_as_found(vector: Mapped) -> bool:
     return not (len(inside) and len(outside)) or bool(inside.min() >= outside.max())
 
 
-def _is_a_map(vector: Mapped) -> bool:
+def _is_a_map(vector: dv.DyVec | dv.SharedMap) -> bool:
     return isinstance(vector, dv.SharedMap) or vector.search.get("name") == "shared map"
 
 

@@ -1,15 +1,17 @@
 """Latents from other prompts and other tasks, to put in place of a vector's own."""
 
+import random
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
-from interp.analyses.positions import plain, sites_of, widen
+from interp.analyses.positions import noise_like, plain, sites_of, widen
 
 Latents = Mapping[str, Float[Tensor, "layer d"]]
 """For each site."""
@@ -49,15 +51,48 @@ def shots_like(vector: dv.Intervention, task: dv.Task, seed: int) -> dv.Shots:
 
 
 def read(
-    adapter: dv.Adapter, vector: dv.Intervention, shots: Sequence[dv.Example], prompts: Any = None
+    adapter: dv.Adapter,
+    vector: dv.Intervention,
+    shots: Sequence[dv.Example],
+    source: str = "eqr",
+    seed: int = 0,
+    store: bool = True,
 ) -> Latents:
-    """The mean latents of the shots' rotations, or of ``prompts``, at the vector's sites."""
-    options = {"template": vector.template, "prompts": prompts}
-    options["shots_per_prompt"] = vector.shots_per_prompt
+    """The mean latents at the vector's sites, from the prompts that ``source`` makes of the shots.
+
+    The controls and the studies both read here. ``docs/studies.md`` says what each source is.
+    """
+    rng, size = random.Random(seed), vector.shots_per_prompt
+    shots = _mislabelled(shots, rng) if source == "shuffled-labels" else shots
+    options: dict[str, Any] = {
+        "template": vector.template,
+        "shots_per_prompt": size,
+        "store": store,
+    }
+    options["prompts"] = _prompts(source, shots if source == "zero-shot" else shots[:size], rng)
     return {
         site: plain(dv.extract_latents(adapter, shots, site, **options).mean(0))
         for site in sites_of(vector)
     }
+
+
+def control(
+    adapter: dv.Adapter,
+    vector: dv.Intervention,
+    source: str,
+    seed: int,
+    other: dv.Task | None = None,
+    store: bool = True,
+) -> dv.Intervention:
+    """The vector's gates and strategy, with the latents of ``source``."""
+    if source == "noise":
+        return with_noise(vector, torch.Generator().manual_seed(seed))
+    shots = shots_like(vector, other, seed) if other and source == "other-task" else vector.shots
+    return with_latents(vector, read(adapter, vector, shots, source, seed, store))
+
+
+def with_noise(vector: dv.Intervention, generator: torch.Generator) -> dv.Intervention:
+    return vector.with_edits(replace(e, latents=noise_like(e, generator)) for e in vector.edits)
 
 
 def with_latents(vector: dv.Intervention, latents: Latents) -> dv.Intervention:
@@ -78,6 +113,30 @@ def reread(adapter: dv.Adapter, vector: dv.Intervention) -> dict[str, list[dv.In
         if (gates * (latents[edit.site] - own)).norm() > _SAME_LATENTS * (gates * own).norm():
             return {"reread": [with_latents(vector, latents)]}
     return {}
+
+
+def _prompts(source: str, shots: Sequence[dv.Example], rng: random.Random) -> list[Any] | None:
+    """``None`` stands for the rotations."""
+
+    def shuffled(items: Sequence[dv.Example]) -> list[dv.Example]:
+        return rng.sample(list(items), len(items))
+
+    if source == "zero-shot":
+        return [([], shot) for shot in shots]
+    if source == "partial":
+        return [(shuffled(shown), query) for shown, query in dv.rotations(shots)]
+    if source == "full" or source.startswith("random-"):
+        count = len(shots) if source == "full" else int(source.removeprefix("random-"))
+        return [(order[:-1], order[-1]) for order in (shuffled(shots) for _ in range(count))]
+    return None
+
+
+def _mislabelled(shots: Sequence[dv.Example], rng: random.Random) -> list[dv.Example]:
+    """A shuffle that changes something, which with few shots a first try may not."""
+    dealt = list(shots)
+    while dealt == list(shots) and len({shot.output for shot in shots}) > 1:
+        dealt = dv.shuffle_outputs(shots, rng)
+    return dealt
 
 
 def _is_same_task(task: dv.Task, own: Sequence[dv.Example]) -> bool:

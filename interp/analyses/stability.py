@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 import dyvec_tl as dv
+from dyvec_tl.checks import check_count
 from interp.analyses import arms, sources
 from interp.analyses.overlaps import compare_masks
 from interp.analyses.positions import Map, check, common_columns, mask_of, own_order, unit_of, widen
@@ -71,8 +72,8 @@ def stability(
     check(vector, adapter)
     fit = fit or own_fit(adapter, vector)
     refits = (2 if fit else 0) if refits is None else refits
-    arms.check_count("refits", refits, 0)
-    arms.check_count("draws", draws, 2)
+    check_count("refits", refits, 0)
+    check_count("draws", draws, 2)
     if refits and fit is None:
         raise ValueError("This vector holds no fit that can be repeated. Pass fit=, or refits=0.")
 

@@ -5,19 +5,26 @@ import io
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import pandas as pd
 
 import dyvec_tl as dv
-import interp
 from interp.analyses.heads import chosen_heads
 from interp.analyses.positions import sites_of
+from interp.analyses.stability import Stability
+from interp.plots.evidence import (
+    plot_controls,
+    plot_faithfulness,
+    plot_necessity,
+    plot_portability,
+    plot_stability,
+    plot_strength,
+)
+from interp.plots.maps import plot_heads, plot_map
+from interp.plots.readings import plot_logit_lens
 from interp.plots.style import Figure
-
-if TYPE_CHECKING:
-    from interp.auditing.running import Audit
 
 _SECTIONS = {
     "faithfulness": (
@@ -69,7 +76,8 @@ class Section(NamedTuple):
     tables: list[pd.DataFrame]
 
 
-def render(audit: "Audit") -> str:
+def render(audit: Any) -> str:
+    """The page of an ``Audit``."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     source = (files("interp.auditing") / "page.html.jinja").read_text("utf-8")
     return environment.from_string(source).render(
@@ -80,9 +88,9 @@ def render(audit: "Audit") -> str:
     )
 
 
-def _sections(audit: "Audit") -> Iterator[Section]:
+def _sections(audit: Any) -> Iterator[Section]:
     vector = audit.vector
-    maps = [interp.plot_map(vector.at(site), title=site.upper()) for site in sites_of(vector)]
+    maps = [plot_map(vector.at(site), title=site.upper()) for site in sites_of(vector)]
     facts = pd.DataFrame(vector.summary().items(), columns=["setting", "value"])
     yield Section("The map", "Dark is injected.", list(map(_encoded, maps)), [facts])
     for name, (title, text) in _SECTIONS.items():
@@ -96,23 +104,23 @@ def _sections(audit: "Audit") -> Iterator[Section]:
 
 def _figure(name: str, result: Any, vector: dv.Intervention) -> Figure:
     if name == "attribution_map":
-        return interp.plot_map(result, "fall in loss", within=vector)
+        return plot_map(result, "fall in loss", within=vector)
     if name == "head_scores":
-        return interp.plot_heads(result, None if chosen_heads(vector) is None else vector)
+        return plot_heads(result, None if chosen_heads(vector) is None else vector)
     plots: dict[str, Any] = {
-        "faithfulness": interp.plot_faithfulness,
-        "necessity": interp.plot_necessity,
-        "controls": interp.plot_controls,
-        "stability": interp.plot_stability,
-        "portability": interp.plot_portability,
-        "strength_sweep": interp.plot_strength,
-        "logit_lens": interp.plot_logit_lens,
+        "faithfulness": plot_faithfulness,
+        "necessity": plot_necessity,
+        "controls": plot_controls,
+        "stability": plot_stability,
+        "portability": plot_portability,
+        "strength_sweep": plot_strength,
+        "logit_lens": plot_logit_lens,
     }
     return plots[name](result)
 
 
 def _tables(result: Any) -> list[pd.DataFrame]:
-    parts = [result.accuracies, result.pairs] if isinstance(result, interp.Stability) else [result]
+    parts = [result.accuracies, result.pairs] if isinstance(result, Stability) else [result]
     return [part.map(_cell) for part in parts if isinstance(part, pd.DataFrame)]
 
 

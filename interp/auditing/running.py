@@ -10,11 +10,19 @@ from typing import Any
 import pandas as pd
 
 import dyvec_tl as dv
-import interp
+from dyvec_tl.checks import check_count
 from dyvec_tl.files import StrPath, atomic_write
 from interp.analyses import arms, sources
+from interp.analyses.attribution import attribution_map
+from interp.analyses.controls import controls
+from interp.analyses.faithfulness import faithfulness
+from interp.analyses.heads import head_scores
+from interp.analyses.lens import logit_lens
+from interp.analyses.necessity import necessity
+from interp.analyses.portability import portability
 from interp.analyses.positions import Mapped, check, mask_of, sites_of
-from interp.analyses.stability import own_fit
+from interp.analyses.stability import own_fit, stability
+from interp.analyses.strength import strength_sweep
 from interp.auditing.findings import read_findings
 from interp.auditing.page import render
 
@@ -89,7 +97,7 @@ def audit(
     if not isinstance(task, dv.Task):
         raise ValueError(f"task must be a dv.Task, as dv.load_task gives, not {task!r:.60}.")
     if limit is not None:
-        arms.check_count("limit", limit)
+        check_count("limit", limit)
     adapter, task = dv.adapt(model, tokenizer), replace(task, test=task.test[:limit])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -133,17 +141,15 @@ def _steps(
 
     return {
         "evaluate": evaluate,
-        "faithfulness": lambda: interp.faithfulness(*given, _sizes(vector), draws=4, seed=seed),
-        "necessity": lambda: interp.necessity(*given, others, seed=seed),
-        "controls": lambda: interp.controls(*given, others, seed=seed),
-        "attribution_map": lambda: interp.attribution_map(*given),
-        "portability": lambda: interp.portability(*given, _FORMATS),
-        "strength_sweep": lambda: interp.strength_sweep(*given, _STRENGTHS),
-        "logit_lens": lambda: interp.logit_lens(adapter, vector, rows=rows[:4], seed=seed),
-        "head_scores": lambda: interp.head_scores(
-            adapter, [task], template=vector.template, seed=seed
-        ),
-        "stability": lambda: interp.stability(adapter, vector, task, refits=refits, seed=seed),
+        "faithfulness": lambda: faithfulness(*given, _sizes(vector), draws=4, seed=seed),
+        "necessity": lambda: necessity(*given, others, seed=seed),
+        "controls": lambda: controls(*given, others, seed=seed),
+        "attribution_map": lambda: attribution_map(*given),
+        "portability": lambda: portability(*given, _FORMATS),
+        "strength_sweep": lambda: strength_sweep(*given, _STRENGTHS),
+        "logit_lens": lambda: logit_lens(adapter, vector, rows=rows[:4], seed=seed),
+        "head_scores": lambda: head_scores(adapter, [task], template=vector.template, seed=seed),
+        "stability": lambda: stability(adapter, vector, task, refits=refits, seed=seed),
     }
 
 
@@ -157,7 +163,7 @@ def _refits(adapter: dv.Adapter, vector: dv.Intervention, given: int | None) -> 
     can_refit = own_fit(adapter, vector) is not None
     if given is None:
         return int(can_refit)
-    arms.check_count("refits", given, 0)
+    check_count("refits", given, 0)
     if given and not can_refit:
         raise ValueError("This vector holds no fit that can be repeated, so refits must be 0.")
     return given

@@ -13,13 +13,20 @@ from typing import Any
 import torch
 
 import dyvec_tl as dv
-import interp
+from interp.analyses import controls, faithfulness, necessity, portability, strength
 from interp.studies import protocol
 from interp.studies.jobs import Cell, Job
 from interp.studies.methods import Maker
 from interp.studies.reuse import Reuse
 
 _TRIAL_ROWS = 16
+_ANALYSES: dict[str, Any] = {
+    "faithfulness": faithfulness.faithfulness,
+    "necessity": necessity.necessity,
+    "controls": controls.controls,
+    "portability": portability.portability,
+    "strength_sweep": strength.strength_sweep,
+}
 # A fit hooks the model, so a worker's threads take turns with it.
 _lock = threading.Lock()
 _loaded: dict[Any, tuple[Any, str]] = {}
@@ -139,17 +146,17 @@ def _score(
 
 
 def _analyse(job: Job, model: Any, vector: dv.DyVec) -> dict[str, list[dict[str, Any]]]:
-    tables = {name: getattr(interp, name)(model, vector, job.task.test) for name in job.analyses}
+    tables = {name: _ANALYSES[name](model, vector, job.task.test) for name in job.analyses}
     return {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
 
 
 def _record(job: Job, result: dv.Evaluation, method: Any) -> dict[str, Any]:
-    labels = job.task.labels
+    labelled = replace(result, labels=job.task.labels)  # The paper's protocol decodes freely.
     record = {
         "correct": "".join(str(int(right)) for right in result.correct),
         "predictions": result.predictions,
-        "balanced_accuracy": protocol.balanced_accuracy(result) if labels else None,
-        "collapsed": replace(result, labels=labels).collapsed is not None,
+        "balanced_accuracy": labelled.balanced_accuracy,
+        "collapsed": labelled.collapsed is not None,
         "prompt_tokens": result.prompt_tokens,
         "inference_seconds": result.inference_seconds if job.study.timed else None,
     }

@@ -21,6 +21,7 @@ from interp.studies.jobs import Cell
 from interp.studies.records import fingerprint, is_intact, row_count, sealed
 
 FORMAT_VERSION = 2
+MIXED = "This study began with dyvec-tl"
 _MANIFEST = "study.json"
 _CELL_FILE = re.compile(r"model(\d+)-task(\d+)-shots(\d+)-seed(\d+)\.json")
 
@@ -77,6 +78,9 @@ class StudyFolder:
                 raise ValueError(f"{path} has cells but no {_MANIFEST}; choose another folder.")
             return None, cls(path, study, inputs, notes)
         old = cls.open(folder)
+        # The cells' stamps hold the version that began the study, so the folder keeps it.
+        inputs = inputs | {key: old.inputs[key] for key in old.inputs.keys() & {"version"}}
+        notes = [*notes, *(note for note in old.notes if note.startswith(MIXED))]
         if changed := list(conflicts(old.study, study, old.inputs, inputs)):
             raise ValueError(
                 f"{path} holds a study with other settings ({', '.join(changed)}). Repeat its "

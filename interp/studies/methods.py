@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 import dyvec_tl as dv
+from interp.analyses.sources import control
 from interp.studies.definition import HEAD_MULTIPLE, Arm, FitSettings
 from interp.studies.jobs import Job
 from interp.studies.reuse import Reuse
-from interp.studies.sources import other_latents
 
 
 class Maker:
@@ -36,9 +38,7 @@ class Maker:
         if arm.baseline:
             return self._baseline(arm.baseline, self._more_data(arm.train, arm.unlabelled))
         if arm.frozen:
-            first = self.first
-            latents = self._latents(arm.latents, first.prompt_shots, first.site, first.template)
-            return first.replace(latents=latents)
+            return self._with_latents(self.first, arm.latents)
         if arm.transfer:
             unused = [row for row in self.job.task.train if row not in self.shots]
             if len(unused) < arm.transfer:
@@ -49,17 +49,9 @@ class Maker:
 
     def _baseline(self, name: str, more: dict[str, Any]) -> Any:
         first, model = self.first, self.model
-        shared: dict[str, Any] = {"template": first.template}
-        if more and name != "free":
-            rows = dv.Shots([*first.shots, *more["train"]], first.labels)
-            if name == "lora":
-                return dv.baselines.lora(model, rows, seed=self.seed, **shared)
-            return dv.baselines.probe(model, rows, **shared)
-        shared |= {"shots_per_prompt": first.shots_per_prompt, "seed": self.seed}
-        make: Any = (
-            partial(dv.baselines.free_vector, model, first.shots, **shared, **more)
-            if more
-            else partial(dv.baselines.by_name, name, model, first, train=self.job.task.train)
+        rows = {"more_rows": more.get("train"), "unlabelled": more.get("unlabelled")}
+        make: Any = partial(
+            dv.baselines.by_name, name, model, first, train=self.job.task.train, **rows
         )
         if name not in ("tv", "tv-eqr", "fv", "mtv", "free"):
             return make(store=self.store)
@@ -76,7 +68,8 @@ class Maker:
                 made.edits, made.template, made.shots, made.fingerprint, settings
             )
 
-        return self.reuse.vector(with_its_time, name, self.shots, labels, shared, more)
+        given = first.template, first.shots_per_prompt, self.seed, more
+        return self.reuse.vector(with_its_time, name, self.shots, labels, given)
 
     def _vector(self, arm: Arm) -> dv.DyVec:
         options = {k: v for k, v in self.job.study.fit if v is not None}
@@ -84,21 +77,21 @@ class Maker:
         more = self._more_data(options.pop("train", None), options.pop("unlabelled", None))
         changes, named = options.pop("config", {}), options.pop("start", None)
         start = self.job.maps[named] if named else None
-        if start:
-            usual = {name: getattr(start, name) for name in ("site", "segments", "template")}
-            options = usual | {"strategies": [(start.alpha, start.beta)]} | options
         adapter = dv.adapt(self.model)
         if heads := HEAD_MULTIPLE.fullmatch(str(options.get("segments"))):
-            site = dv.FitConfig.resolve(adapter, self.shots, recipe=options.get("recipe")).site
+            site = dv.FitConfig.resolve(
+                adapter, self.shots, recipe=options.get("recipe"), start=start
+            ).site
             width = adapter.width(options.get("site", "aha" if arm.shared else site))
             wanted = adapter.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
             options["segments"] = dv.nearest_divisor(width, wanted)
         if arm.shared or arm.map:
             return self._from_map(arm, options)
-        config = dv.FitConfig.resolve(adapter, self.shots, seed=self.seed, **options, **more)
+        config = dv.FitConfig.resolve(
+            adapter, self.shots, seed=self.seed, start=start, **options, **more
+        )
         config = config.replace(**changes)
-        shown = dv.Shots(self.shots[: config.shots_per_prompt])
-        latents = self._latents(arm.latents, shown, config.site, config.template)
+        latents = None if arm.latents == "eqr" else self._unsearched(config, arm.latents).latents
         given = {"config": config, "start": start, "latents": latents} | more
         make = partial(dv.fit, self.model, self.shots, store=self.store, **given)
         return self.reuse.vector(make, "fit", self.shots, self.shots.labels, given)
@@ -112,17 +105,32 @@ class Maker:
             shared = self.reuse.map(make, [(t.name, t.train, t.labels) for t in tasks], options)
         template = options.get("template")
         vector = shared.vector(self.model, self.shots, template=template, store=self.store)
-        latents = self._latents(arm.latents, self.shots, vector.site, vector.template)
-        return replace(vector.replace(latents=latents), seed=self.seed)
+        return replace(self._with_latents(vector, arm.latents), seed=self.seed)
 
-    def _latents(self, source: str, shots: dv.Shots, site: Any, template: dv.Template) -> Any:
+    def _with_latents(self, vector: dv.DyVec, source: str) -> dv.DyVec:
         if source == "eqr":
-            return None
-        is_other = source == "other-task"
-        other = self.job.other_task.sample(len(shots), self.seed) if is_other else shots
-        return other_latents(
-            source, self.model, shots, other, site, self.seed, self.store, template
+            return vector
+        other = control(
+            dv.adapt(self.model), vector, source, self.seed, self.job.other_task, self.store
         )
+        return vector.replace(latents=other.latents)
+
+    def _unsearched(self, config: dv.FitConfig, source: str) -> dv.DyVec:
+        """A vector of the config's shape with the latents of ``source``, for a search to run on."""
+        options: dict[str, Any] = {
+            "template": config.template,
+            "shots_per_prompt": config.shots_per_prompt,
+        }
+        own = dv.extract_latents(self.model, self.shots, config.site, store=self.store, **options)
+        mask = torch.ones(own.shape[1], 1 if config.segments == "auto" else config.segments)
+        made = dv.intervention(self.model, config.site, mask, own.mean(0))
+        context: dict[str, Any] = {
+            "template": config.template,
+            "shots": self.shots,
+            "fingerprint": made.fingerprint,
+        }
+        vector = dv.DyVec(**vars(made.edits[0]), **context, probs=mask, config=config)
+        return self._with_latents(vector, source)
 
     def _more_data(self, train: int | None, unlabelled: int | None) -> dict[str, Any]:
         """``fit``'s ``train`` and ``unlabelled``, from the training rows that aren't shots."""

@@ -12,7 +12,7 @@ import dyvec_tl as dv
 from dyvec_tl.files import StrPath
 from interp.studies.checks import map_faults, missing_classes, overridden_defaults, unused_settings
 from interp.studies.definition import Study
-from interp.studies.folder import StudyFolder, has_cells, protect_inputs
+from interp.studies.folder import MIXED, StudyFolder, has_cells, protect_inputs
 from interp.studies.jobs import Cell, Job
 from interp.studies.limits import excesses
 from interp.studies.protocol import with_papers_rows
@@ -77,6 +77,13 @@ def plan(
     jobs = [job(cell, (), ()) for cell in identified.values()]
     jobs += [job(cell, *parts) for cell, parts in wanted.items() if any(parts)]
     jobs.sort(key=lambda job: new.study.models.index(job.cell.model))
+    if (first := new.inputs["version"]) != inputs["version"] and any(map(any, wanted.values())):
+        note = (
+            f"{MIXED} {first} and carried on with {inputs['version']}, whose methods may differ. "
+            "If that matters, run it again in another folder."
+        )
+        warn(note)
+        new = replace(new, notes=list(dict.fromkeys([*new.notes, note])))
     return Plan(old, new, tasks, finished, jobs)
 
 

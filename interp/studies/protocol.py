@@ -1,6 +1,5 @@
 """The paper's way of scoring classification, for figures that can stand beside its own."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -30,11 +29,3 @@ def as_in_the_paper(model: Any, method: Any, baseline: str | None, rows: list[dv
         method.edits, method.template, shots, method.fingerprint, method.settings
     )
     return dv.baselines.oracle(model, free, rows) if baseline in ("tv", "tv-eqr", "fv") else free
-
-
-def balanced_accuracy(result: dv.Evaluation) -> float:
-    """The mean recall, where an answer that is no label at all is wrong too."""
-    labels = [row.output for row in result.rows]
-    sizes = Counter(labels)
-    pairs = zip(result.correct, labels, strict=True)
-    return min(1.0, sum(right / sizes[label] for right, label in pairs) / len(sizes))

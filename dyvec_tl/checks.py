@@ -1,0 +1,29 @@
+"""Checks of arguments, which ``interp`` shares. Each raises a ``ValueError`` with the cause."""
+
+from numbers import Integral
+from typing import Any, get_args
+
+__all__ = ["check_choice", "check_count"]
+
+
+def check_choice(name: str, value: Any, kind: Any) -> None:
+    """Refuse a value that the ``Literal`` type doesn't list."""
+    if value not in get_args(kind):
+        raise ValueError(f"{name}={value!r} is unknown; choose one of {', '.join(get_args(kind))}.")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    """Return the value as an ``int``, and refuse it unless it is whole and at least ``least``."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name}={value!r} must be a whole number, {least} or more.")
+    return int(value)
+
+
+def check_budget(budget: Any) -> float:
+    """Return a budget as an ``int`` if it counts positions, or a ``float`` if it is a fraction."""
+    if isinstance(budget, float) and 0 < budget < 1:
+        return float(budget)
+    try:
+        return check_count("budget", budget)
+    except ValueError as error:
+        raise ValueError(f"{str(error)[:-1]}, or a fraction between 0 and 1.") from None
