@@ -1,6 +1,7 @@
 from . import baselines as baselines
 from . import checks as checks
 from . import files as files
+from . import flags as flags
 from . import search as search
 from . import terminal as terminal
 from .comparison import Comparison as Comparison

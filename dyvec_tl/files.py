@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-__all__ = ["StrPath", "atomic_write", "check_distinct", "write_csv"]
+__all__ = ["StrPath", "atomic_write", "check_distinct", "check_writable", "write_csv"]
 
 StrPath = str | os.PathLike[str]
 

@@ -22,12 +22,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def command(name: str, handler: Any) -> Any:
         chosen = commands.add_parser(name, help=handler.__doc__, description=handler.__doc__)
         chosen.set_defaults(handler=handler)
-        return chosen.add_argument
+        return chosen
 
     vector_commands.configure_map(command("map", vector_commands.draw_map))
     vector_commands.configure_audit(command("audit", vector_commands.run_audit))
 
-    add = command("study", _study)
+    add = command("study", _study).add_argument
     add("study", help=f"a TOML file, or one of {', '.join(STUDIES)}")
     add("--out", metavar="DIR", required=True, help="the study's folder")
     add("--model", action="append", help="repeatable; the built-in default is the paper's models")
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--workers", metavar="N", type=int, help="start a local Dask cluster")
     add("--scheduler", metavar="ADDRESS", help="use a running Dask cluster")
 
-    add = command("report", _report)
+    add = command("report", _report).add_argument
     add("folder", help="a study's folder")
     add("--against", metavar="ARM", help="the arm to take differences from (default: the first)")
     return run(parser, arguments)

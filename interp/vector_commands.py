@@ -1,13 +1,13 @@
 """The commands that read one vector or shared map: ``map`` and ``audit``."""
 
 import sys
-from argparse import Namespace
-from collections.abc import Callable
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 import dyvec_tl as dv
 import interp
+from dyvec_tl import flags
 from dyvec_tl.files import atomic_write, check_distinct
 from dyvec_tl.terminal import printable
 
@@ -16,7 +16,8 @@ _FORMATS = ("png", "svg", "pdf", "html")
 _SOURCE = "the file or hub id of a vector or a shared map, or a model whose map ships"
 
 
-def configure_map(add: Callable[..., Any]) -> None:
+def configure_map(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("vector", help=_SOURCE)
     add("--out", metavar="FILE", type=Path, required=True, help=".png, .svg, .pdf or .html")
     add("--kind", choices=_LABELS, default="mask")
@@ -51,23 +52,16 @@ def draw_map(options: Namespace) -> None:
     print(printable(options.out))
 
 
-def configure_audit(add: Callable[..., Any]) -> None:
+def configure_audit(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("vector", help=_SOURCE)
-    add("task", help="a task's name, a file, a folder or a hub data set")
     add("--out", metavar="FILE", type=Path, required=True, help="the page, as .html")
     add("--limit", metavar="N", type=int, help="use only the first N test rows")
     add("--others", action="extend", nargs="+", metavar="TASK", help="default: the demo tasks")
     add("--refits", metavar="N", type=int, help="more fits, for stability (default: 1 if it can)")
     add("--seed", metavar="N", type=int, default=0)
-    add("--model", help="default: the one that the vector names")
-    add("--dtype", choices=("float32", "bfloat16", "float16"))
-    add("--device")
-    add("--device-map", help="'auto' spreads the layers over all devices")
-    add("--data-dir", metavar="DIR", help="a folder of named tasks, used instead of downloading")
-    add("--input-column", metavar="COLUMN", action="append", default=[], help="as for dyvec fit")
-    add("--output-column", metavar="COLUMN", help="as for dyvec fit")
-    add("--label-map", metavar="MAP", help="as in 0=negative,1=positive")
-    add("--split-seed", metavar="N", type=int, default=0, help="picks a single file's test rows")
+    flags.add_model(parser, for_vector=True, adjusts=False)
+    flags.add_task(parser)
 
 
 def run_audit(options: Namespace) -> None:
@@ -77,15 +71,11 @@ def run_audit(options: Namespace) -> None:
     _protect_inputs(options)
     # Entered first, so that a path that can't be written is refused before the work.
     with atomic_write(options.out) as scratch:
-        vector, task = _load(options.vector), _task(options)
+        vector, task = _load(options.vector), flags.task_from(options)
         others = options.others and [
             dv.load_task(name, data_dir=options.data_dir) for name in options.others
         ]
-        model = dv.load_model(
-            options.model or vector.fingerprint.name,
-            process_weights=vector.fingerprint.processed,
-            **{key: vars(options)[key] for key in ("dtype", "device", "device_map")},
-        )
+        model = flags.model_from(options, vector.fingerprint.name, vector.fingerprint.processed)
         found = interp.audit(
             model,
             vector,
@@ -107,18 +97,6 @@ def _load(source: str) -> Any:
             return dv.load_map(source)
         except ValueError as as_map:
             raise (as_map if "is a shared map" in str(as_vector) else as_vector) from None
-
-
-def _task(options: Namespace) -> Any:
-    pairs = [entry.partition("=") for entry in (options.label_map or "").split(",") if entry]
-    if not all(equals for _, equals, _ in pairs):
-        raise ValueError(f"--label-map {options.label_map!r} must look like 0=negative,1=positive.")
-    reading = ("data_dir", "input_column", "output_column", "split_seed")
-    return dv.load_task(
-        options.task,
-        label_map={old.strip(): new for old, _, new in pairs} or None,
-        **{key: vars(options)[key] for key in reading},
-    )
 
 
 def _protect_inputs(options: Namespace) -> None:

@@ -4,19 +4,17 @@ Each function takes a model and shots, and returns a method that ``evaluate`` sc
 edit activations return an ``Intervention``. One that doesn't apply raises ``NotApplicableError``.
 """
 
-from dyvec_tl.baselines.calibrated_icl import calibrated_icl
 from dyvec_tl.baselines.free_vector import free_vector
 from dyvec_tl.baselines.function_vector import function_vector, indirect_effects
-from dyvec_tl.baselines.icl import icl
 from dyvec_tl.baselines.layers import oracle
 from dyvec_tl.baselines.lora import lora
 from dyvec_tl.baselines.majority import majority
 from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
 from dyvec_tl.baselines.names import NAMES, by_name
 from dyvec_tl.baselines.probe import probe
+from dyvec_tl.baselines.prompting import calibrated_icl, icl, zero_shot
 from dyvec_tl.baselines.random_mask import random_mask
 from dyvec_tl.baselines.task_vector import task_vector
-from dyvec_tl.baselines.zero_shot import zero_shot
 
 __all__ = [
     "NAMES",

@@ -9,8 +9,8 @@ import torch
 from dyvec_tl.config import FitConfig
 from dyvec_tl.engine.extraction import extract_latents
 from dyvec_tl.engine.store import ModelStore, StoreOption
-from dyvec_tl.fitting.choosing import run_search
 from dyvec_tl.fitting.more_data import MoreData
+from dyvec_tl.fitting.selection import run_search
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import Template, in_groups
 from dyvec_tl.search import Problem, Step

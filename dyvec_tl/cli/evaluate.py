@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from dyvec_tl.cli import options as shared
+from dyvec_tl import flags
 from dyvec_tl.progress import show_progress
 from dyvec_tl.terminal import print_json, print_table
 
@@ -23,14 +23,14 @@ def configure(parser: ArgumentParser) -> None:
         help="all, or some of: zero-shot, icl, calibrated-icl, tv, tv-eqr, "
         "fv, mtv, lora, probe, random-mask, majority",
     )
-    add("--limit", metavar="N", type=shared.positive, help="use only the first N test rows")
+    add("--limit", metavar="N", type=flags.positive, help="use only the first N test rows")
     add("--oracle", action="store_true", help="also give TV and FV at the test rows' best layer")
-    add("--show", metavar="N", type=shared.positive, help="print the first N rows' predictions")
+    add("--show", metavar="N", type=flags.positive, help="print the first N rows' predictions")
     add("--predictions", metavar="FILE", help="save every prediction, as .csv or .jsonl")
     add("--json", action="store_true", help="print the results as JSON")
-    shared.add_model(parser, for_vector=True)
-    shared.add_task(parser)
-    shared.add_store(parser)
+    flags.add_model(parser, for_vector=True)
+    flags.add_task(parser)
+    flags.add_store(parser)
 
 
 def execute(options: Namespace) -> None:
@@ -40,14 +40,14 @@ def execute(options: Namespace) -> None:
     names, vector = named_rivals(options.against), load_vector(options.vector)
     if options.predictions:
         check_predictions_path(options.predictions)
-        shared.check_output(options.predictions, options, [options.task], options.vector)
-    task = shared.task_from(options)
+        flags.check_output(options.predictions, options, [options.task], options.vector)
+    task = flags.task_from(options)
     rows = task.test[: options.limit]
     if not rows:
         raise ValueError(f"{task.name} has too few rows to hold any out for testing.")
     if task.labels and len({row.output for row in rows}) == 1:
         warnings.warn(f"All {len(rows)} test rows in use have the same label.", stacklevel=1)
-    model, vector = shared.model_for(vector, options)
+    model, vector = flags.model_for(vector, options)
     with show_progress():
         comparison = compare(
             model,

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from dyvec_tl.cli import options as shared
+from dyvec_tl import flags
 from dyvec_tl.cli.fit_flags import add_fit_options, fit_options_from
 from dyvec_tl.progress import show_progress
 from dyvec_tl.prompts import Template
@@ -17,19 +17,19 @@ def configure(parser: ArgumentParser) -> None:
     add("--shots", metavar="N", type=int, default=8, help="how many examples (default: 8)")
     add("--seed", metavar="N", type=int, default=0, help="draws the shots and drives the search")
     add("--map", metavar="MAP", help="use a shared map with no search, or with --search refine it")
-    add("--train", metavar="N", type=shared.positive, help="search on N more training rows too")
+    add("--train", metavar="N", type=flags.positive, help="search on N more training rows too")
     add("--unlabelled", metavar="FILE", help="search on its lines too, as ICL answers them")
     add_fit_options(parser)
-    shared.add_model(parser, for_vector=False)
-    shared.add_template(parser)
-    shared.add_task(parser)
-    shared.add_store(parser)
+    flags.add_model(parser, for_vector=False)
+    flags.add_template(parser)
+    flags.add_task(parser)
+    flags.add_store(parser)
 
 
 def execute(options: Namespace) -> None:
-    shared.check_output(options.out, options, [options.task], options.map, options.unlabelled)
-    settings, template = fit_options_from(options), shared.template_from(options)
-    task = shared.task_from(options)
+    flags.check_output(options.out, options, [options.task], options.map, options.unlabelled)
+    settings, template = fit_options_from(options), flags.template_from(options)
+    task = flags.task_from(options)
     shots = task.sample(options.shots, options.seed)
     if options.train:
         others = task.besides(shots)
@@ -40,7 +40,7 @@ def execute(options: Namespace) -> None:
             )
         settings["train"] = others.sample(options.train, options.seed)
     if options.unlabelled:
-        lines = shared.read_lines(Path(options.unlabelled), options.encoding, "--unlabelled")
+        lines = flags.read_lines(Path(options.unlabelled), options.encoding, "--unlabelled")
         settings["unlabelled"] = [line for line in lines if line]
     if options.map and settings and not {"search", "recipe"} & settings.keys():
         raise ValueError(
@@ -51,7 +51,7 @@ def execute(options: Namespace) -> None:
     from dyvec_tl.vector.shared_map import load_map
 
     start = load_map(options.map) if options.map else None
-    model = shared.model_from(options, processed=bool(start and start.fingerprint.processed))
+    model = flags.model_from(options, processed=bool(start and start.fingerprint.processed))
     common = {"template": None if template == Template() else template, "store": options.store}
     with show_progress():
         if start is not None and not settings:

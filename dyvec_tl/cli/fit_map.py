@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from dyvec_tl.cli import options as shared
+from dyvec_tl import flags
 from dyvec_tl.cli.fit_flags import add_fit_options, fit_options_from
 from dyvec_tl.progress import show_progress
 from dyvec_tl.terminal import print_table
@@ -30,23 +30,23 @@ def configure(parser: ArgumentParser) -> None:
         search="any but paper (default: soft)",
         budget="how many positions to keep, or what fraction of them (default: 0.1)",
     )
-    shared.add_model(parser, for_vector=False)
-    shared.add_template(parser)
-    shared.add_task(parser, several=True)
-    shared.add_store(parser)
+    flags.add_model(parser, for_vector=False)
+    flags.add_template(parser)
+    flags.add_task(parser, several=True)
+    flags.add_store(parser)
 
 
 def execute(options: Namespace) -> None:
-    shared.check_output(options.out, options, options.task)
-    template = shared.template_from(options)
-    tasks = [shared.task_from(options, name) for name in options.task]
+    flags.check_output(options.out, options, options.task)
+    template = flags.template_from(options)
+    tasks = [flags.task_from(options, name) for name in options.task]
     given = {name: getattr(options, name) for name in (*_COUNTS, "sparsity")}
     settings = fit_options_from(options) | {k: v for k, v in given.items() if v is not None}
 
     from dyvec_tl.fitting.maps import check_tasks, fit_map
 
     check_tasks(tasks)
-    model = shared.model_from(options)
+    model = flags.model_from(options)
     with show_progress():
         found = fit_map(model, tasks, template=template, store=options.store, **settings)
     found.save(options.out)

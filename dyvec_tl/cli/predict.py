@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from dyvec_tl.cli import options as shared
+from dyvec_tl import flags
 from dyvec_tl.progress import show_progress
 from dyvec_tl.terminal import print_json, printable
 
@@ -15,17 +15,17 @@ def configure(parser: ArgumentParser) -> None:
     add("--file", type=Path, help="a text file with an input on each line")
     add("--encoding", default="utf-8", help="the file's encoding (default: utf-8)")
     add("--json", action="store_true", help="print each input with its prediction")
-    shared.add_model(parser, for_vector=True)
+    flags.add_model(parser, for_vector=True)
 
 
 def execute(options: Namespace) -> None:
     if bool(options.text) == bool(options.file):
         raise ValueError("Give the inputs either as arguments or in a --file.")
-    inputs = options.text or shared.read_lines(options.file, options.encoding)
+    inputs = options.text or flags.read_lines(options.file, options.encoding)
 
     from dyvec_tl.vector.dyvec import load_vector
 
-    model, vector = shared.model_for(load_vector(options.vector), options)
+    model, vector = flags.model_for(load_vector(options.vector), options)
     with show_progress():
         answers = iter(vector.predict(model, [text for text in inputs if text or options.text]))
     # A file's blank line gets a blank one, so that the answers line up with it.

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from dyvec_tl.config import SETTINGS, FitConfig, describe
 from dyvec_tl.engine.store import ModelStore, StoreOption
-from dyvec_tl.fitting.choosing import run_search
 from dyvec_tl.fitting.more_data import MoreData
+from dyvec_tl.fitting.selection import run_search
 from dyvec_tl.fitting.verdict import against_icl, warn_if_far_behind
 from dyvec_tl.interventions.segments import count_positions
 from dyvec_tl.models import Adapter, Model, adapt

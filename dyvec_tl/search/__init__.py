@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from dyvec_tl.search.base import Curve, Examples, Problem, Search, Step, round_probs
-from dyvec_tl.search.gradient import Gradient
+from dyvec_tl.search.descent import Gradient, Soft
 from dyvec_tl.search.paper import Paper
 from dyvec_tl.search.reinforce import Reinforce
-from dyvec_tl.search.soft import Soft
 
 __all__ = [
     "SEARCHES",

@@ -1,4 +1,4 @@
-"""What the two gradient searches share."""
+"""The two searches that follow the loss's gradient."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -66,6 +66,32 @@ class Descent:
             optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
             optimiser.step()
             runs = survivors(runs, losses, step, steps, cuts)
+
+
+@dataclass(frozen=True)
+class Gradient(Descent):
+    """A binary mask, learned with the straight-through estimator (Bengio et al., 2013).
+
+    A position is on while its logit is positive, and learns as if it were the logit's sigmoid.
+    The logits begin at ``start`` plus logistic noise. Equal logits would cross zero together, and
+    flip half the mask in one step.
+    """
+
+    def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
+        logits = problem.first_logits(self.start)
+        if problem.start is None:
+            logits += problem.uniform(generator).logit(1e-3)
+            if problem.budget:  # The logits' order decides the mask, and noise would drown it.
+                logits /= 100
+        return self._descend(problem, logits, lambda x: (x > 0).float())
+
+
+@dataclass(frozen=True)
+class Soft(Descent):
+    """Soft gates, after SITE's: the mask is the sigmoid of logits that begin at ``start``."""
+
+    def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
+        return self._descend(problem, problem.first_logits(self.start), torch.sigmoid)
 
 
 def _allowance(problem: Problem, step: int, steps: int) -> int | None:

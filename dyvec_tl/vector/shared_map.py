@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from jaxtyping import Float
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, create_model
 from torch import Tensor
 
 from dyvec_tl.engine.extraction import extract_latents
@@ -182,23 +182,14 @@ class SharedMap:
         return display.to_html({self.site: self.mask}, self.fingerprint, self.summary())
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-
-    site: str
-    alpha: float
-    beta: float
-    steer: Steer
-    template: Template
-    fingerprint: Fingerprint
-    tasks: tuple[str, ...]
-    settings: dict[str, Any]
-    held_out: tuple[HeldOutTask, ...]
-    history: tuple[Curve, ...]
-    fit_seconds: float | None
+_Settings = create_model(  # type: ignore[call-overload]
+    "_Settings",
+    __config__=ConfigDict(ser_json_inf_nan="constants"),
+    **{f.name: (f.type, ...) for f in dataclasses.fields(SharedMap)[2:]},
+)
 
 
-def describe(shared: SharedMap) -> _Settings:
+def describe(shared: SharedMap) -> BaseModel:
     """All but its tensors, as plain data."""
     return _Settings(**vars(shared))
 

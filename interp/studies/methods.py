@@ -92,7 +92,7 @@ class Maker:
         )
         config = config.replace(**changes)
         latents = None if arm.latents == "eqr" else self._unsearched(config, arm.latents).latents
-        given = {"config": config, "start": start, "latents": latents} | more
+        given: dict[str, Any] = {"config": config, "start": start, "latents": latents} | more
         make = partial(dv.fit, self.model, self.shots, store=self.store, **given)
         return self.reuse.vector(make, "fit", self.shots, self.shots.labels, given)
 

@@ -1,11 +1,10 @@
-"""Contextual calibration (Zhao et al., 2021)."""
+"""The baselines that are only a prompt."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from dyvec_tl.baselines.icl import icl
 from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import Template
@@ -14,10 +13,21 @@ from dyvec_tl.tasks.examples import Pairs, Shots
 CONTENT_FREE = ("N/A", "", "[MASK]")
 
 
+def zero_shot(model: Model, shots: Pairs, *, template: Template | None = None) -> Prompted:
+    """No demonstrations. The shots give only the labels."""
+    return Prompted(template or Template(), Shots(shots).labels)
+
+
+def icl(model: Model, shots: Pairs, *, template: Template | None = None) -> Prompted:
+    """In-context learning (Brown et al., 2020). The shots run once for all the rows."""
+    shots = Shots(shots)
+    return Prompted(template or Template(), shots.labels, demonstrations=tuple(shots))
+
+
 def calibrated_icl(
     model: Model, shots: Pairs, *, template: Template | None = None, tokenizer: Any = None
 ) -> Prompted:
-    """ICL, with each label's probability divided by its mean on content-free queries."""
+    """ICL, with each label divided by its probability on empty queries (Zhao et al., 2021)."""
     shots = Shots(shots)
     shots.require_labels()
     method = icl(model, shots, template=template)

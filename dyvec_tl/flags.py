@@ -15,6 +15,10 @@ from dyvec_tl.tasks.task import Task
 if TYPE_CHECKING:
     from dyvec_tl.vector.intervention import Intervention
 
+__all__ = ["add_model", "add_task", "model_from", "task_from"]
+
+_READING = ["data_dir", "input_column", "output_column", "label_map", "classification"]
+_READING += ["encoding", "delimiter", "sheet", "config", "split_seed"]
 _MODEL_FILE = re.compile(r"^(adapter_|pytorch_)?model\b|config|token|vocab|merges")
 
 
@@ -35,6 +39,7 @@ def check_output(path: str, options: Namespace, tasks: list[str], *inputs: str |
 
 
 def add_task(parser: ArgumentParser, *, several: bool = False) -> None:
+    """Add the task argument, and the flags for reading it."""
     meaning = "a task's name, a file, a folder or a hub data set"
     parser.add_argument("task", nargs="+" if several else None, help=meaning)
     add = parser.add_argument_group("reading the task").add_argument
@@ -58,20 +63,10 @@ def add_task(parser: ArgumentParser, *, several: bool = False) -> None:
 
 
 def task_from(options: Namespace, source: str | None = None) -> Task:
-    return load_task(
-        options.task if source is None else source,
-        data_dir=options.data_dir,
-        input_column=options.input_column,
-        output_column=options.output_column,
-        header=not options.no_header,
-        label_map=options.label_map,
-        classification=options.classification,
-        encoding=options.encoding,
-        delimiter=options.delimiter,
-        sheet=options.sheet,
-        config=options.config,
-        split_seed=options.split_seed,
-    )
+    """Load the task, or another ``source``, as the flags of ``add_task`` say."""
+    reading = {name: getattr(options, name) for name in _READING}
+    source = options.task if source is None else source
+    return load_task(source, header=not options.no_header, **reading)
 
 
 def read_lines(path: Path, encoding: str, flag: str = "--file") -> list[str]:
@@ -97,14 +92,16 @@ def template_from(options: Namespace) -> Template:
     return Template(options.template, options.separator, options.instruction, options.chat)
 
 
-def add_model(parser: ArgumentParser, *, for_vector: bool) -> None:
+def add_model(parser: ArgumentParser, *, for_vector: bool, adjusts: bool = True) -> None:
+    """Add the flags for loading a model and, with ``adjusts``, for changing a vector."""
     add = parser.add_argument_group("the model").add_argument
     if for_vector:
         add("--model", help="default: the one that the vector names")
-        add("--rebind", action="store_true", help="accept a model that it wasn't fitted on")
-        add("--strength", metavar="X", type=float, default=1.0, help="0 is the unsteered model")
     else:
         add("--model", required=True, help="a hub id or a folder")
+    if for_vector and adjusts:
+        add("--rebind", action="store_true", help="accept a model that it wasn't fitted on")
+        add("--strength", metavar="X", type=float, default=1.0, help="0 is the unsteered model")
     add("--process-weights", action=BooleanOptionalAction, help="fold norms and centre weights")
     add(
         "--dtype",
@@ -116,6 +113,7 @@ def add_model(parser: ArgumentParser, *, for_vector: bool) -> None:
 
 
 def model_from(options: Namespace, name: str = "", processed: bool = False) -> Any:
+    """Load the model that the flags of ``add_model`` give, or else the one called ``name``."""
     from dyvec_tl.models.loading import load_model
 
     return load_model(
