@@ -39,10 +39,12 @@ from .tasks.examples import Example as Example
 from .tasks.examples import Shots as Shots
 from .tasks.loading import load_task as load_task
 from .tasks.task import Task as Task
+from .vector.by_hand import apply_each as apply_each
+from .vector.by_hand import intervention as intervention
 from .vector.dyvec import DyVec as DyVec
 from .vector.dyvec import load_vector as load_vector
 from .vector.intervention import Intervention as Intervention
-from .vector.intervention import apply_each as apply_each
-from .vector.intervention import intervention as intervention
+from .vector.masked import MaskedICL as MaskedICL
+from .vector.masked import masked_icl as masked_icl
 from .vector.shared_map import SharedMap as SharedMap
 from .vector.shared_map import load_map as load_map

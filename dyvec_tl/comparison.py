@@ -24,7 +24,7 @@ from dyvec_tl.files import StrPath, atomic_write, check_writable, write_csv
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.tasks.examples import Example, Pairs, as_examples
 from dyvec_tl.tasks.task import Task
-from dyvec_tl.vector.intervention import Intervention
+from dyvec_tl.vector.steering import Steering
 
 Rivals = str | Method | Iterable[str | Method] | Mapping[str, str | Method]
 
@@ -121,7 +121,7 @@ class Comparison:
 
 def compare(
     model: Model,
-    vector: Intervention,
+    vector: Steering,
     rows: Task | Pairs,
     against: Rivals = ("zero-shot", "icl"),
     *,
@@ -185,7 +185,7 @@ def _score(
     """Methods with the same prompts run together. If the prompts don't fit, they are skipped."""
     groups: dict[Any, dict[str, Any]] = defaultdict(dict)
     for name, method in methods.items():
-        is_prompt = isinstance(method, Intervention | Prompted)
+        is_prompt = isinstance(method, Steering | Prompted)
         shown = tuple(map(tuple, getattr(method, "demonstrations", ())))
         groups[(method.template, shown) if is_prompt else name][name] = method
     results: dict[str, Evaluation] = {}

@@ -33,7 +33,8 @@ _AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
 # With more data a gradient search makes one pass, at 16 rows a step, within these many steps.
 _FEWEST_STEPS, _MOST_STEPS = 64, 128
 _DEFAULTS: dict[str, Any] = {"site": "sar", "search": "reinforce", "steer": "prompt", "seed": 0}
-_DEFAULTS |= {"precision": "exact", "budget": None, "template": Template()}
+_DEFAULTS |= {"precision": "exact", "budget": None, "template": Template(), "answer_latents": False}
+_WITH_ANSWER_LATENTS: tuple[str, ...] = ()
 _RECIPES: dict[str, dict[str, Any]] = {
     "best": {"site": "aha", "search": "soft"},
     "map": {"site": "aha", "search": "reinforce", "budget": 0.15, "strategies": _STRONG},
@@ -67,6 +68,7 @@ class FitConfig:
     classification: bool
     needs: tuple[str, ...] = ()
     shots_per_prompt: int | None = None
+    answer_latents: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -85,7 +87,9 @@ class FitConfig:
         given = {name: value for name, value in given.items() if value is not None}
         more = {name: n for name in ("train", "unlabelled") if (n := len(given.pop(name, ())))}
         recipe, steps = given.pop("recipe", None), given.pop("steps", None)
-        settings = _DEFAULTS | _recipe(recipe) | _inherited(given.pop("start", None)) | given
+        start = _inherited(given.pop("start", None))
+        settings = _DEFAULTS | _recipe(recipe, bool(shots.labels)) | start
+        settings |= given | _steering(settings, given)
 
         beyond = len(shots) - len(in_groups(shots, given.get("shots_per_prompt"))[0])
         labelled, rows = beyond + more.get("train", 0), beyond + sum(more.values())
@@ -120,6 +124,7 @@ class FitConfig:
         (``loss``, ``sampled_queries``).
         """
         own = {name: changes.pop(name) for name in _field_names(self) if name in changes}
+        own |= _steering(vars(self), own)
         search = as_search(own.get("search", self.search), self.classification)
         parts = {"search": search, "objective": _as_objective(own.get("objective", self.objective))}
         known = _field_names(self)
@@ -180,6 +185,10 @@ class FitConfig:
         if not isinstance(self.seed, Integral):
             raise ValueError(f"seed={self.seed!r} must be a whole number.")
         vars(self)["seed"] = int(self.seed)
+        if not isinstance(self.answer_latents, bool):
+            raise ValueError(f"answer_latents={self.answer_latents!r:.60} must be True or False.")
+        if self.answer_latents and self.steer == "prompt":
+            raise ValueError("Answer latents go on generated tokens, so they need steer='all'.")
         if self.budget is not None:
             vars(self)["budget"] = check_budget(self.budget)
         if self.shots_per_prompt is not None:
@@ -287,18 +296,28 @@ def as_strategies(given: Any) -> Strategies:
     return tuple(dict.fromkeys(pairs))
 
 
-def _recipe(name: str | None) -> dict[str, Any]:
+def _steering(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Answer latents imply ``steer="all"``, and a new ``steer`` by itself means none."""
+    if "steer" in given:
+        return {"answer_latents": given.get("answer_latents", False)}
+    if given.get("answer_latents", old["answer_latents"]):
+        return {"steer": "answer" if old["steer"] == "answer" else "all"}
+    return {"steer": "prompt"} if old["answer_latents"] else {}
+
+
+def _recipe(name: str | None, classification: bool) -> dict[str, Any]:
     if name is None:
         return {}
     check_choice("recipe", name, Recipe)
-    return _RECIPES[name]
+    return _RECIPES[name] | {"answer_latents": name in _WITH_ANSWER_LATENTS and not classification}
 
 
 def _inherited(start: Any) -> dict[str, Any]:
     """The defaults that a fit takes from the shared map that it starts from."""
     if start is None:
         return {}
-    inherited = {name: getattr(start, name) for name in ("site", "segments", "template", "steer")}
+    names = ("site", "segments", "template", "steer", "answer_latents")
+    inherited = {name: getattr(start, name) for name in names}
     return inherited | {"strategies": [(start.alpha, start.beta)]}
 
 

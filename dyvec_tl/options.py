@@ -10,14 +10,16 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, 
 from dyvec_tl.checks import check_budget
 from dyvec_tl.sites import SITES, check_site
 
-SearchName = Literal["reinforce", "paper", "gradient", "soft"]
+SearchName = Literal["reinforce", "paper", "gradient", "soft", "annealed"]
 LossName = Literal["ce", "centred", "kl", "kl+ce"]
 Selection = Literal["loss", "held-out", "cv"]
 Recipe = Literal["best", "map"]
 Precision = Literal["exact", "draft"]
-Steer = Literal["prompt", "all"]
-"""Which tokens are edited: the prompt's last one, or that and every token of the answer."""
-
+Steer = Literal["prompt", "answer", "all"]
+"""Which tokens are edited: the prompt's last token, the generated tokens, or both."""
+MapKind = Literal["vector", "readers"]
+Rest = Literal["hidden", "mean"]
+"""What a head that doesn't read gets of the demonstrations: nothing, or their mean effect."""
 
 _COUNT = "a whole number, 1 or more"
 
@@ -49,11 +51,12 @@ class FitOptions(BaseModel):
         "inject at most this many positions, or this fraction of them",
         f"{_COUNT}, or a fraction between 0 and 1",
     )
-    steer: Steer | None = _option("all: new tokens too (default: prompt)")
+    steer: Steer | None = _option("which tokens to edit; all includes new ones (default: prompt)")
     precision: Precision | None = _option("draft is quicker (default: exact)")
     shots_per_prompt: PositiveInt | None = _option(
         "rotate within groups of this many shots, and train on them all", _COUNT
     )
+    answer_latents: bool | None = _option("inject a second set of latents at each generated token")
 
     @field_validator("site", "budget")
     @classmethod

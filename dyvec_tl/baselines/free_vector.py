@@ -17,7 +17,8 @@ from dyvec_tl.search import Problem, Step
 from dyvec_tl.search.descent import Descent
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.intervention import Intervention, intervention
+from dyvec_tl.vector.by_hand import intervention
+from dyvec_tl.vector.intervention import Intervention
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,6 @@ def free_vector(
     first = in_groups(shots, shots_per_prompt)[0]
     latents = extract_latents(adapter, first, site, template=template, store=store)
     units = latents.abs().mean((0, 2))[:, None].expand(-1, width)
-    found = run_search(adapter, config, ModelStore(store, adapter), shots, more, units)
+    found = run_search(adapter, config, ModelStore(store, adapter), shots, more, units[None])
     learned = found.trace.at(found.choice.step, found.choice.run)[0] * units
     return intervention(adapter, site, None, learned.cpu(), 1, template=template, shots=shots)

@@ -16,7 +16,8 @@ from dyvec_tl.interventions.segments import split
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.prompts import Template, rotations, shuffle_outputs
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.intervention import Intervention, intervention
+from dyvec_tl.vector.by_hand import intervention
+from dyvec_tl.vector.intervention import Intervention
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Method
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.intervention import Intervention
+from dyvec_tl.vector.steering import Steering
 
 NAMES = (
     "zero-shot",
@@ -48,7 +48,7 @@ def check_name(name: str) -> None:
 def by_name(
     name: str,
     model: Model,
-    vector: Intervention,
+    vector: Steering,
     *,
     train: Pairs | None = None,
     more_rows: Pairs | None = None,

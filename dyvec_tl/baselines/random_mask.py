@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import torch
 
-from dyvec_tl.vector.intervention import Intervention
+from dyvec_tl.vector.steering import Steering
 
-V = TypeVar("V", bound=Intervention)
+V = TypeVar("V", bound=Steering)
 
 
 def random_mask(vector: V, *, seed: int = 0) -> V:

@@ -10,7 +10,8 @@ from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import Template, rotations
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.intervention import Intervention, intervention
+from dyvec_tl.vector.by_hand import intervention
+from dyvec_tl.vector.intervention import Intervention
 
 
 def task_vector(

@@ -1,7 +1,7 @@
 """A flag for each of ``FitOptions``' fields, whose values pydantic checks."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -22,6 +22,7 @@ def add_fit_options(
             flag, how = "--strategy", {"metavar": "ALPHA,BETA", "action": "extend"}
         choices = FitOptions.choices(name) if name != "segments" else None
         how = {"choices": choices} if choices else how | {"type": partial(_parsed, name)}
+        how = {"action": BooleanOptionalAction} if name == "answer_latents" else how
         add(flag, dest=name, help=helps.get(name, FitOptions.model_fields[name].description), **how)
 
 

@@ -1,9 +1,11 @@
 """Learn one map on several tasks, so that a new task needs no search."""
 
 from argparse import ArgumentParser, Namespace
+from typing import get_args
 
 from dyvec_tl import flags
 from dyvec_tl.cli.fit_flags import add_fit_options, fit_options_from
+from dyvec_tl.options import MapKind, Rest
 from dyvec_tl.progress import show_progress
 from dyvec_tl.terminal import print_table
 
@@ -22,9 +24,11 @@ def configure(parser: ArgumentParser) -> None:
     for name, meaning in _COUNTS.items():
         add(f"--{name}", metavar="N", type=int, help=meaning)
     add("--sparsity", metavar="X", type=float, help="the weight of the mean gate in the loss")
+    add("--kind", choices=get_args(MapKind), help="readers: the heads that read demonstrations")
+    add("--rest", choices=get_args(Rest), help="what the other heads get (default: hidden)")
     add_fit_options(
         parser,
-        ("site", "segments", "search", "steps", "budget"),
+        ("site", "segments", "search", "steps", "budget", "answer_latents"),
         site="where in a block to inject (default: aha)",
         segments="a divisor of the site's width (default: one for each head)",
         search="any but paper (default: soft)",
@@ -40,7 +44,7 @@ def execute(options: Namespace) -> None:
     flags.check_output(options.out, options, options.task)
     template = flags.template_from(options)
     tasks = [flags.task_from(options, name) for name in options.task]
-    given = {name: getattr(options, name) for name in (*_COUNTS, "sparsity")}
+    given = {name: getattr(options, name) for name in (*_COUNTS, "sparsity", "kind", "rest")}
     settings = fit_options_from(options) | {k: v for k, v in given.items() if v is not None}
 
     from dyvec_tl.fitting.maps import check_tasks, fit_map

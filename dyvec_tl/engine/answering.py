@@ -13,7 +13,7 @@ from dyvec_tl.engine.core import Engine, check_not_applied
 from dyvec_tl.engine.memory import Batcher
 from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.interventions.batch import EditBatch
-from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.interventions.edits import Change, Edit, HeadMask
 from dyvec_tl.models import Adapter
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Encoder, Template, Tokens
@@ -51,7 +51,7 @@ class Question(NamedTuple):
 def answer_each(
     adapter: Adapter,
     question: Question,
-    methods: Sequence[Sequence[Edit]],
+    methods: Sequence[Sequence[Change]],
     inputs: Sequence[str],
     max_new_tokens: int,
     give_up: GiveUp | None = None,
@@ -66,7 +66,7 @@ def answer_each(
     if not inputs:
         return [[] for _ in methods]
     edits = [edit for method in methods for edit in method]
-    check_not_applied(adapter, (edit.latents for edit in edits))
+    check_not_applied(adapter, (edit.latents for edit in edits if isinstance(edit, Edit)))
     encoder, labels = adapter.encoder(question.template), question.labels
     options, prompts, room = [], [], 0 if labels else max_new_tokens - 1
     for text in inputs:
@@ -76,7 +76,10 @@ def answer_each(
         if len(prompts[-1]) + needed > encoder.context:
             encoder.prompt(text, question.demonstrations, needed)  # It refuses, and says why.
         room = max(room, needed)
-    engine, batcher = Engine(adapter, prompts, room, [edit.site for edit in edits]), Batcher()
+    is_masked = any(isinstance(edit, HeadMask) for edit in edits)
+    spans = encoder.spans(prompts, question.demonstrations) if is_masked else None
+    engine = Engine(adapter, prompts, room, [edit.site for edit in edits], spans=spans)
+    batcher = Batcher()
 
     def work(batch: list[int], part: slice) -> dict[int, tuple[Answer, ...]]:
         rows = batch[part]
@@ -108,7 +111,7 @@ def _nodes(prompt: int, labels: list[Tokens]) -> list[Node]:
 
 def _classify(
     backend: Backend,
-    methods: Sequence[Sequence[Edit]],
+    methods: Sequence[Sequence[Change]],
     labels: tuple[str, ...],
     choices: list[list[Tokens]],
 ) -> Iterator[list[Answer]]:
@@ -135,7 +138,7 @@ def _classify(
 
 
 def _generate(
-    backend: Backend, edits: Sequence[Edit], encoder: Encoder, limit: int, give_up: GiveUp | None
+    backend: Backend, edits: Sequence[Change], encoder: Encoder, limit: int, give_up: GiveUp | None
 ) -> list[Answer]:
     """Decode greedily, to the end of the line."""
 

@@ -10,9 +10,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.engine.predictions import Predictions
-from dyvec_tl.interventions.batch import EditBatch, Editor, Places
+from dyvec_tl.interventions.batch import ANSWER, LAST, QUERY, EditBatch, Editor, Places
 from dyvec_tl.models import Adapter
-from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts import Span, Tokens
 from dyvec_tl.sites import Site
 
 BackendName = Literal["fused", "cached", "plain"]
@@ -26,10 +26,19 @@ UNEDITED = EditBatch()
 
 
 class Node(NamedTuple):
-    """A place where a next token is predicted: after a prompt and the start of an answer."""
+    """A place where a next token is predicted: after a prompt and the start of an answer.
+
+    Attributes:
+        back: For a token of a masked query, how far it is before the prompt's last token.
+    """
 
     prompt: int
     path: Tokens = ()
+    back: int = 0
+
+    @property
+    def part(self) -> int:
+        return ANSWER if self.path else QUERY if self.back else LAST
 
 
 def answer_nodes(prompt: int, answer: Tokens) -> list[Node]:
@@ -37,13 +46,26 @@ def answer_nodes(prompt: int, answer: Tokens) -> list[Node]:
     return [Node(prompt, answer[:depth]) for depth in range(len(answer))]
 
 
+def spans_or_empty(prompts: Sequence[Tokens], spans: Sequence[Span] | None) -> list[Span]:
+    """The spans, or for each prompt an empty span just before its last token."""
+    return list(spans or (Span(len(prompt) - 1, len(prompt) - 1) for prompt in prompts))
+
+
 class Recorder:
-    """Stands in for an ``EditBatch`` of one sample, and reads a site in place of editing it."""
+    """Stands in for an ``EditBatch`` of one sample, and reads a site in place of editing it.
+
+    Args:
+        reading: The heads' gates, as in an ``EditBatch``.
+        following: An earlier recorder of the same pass. This one records how far each activation
+            falls short of that one's, and the pass goes on with that one's.
+    """
 
     shared_layers, needs_gradients = None, False
 
-    def __init__(self, site: Site | None, n_layers: int) -> None:
-        self.site, self._n_layers = site, n_layers
+    def __init__(
+        self, site: Site | None, reading: Tensor | None = None, following: "Recorder | None" = None
+    ) -> None:
+        self.site, self.reading, self._following = site, reading, following
         self._seen: list[tuple[Places, dict[int, Tensor]]] = []
 
     def __len__(self) -> int:
@@ -53,22 +75,26 @@ class Recorder:
         if self.site is None:
             return {}
         layers: dict[int, Tensor] = {}
+        earlier = self._following._seen[len(self._seen)][1] if self._following else None
         self._seen.append((places, layers))
 
         def record(layer: int, act: Tensor) -> Tensor:
             layers[layer] = act.to(places.prompt.device, torch.float32, copy=True)
-            return act
+            if earlier is None:
+                return act
+            layers[layer] = earlier[layer] - layers[layer]
+            return earlier[layer].to(act)
 
         return {self.site: record}
 
-    def latents(self) -> dict[int, Float[Tensor, "layer d"]]:
-        """The activations at each prompt's last token."""
-        found: dict[int, Tensor] = {}
-        for places, layers in self._seen:
-            stacked = torch.stack([layers[layer] for layer in range(self._n_layers)], dim=1)
-            is_last = ~places.in_answer
-            found |= dict(zip(places.prompt[is_last].tolist(), stacked[is_last], strict=True))
-        return found
+    def means(self, prompts: int, parts: int) -> Float[Tensor, "prompt part layer d"]:
+        """Each prompt's mean activation in each of the first ``PARTS``; zeros for an empty part."""
+        keys = torch.cat([torch.stack(places[1:]) for places, _ in self._seen], dim=1)
+        values = torch.cat([torch.stack([*layers.values()], dim=1) for _, layers in self._seen])
+        wanted = torch.cartesian_prod(*(torch.arange(n).to(keys) for n in (prompts, parts)))
+        members = (wanted[:, :, None] == keys).all(1).float()
+        means = members @ values.flatten(1) / members.sum(1, keepdim=True).clamp(min=1)
+        return means.view(prompts, parts, *values.shape[1:])
 
 
 Edits = EditBatch | Recorder
@@ -78,11 +104,22 @@ class Backend(ABC):
     """Runs fixed prompts again and again, under different edits.
 
     ``nodes`` must include the start of each of its paths, as ``answer_nodes`` gives them.
+
+    Args:
+        spans: For masked ICL, each prompt's demonstrations. Every token after them is then run
+            again for each sample.
     """
 
     name: ClassVar[BackendName]
 
-    def __init__(self, adapter: Adapter, prompts: Sequence[Tokens], nodes: Iterable[Node]) -> None:
+    def __init__(
+        self,
+        adapter: Adapter,
+        prompts: Sequence[Tokens],
+        nodes: Iterable[Node],
+        spans: Sequence[Span] | None = None,
+    ) -> None:
+        self.spans = spans_or_empty(prompts, spans)
         self.adapter, self.prompts = adapter, list(prompts)
         self.nodes = {node: index for index, node in enumerate(dict.fromkeys(nodes))}
 

@@ -12,9 +12,10 @@ from dyvec_tl.engine.backend import UNEDITED, Backend, BackendName, Choose, Edit
 from dyvec_tl.engine.layout import SHARED, Cache, Chunk, Slot, pack, reach_of
 from dyvec_tl.engine.memory import token_budget
 from dyvec_tl.engine.predictions import FromLogits, Predictions
-from dyvec_tl.interventions.batch import EditBatch, Editor, Places
+from dyvec_tl.interventions.attention import Hidden, hiding
+from dyvec_tl.interventions.batch import ANSWER, EditBatch, Editor, Places
 from dyvec_tl.models import Adapter
-from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts import Span, Tokens
 
 
 class SharedPrefix:
@@ -34,13 +35,20 @@ class CachedBackend(Backend):
         prompts: Sequence[Tokens],
         nodes: Iterable[Node],
         shared: SharedPrefix,
+        spans: Sequence[Span] | None = None,
     ) -> None:
-        super().__init__(adapter, prompts, nodes)
-        self._reach = [reach_of(prompt, shared.tokens) for prompt in self.prompts]
-        rows, device = pack(self.nodes), adapter.device
-        self._chunk = Chunk.of_nodes(rows, {node: self._slot(node) for node in self.nodes}, device)
-        self._prompt = torch.tensor([node.prompt for node in self.nodes], device=device)
-        self._in_answer = torch.tensor([bool(node.path) for node in self.nodes], device=device)
+        super().__init__(adapter, prompts, nodes, spans)
+        pairs = list(zip(self.prompts, self.spans, strict=True))
+        self._reach = [reach_of(prompt[: span.stop], shared.tokens) for prompt, span in pairs]
+        # A sample's tokens: the nodes, and then the earlier tokens of any masked queries.
+        lane = list(self.nodes) + [
+            Node(number, (), back)
+            for number, (prompt, span) in enumerate(pairs)
+            for back in range(1, len(prompt) - span.stop)
+        ]
+        rows, device = pack(lane), adapter.device
+        self._chunk = Chunk.of_nodes(rows, {node: self._slot(node) for node in lane}, device)
+        self._prompt, self._part = torch.tensor([(n.prompt, n.part) for n in lane], device=device).T
         self._budget = token_budget(adapter)
         with torch.no_grad():
             self._cache = self._run_prefixes(rows, shared)
@@ -62,42 +70,41 @@ class CachedBackend(Backend):
     def predict(self, edits: Edits = UNEDITED) -> Predictions:
         samples = torch.arange(len(edits), device=self.adapter.device)
         chunk = self._chunk.repeated(len(edits))
-        return self._run(self._cache, chunk, edits, self._places(samples))[0]
+        return self._run(self._cache, chunk, edits, self._places(samples), len(self.nodes))[0]
 
     def decode(self, edits: EditBatch, finished: Finished, choose: Choose) -> list[list[int]]:
-        assert self._chunk.width == 1, "decoding starts from one node a prompt"
+        """It needs one node for each prompt, in order."""
         answers: list[list[int]] = [[] for _ in self.prompts]
-        cache, slots, in_answer = self._cache, self._chunk.slots, False
+        cache, chunk, going = self._cache, self._chunk, list(range(len(self.prompts)))
+        places = self._places(chunk.row.new_zeros(1))
         while True:
-            rows, prompts = torch.arange(slots.shape[1], device=slots.device), slots[2, :, 0]
-            chunk = Chunk(slots, self._chunk.among[: len(rows)], rows, torch.zeros_like(rows))
-            answering = torch.full_like(rows, in_answer, dtype=torch.bool)
-            places = Places(torch.zeros_like(rows), prompts, answering)
-            predictions, cache = self._run(cache, chunk, edits, places)
-            chosen, going = choose(predictions.logits[0]).to(rows.device), []
-            for row, (prompt, token) in enumerate(
-                zip(prompts.tolist(), chosen.tolist(), strict=True)
-            ):
+            predictions, cache = self._run(cache, chunk, edits, places, len(going))
+            chosen = choose(predictions.logits[0]).to(chunk.row.device)
+            for prompt, token in zip(going, chosen.tolist(), strict=True):
                 answers[prompt].append(token)
-                if not finished(prompt, answers[prompt]):
-                    going.append(row)
-            if not going:
+            kept = [n for n, prompt in enumerate(going) if not finished(prompt, answers[prompt])]
+            if not kept:
                 return answers
-            slots = torch.stack([chosen[:, None], slots[1] + 1, *slots[2:]])[:, going]
-            in_answer = True
-            if len(going) < len(rows):
-                cache = cache.rows(rows[going])
+            rows = chunk.row[kept]
+            if len(kept) < len(going) or chunk is self._chunk:
+                cache = cache.rows(rows)
+            last = chunk.slots[:, rows, chunk.column[kept]]
+            slots = torch.stack([chosen[kept], last[1] + 1, *last[2:]])[..., None]
+            going, zeros = [going[n] for n in kept], torch.zeros_like(rows)
+            among = torch.ones_like(zeros, dtype=torch.bool)[:, None, None]
+            chunk = Chunk(slots, among, torch.arange(len(kept), device=rows.device), zeros)
+            places = Places(zeros, last[2], zeros + ANSWER)
 
     def _places(self, samples: Tensor) -> Places:
-        """The nodes, once for each of these samples."""
+        """A sample's tokens, once for each of these samples."""
         n = len(samples)
-        by_node = samples[:, None].expand(-1, len(self.nodes)).flatten()
-        return Places(by_node, self._prompt.repeat(n), self._in_answer.repeat(n))
+        by_node = samples[:, None].expand(-1, len(self._part)).flatten()
+        return Places(by_node, self._prompt.repeat(n), self._part.repeat(n))
 
     def _run(
-        self, cache: Cache, chunk: Chunk, edits: Edits, places: Places
+        self, cache: Cache, chunk: Chunk, edits: Edits, places: Places, nodes: int
     ) -> tuple[Predictions, Cache]:
-        """One pass over a chunk of nodes."""
+        """One pass over a chunk, which predicts after each sample's first ``nodes`` tokens."""
 
         def edit(editor: Editor, layer: int, act: Tensor) -> Tensor:
             where = chunk.row.to(act.device), chunk.column.to(act.device)
@@ -106,7 +113,14 @@ class CachedBackend(Backend):
         with ExitStack() as stack:
             for site, editor in edits.editors(places).items():
                 stack.enter_context(self.adapter.visiting(site, partial(edit, editor)))
-            keep = chunk.row * chunk.width + chunk.column
+            if edits.reading is not None:
+                gates = edits.reading.new_ones(*chunk.slots.shape[1:], *edits.reading.shape[2:])
+                gates = gates.index_put((chunk.row, chunk.column), places.of(edits.reading))
+                hidden = Hidden(cache.hidden_from(chunk), gates)
+                stack.enter_context(hiding(self.adapter, lambda _: hidden))
+            keep = (
+                (chunk.row * chunk.width + chunk.column).view(len(edits), -1)[:, :nodes].flatten()
+            )
             output, past = self.adapter.resume(
                 chunk.slots[0], cache.past, keep, _layout(cache, chunk)
             )
@@ -127,19 +141,27 @@ class CachedBackend(Backend):
             shared.caches[self.name] = cache
         cache = shared.caches[self.name].spread(len(rows), max(self._reach))
         prefixes = [
-            [slot for node in row if not node.path for slot in self._own_prefix(node.prompt)]
+            [
+                slot
+                for node in row
+                if node == Node(node.prompt)
+                for slot in self._own_prefix(node.prompt)
+            ]
             for row in rows
         ]
         return self._fill(cache, Chunk.of_texts(prefixes, device)) if any(prefixes) else cache
 
     def _own_prefix(self, prompt: int) -> list[Slot]:
         tokens, reach = self.prompts[prompt], self._reach[prompt]
-        return [Slot(tokens[n], n, prompt, reach) for n in range(reach, len(tokens) - 1)]
+        return [Slot(tokens[n], n, prompt, reach) for n in range(reach, self.spans[prompt].stop)]
 
     def _slot(self, node: Node) -> Slot:
         prompt = self.prompts[node.prompt]
-        position = len(prompt) - 1 + len(node.path)
-        return Slot((node.path or prompt)[-1], position, node.prompt, self._reach[node.prompt])
+        position = len(prompt) - 1 + len(node.path) - node.back
+        token = node.path[-1] if node.path else prompt[position]
+        return Slot(
+            token, position, node.prompt, self._reach[node.prompt], *self.spans[node.prompt]
+        )
 
 
 def _layout(cache: Cache, chunk: Chunk) -> tuple[Tensor, Tensor]:

@@ -1,19 +1,24 @@
 """Checking a fast back end against the plain one, on the user's own model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from dyvec_tl.engine import families
-from dyvec_tl.engine.backend import Backend, Node, answer_nodes
+from dyvec_tl.engine.backend import Backend, Node, Recorder, answer_nodes
 from dyvec_tl.engine.cached import SharedPrefix
 from dyvec_tl.engine.draft import Drafter
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
+from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.interventions.batch import EditBatch
 from dyvec_tl.interventions.edits import Edit
 from dyvec_tl.models import Adapter
+from dyvec_tl.models.patching import without_user_hooks
+from dyvec_tl.prompts import Span, Tokens
 from dyvec_tl.sites import Site
 
 _FLOAT32_LIMIT = 5e-5  # Of the largest logit.
@@ -26,7 +31,7 @@ class MismatchError(ArithmeticError):
 
 def check_fused(adapter: Adapter, drafter: Drafter) -> None:
     """Our own pass is the same at any length, so short prompts show whether it is the model's."""
-    tokens = tuple(n * 7919 % min(adapter.d_vocab, 2000) for n in range(1, 10))
+    tokens = _some_tokens(adapter)
     prompts, nodes = [tokens[:6], tokens[:2] + tokens[6:8]], [Node(0), Node(1), Node(0, tokens[8:])]
     fast = FusedBackend(adapter, prompts, nodes, SharedPrefix(tokens[:3]), drafter)
     # Shrinking the stream itself in every layer would magnify rounding past the limit.
@@ -34,21 +39,65 @@ def check_fused(adapter: Adapter, drafter: Drafter) -> None:
     _compare(fast, [nodes[0], nodes[2]], sites)
 
 
-def check_cached(fast: Backend) -> None:
+def check_cached(fast: Backend, is_masked: bool) -> None:
     """A model may treat lengths differently, so the longest and shortest prompts are compared."""
     by_length = sorted(range(len(fast.prompts)), key=lambda n: len(fast.prompts[n]))
     nodes = []
     for prompt in {by_length[0], by_length[-1]}:
         deepest = max((n for n in fast.nodes if n.prompt == prompt), key=lambda n: len(n.path))
-        nodes += [*answer_nodes(*deepest), deepest]
-    _compare(fast, nodes, ["sar"])
+        nodes += [*answer_nodes(*deepest[:2]), deepest]
+    _compare(fast, nodes, ["sar"], is_masked)
 
 
 @torch.no_grad()
-def _compare(fast: Backend, nodes: list[Node], sites: Sequence[Site]) -> None:
+def check_hiding(adapter: Adapter) -> None:
+    """Refuse a model in which hiding tokens from a head doesn't do just that."""
+    if "hiding" in adapter.verified:
+        return
+    adapter.width("aha")  # It refuses a model that has no such site.
+    tokens = _some_tokens(adapter)
+
+    def heads(prompt: Tokens, gates: Tensor | None) -> Tensor:
+        recorder = Recorder("aha", None if gates is None else gates[None, None].to(adapter.device))
+        PlainBackend(adapter, [prompt], [Node(0)], [Span(1, 3)]).predict(recorder)
+        return recorder.means(1, 1)[0, 0].cpu().view(*ones.shape, -1)
+
+    ones = torch.ones(adapter.n_layers, adapter.n_heads, device="cpu")
+    odd = ones * (torch.arange(adapter.n_heads, device="cpu") % 2)
+    with without_user_hooks(adapter.modules):
+        full, own = heads(tokens[:5], None), heads(tokens[:5], 0 * ones)
+        pairs = {
+            "the hidden tokens still reach the query, by another path than attention": (
+                heads(tokens[:1] + tokens[6:8] + tokens[3:5], 0 * ones),
+                own,
+            ),
+            "its heads aren't in the same order in its attention and in their outputs": (
+                heads(tokens[:5], odd)[0],
+                own[0].lerp(full[0], odd[0, :, None]),
+            ),
+        }
+    limit = _FLOAT32_LIMIT if adapter.dtype.itemsize >= torch.float32.itemsize else _HALF_LIMIT / 10
+    for fault, (got, wanted) in pairs.items():
+        if not (got - wanted).abs().max() <= limit * wanted.abs().max():
+            raise NotApplicableError(f"Masked ICL wouldn't be exact on this model: {fault}.")
+    adapter.verified["hiding"] = True
+
+
+def _some_tokens(adapter: Adapter) -> Tokens:
+    return tuple(n * 7919 % min(adapter.d_vocab, 2000) for n in range(1, 10))
+
+
+@torch.no_grad()
+def _compare(
+    fast: Backend, nodes: list[Node], sites: Sequence[Site], is_masked: bool = False
+) -> None:
     adapter = fast.adapter
     probe = _probe(adapter, min(fast.capacity, 2 if len(fast.nodes) <= 64 else 1), sites)
-    plain = PlainBackend(adapter, fast.prompts, nodes)
+    if is_masked:
+        shape = len(probe), 1, adapter.n_layers, adapter.n_heads
+        gates = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        probe = replace(probe, reading=gates.to(adapter.device), shared_layers=None)
+    plain = PlainBackend(adapter, fast.prompts, nodes, fast.spans)
     wanted = plain.predict(probe[-1:]).logits[0]
     check_finite(wanted, adapter.dtype)
     got = fast.predict(probe).logits[-1, [fast.nodes[node] for node in plain.nodes]]

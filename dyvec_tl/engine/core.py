@@ -8,9 +8,9 @@ from torch import Tensor
 
 from dyvec_tl.checks import check_choice
 from dyvec_tl.engine import families
-from dyvec_tl.engine.backend import Backend, BackendName, Node
+from dyvec_tl.engine.backend import Backend, BackendName, Node, spans_or_empty
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
-from dyvec_tl.engine.checks import MismatchError, check_cached, check_fused
+from dyvec_tl.engine.checks import MismatchError, check_cached, check_fused, check_hiding
 from dyvec_tl.engine.draft import Drafter
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.layout import choose_shared, reach_of
@@ -19,8 +19,9 @@ from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.errors import SlowPathWarning
 from dyvec_tl.interventions.applying import applied_edits
+from dyvec_tl.interventions.edits import Edit, HeadMask
 from dyvec_tl.models import Adapter
-from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts import Span, Tokens
 from dyvec_tl.sites import Site
 
 _PREFIX_SHARE = 3  # A prefix token isn't unembedded, so a pass can hold more of them.
@@ -33,6 +34,7 @@ class Engine:
         room: How many tokens may follow a prompt.
         sites: Where the prompts will be edited or read.
         backend: Use this one, or refuse. The default is the fastest that holds.
+        spans: For masked ICL, where each prompt's demonstrations are.
     """
 
     def __init__(
@@ -42,13 +44,19 @@ class Engine:
         room: int = 0,
         sites: Iterable[Site] = (),
         backend: BackendName | None = None,
+        spans: Sequence[Span] | None = None,
     ) -> None:
         if backend is not None:
             check_choice("backend", backend, BackendName)
         self.adapter, self.prompts, self._room = adapter, list(prompts), room
         self.state = adapter.refresh()
         self._sites, self._wanted = set(sites), backend
-        self._shared = SharedPrefix(choose_shared(self.prompts))
+        self._spans, self._is_masked = spans_or_empty(prompts, spans), spans is not None
+        pairs = zip(self.prompts, self._spans, strict=True)
+        self._prefixes = [prompt[: span.stop] for prompt, span in pairs]
+        self._shared = SharedPrefix(choose_shared(self._prefixes))
+        if self._is_masked:
+            check_can_mask(adapter)
         # An apply block knows where a prompt ends only in a whole pass.
         self._is_plain = backend == "plain" or (backend is None and bool(applied_edits(adapter)))
 
@@ -57,7 +65,8 @@ class Engine:
 
         Each prompt has ``nodes`` places to unembed.
         """
-        own = [len(prompt) - reach_of(prompt, self._shared.tokens) for prompt in self.prompts]
+        pairs = zip(self.prompts, self._prefixes, strict=True)
+        own = [len(prompt) - reach_of(prefix, self._shared.tokens) for prompt, prefix in pairs]
         order = sorted(range(len(own)), key=lambda n: -own[n])
         tokens, cached, start = token_budget(self.adapter), cache_budget(self.adapter), 0
         while start < len(order):
@@ -69,22 +78,23 @@ class Engine:
 
     def prepare(self, batch: Iterable[int], nodes: Iterable[Node]) -> Backend:
         """A back end for these of the prompts, which ``nodes`` number from 0."""
-        prompts, nodes = [self.prompts[n] for n in batch], list(nodes)
+        batch, nodes = list(batch), list(nodes)
+        prompts, spans = [self.prompts[n] for n in batch], [self._spans[n] for n in batch]
         if self._is_plain:
-            return PlainBackend(self.adapter, prompts, nodes)
+            return PlainBackend(self.adapter, prompts, nodes, spans)
         if self._wanted != "cached":
             drafter = self._fused(prompts)
             if isinstance(drafter, Drafter):
-                return FusedBackend(self.adapter, prompts, nodes, self._shared, drafter)
+                return FusedBackend(self.adapter, prompts, nodes, self._shared, drafter, spans)
             if self._wanted == "fused":
                 raise ValueError(f"The fused back end doesn't suit this model: {drafter}.")
         try:
-            return self._cached(prompts, nodes)
+            return self._cached(prompts, nodes, spans)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # An architecture that we haven't met can fail in any way.
             self._give_up_caching(prompts[0], error)
-        return PlainBackend(self.adapter, prompts, nodes)
+        return PlainBackend(self.adapter, prompts, nodes, spans)
 
     def _fused(self, prompts: list[Tokens]) -> Drafter | str:
         """The weights for the fused back end, or why it can't be used."""
@@ -107,16 +117,16 @@ class Engine:
                 adapter.verified["fused"] = str(reason)
         return adapter.verified["fused"]
 
-    def _cached(self, prompts: list[Tokens], nodes: list[Node]) -> Backend:
+    def _cached(self, prompts: list[Tokens], nodes: list[Node], spans: list[Span]) -> Backend:
         longest, adapter = max(map(len, prompts)), self.adapter
         if longest + self._room > adapter.window:
             raise NotImplementedError(self._beyond_window)
-        backend = CachedBackend(adapter, prompts, nodes, self._shared)
+        backend = CachedBackend(adapter, prompts, nodes, self._shared, spans)
         if backend.span > adapter.window:
             raise NotImplementedError(self._beyond_window)
-        hooks = self.state[1]
+        hooks = self.state[1], self._is_masked
         if longest > adapter.verified.get(hooks, 0):
-            check_cached(backend)
+            check_cached(backend, self._is_masked)
             adapter.verified[hooks] = longest
         return backend
 
@@ -145,9 +155,17 @@ class Engine:
         return f"the prompts outrun its sliding window of {self.adapter.window} tokens"
 
 
+def check_can_mask(adapter: Adapter) -> None:
+    """Refuse to mask heads that are masked already, or that can't be masked exactly."""
+    if any(isinstance(edit, HeadMask) for edit in applied_edits(adapter)):
+        raise ValueError("Masked ICL is already applied to the model. Call this outside its apply.")
+    check_hiding(adapter)
+
+
 def check_not_applied(adapter: Adapter, latents: Iterable[Tensor]) -> None:
     """Refuse to inject latents that an open ``apply`` block injects already."""
-    applied = [edit.latents.detach().cpu().float() for edit in applied_edits(adapter)]
+    edits = [edit for edit in applied_edits(adapter) if isinstance(edit, Edit)]
+    applied = [edit.latents.detach().cpu().float() for edit in edits]
     for given in latents if applied else ():
         if any(torch.equal(given.detach().cpu().float(), other) for other in applied):
             raise ValueError(

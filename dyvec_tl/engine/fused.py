@@ -20,11 +20,11 @@ from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
 from dyvec_tl.engine.draft import Drafter
 from dyvec_tl.engine.layout import Cache, Chunk
 from dyvec_tl.engine.predictions import FromStates, Predictions
-from dyvec_tl.interventions.batch import EditBatch, Editor, Places
+from dyvec_tl.interventions.batch import EditBatch, Places
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.adapter import Past
 from dyvec_tl.models.weights import Weights
-from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts import Span, Tokens
 from dyvec_tl.sites import Site
 
 
@@ -40,13 +40,14 @@ class FusedBackend(CachedBackend):
         nodes: Iterable[Node],
         shared: SharedPrefix,
         drafter: Drafter,
+        spans: Sequence[Span] | None = None,
     ) -> None:
         self._drafter, self._weights = drafter, drafter.exact
-        super().__init__(adapter, prompts, nodes, shared)
+        super().__init__(adapter, prompts, nodes, shared, spans)
 
     @property
     def capacity(self) -> int:
-        return max(1, self._budget // len(self.nodes))
+        return max(1, self._budget // len(self._part))
 
     @property
     def limit(self) -> int:
@@ -66,22 +67,22 @@ class FusedBackend(CachedBackend):
         joins = [min(layer, layers - 1) for layer in accumulate(reversed(shared), min)]
         lanes = [1 + sum(join <= layer for join in joins) for layer in range(layers)]
         order = torch.arange(n, device=self.adapter.device).roll(1)
-        editors = edits.editors(self._places(order))
         forward = _Pass(weights, self._cache, self._chunk.repeated(n), n)
-        return forward.run(editors, lanes).unflatten(0, (n, -1)).roll(-1, 0)
+        states = forward.run(edits, self._places(order), lanes)
+        return states.unflatten(0, (n, -1))[:, : len(self.nodes)].roll(-1, 0)
 
     def _run(
-        self, cache: Cache, chunk: Chunk, edits: Edits, places: Places
+        self, cache: Cache, chunk: Chunk, edits: Edits, places: Places, nodes: int
     ) -> tuple[Predictions, Cache]:
         forward = _Pass(self._weights, cache, chunk, keeps_past=True)
-        states = forward.run(edits.editors(places))
-        return FromStates(states[None], self._weights.unembedding), cache.extended(
-            chunk, forward.past
+        predictions = FromStates(
+            forward.run(edits, places)[None, :nodes], self._weights.unembedding
         )
+        return predictions, cache.extended(chunk, forward.past)
 
     def _fill(self, cache: Cache, chunk: Chunk) -> Cache:
         forward = _Pass(self._weights, cache, chunk, keeps_past=True)
-        forward.run({}, only_past=True)
+        forward.run(UNEDITED, None)
         return cache.extended(chunk, forward.past)
 
 
@@ -94,6 +95,7 @@ class _Pass:
         self.weights, self.cache, self.chunk, self.keeps_past = weights, cache, chunk, keeps_past
         self.lane_tokens, self.lane_width = len(chunk.row) // lanes, chunk.width // lanes
         self.past: Past = []
+        self._slots: dict[int, Tensor] = {}
         visible = cache.visible_to(chunk)[:, None]
         self.mask = torch.zeros_like(visible, dtype=weights.embedding.dtype)
         self.mask.masked_fill_(~visible, -torch.inf)
@@ -103,15 +105,24 @@ class _Pass:
             (chunk.row, chunk.column), numbers
         )
 
-    def run(
-        self, editors: dict[Site, Editor], lanes: list[int] | None = None, only_past: bool = False
-    ) -> Tensor:
-        """The final states. ``lanes`` is how many each layer runs; new ones copy the first."""
+    def run(self, edits: Edits, places: Places | None, lanes: list[int] | None = None) -> Tensor:
+        """The final states. With no ``places``, the pass stops at its last keys and values.
+
+        Args:
+            lanes: How many lanes each layer runs. New ones copy the first.
+        """
         weights, chunk = self.weights, self.chunk
+        editors = edits.editors(places) if places else {}
+        gates: Sequence[Tensor] = ()
+        if places and edits.reading is not None:
+            gates = places.of(edits.reading).to(self.mask.dtype)[..., None].unbind(1)
+            own_mask = self.mask.masked_fill(self.cache.hidden_from(chunk)[:, None], -torch.inf)
+            lanes = [len(edits)] * len(weights.blocks)
+        first = self.lane_tokens * (len(edits) if gates else 1)
         tokens, positions = chunk.slots[:2, chunk.row, chunk.column]
-        x = weights.embedding[tokens[: self.lane_tokens]]
+        x = weights.embedding[tokens[:first]]
         if weights.positions is not None:
-            x = x + weights.positions[positions[: self.lane_tokens]]
+            x = x + weights.positions[positions[:first]]
         rotary = weights.rotation(positions) if weights.rotation else ()
         angles = tuple(part[:, None].to(x.dtype) for part in rotary)
 
@@ -122,9 +133,13 @@ class _Pass:
             # A lane that joins here has the first lane's input, and so its heads' outputs too.
             queries, keys, values = families.heads(weights, block, x, angles)
             keys, values = self._with_past(layer, keys, values)
-            if only_past and layer + 1 == len(weights.blocks):
+            if places is None and layer + 1 == len(weights.blocks):
                 return x
-            z = self._attend(queries, keys, values)
+            queries = self._in_rows(queries)
+            z = self._attend(queries, keys, values, self.mask, len(x))
+            if gates:
+                z = self._attend(queries, keys, values, own_mask, len(x)).lerp(z, gates[layer])
+            z = z.flatten(1)
             if joining := (lanes[layer] if lanes else 1) - len(x) // self.lane_tokens:
                 x, z = (torch.cat([a, a[: self.lane_tokens].repeat(joining, 1)]) for a in (x, z))
             x = families.BLOCKS[weights.family](weights, block, x, z, partial(visit, layer))
@@ -147,10 +162,13 @@ class _Pass:
             self.past.append((keys, values))
         return keys, values
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        n, queries = len(queries), self._in_rows(queries)
-        mask = self.mask[:, :, : queries.shape[2], : keys.shape[2]]
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, n: int
+    ) -> Tensor:
+        """The heads' outputs at the first ``n`` tokens, as ``[token, head, d_head]``."""
+        mask = mask[:, :, : queries.shape[2], : keys.shape[2]]
         is_grouped = keys.shape[1] != queries.shape[1]
         z = scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=is_grouped)
-        places = self.chunk.row[:n] * z.shape[2] + self.chunk.column[:n]
-        return z.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, places)
+        if n not in self._slots:
+            self._slots[n] = self.chunk.row[:n] * z.shape[2] + self.chunk.column[:n]
+        return z.transpose(1, 2).flatten(0, 1).index_select(0, self._slots[n])

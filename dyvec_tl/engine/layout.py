@@ -24,12 +24,17 @@ _WORTH_A_PASS = 48  # Tokens. Reading the weights once costs about as much as ru
 
 
 class Slot(NamedTuple):
-    """A token to run. It sees the first ``reach`` shared tokens, and its own prompt's others."""
+    """A token to run. It sees the first ``reach`` shared tokens, and its own prompt's others.
+
+    A head that doesn't read the demonstrations misses the positions from ``start`` to ``stop``.
+    """
 
     token: int = 0
     position: int = 0
     owner: int = PADDING
     reach: int = 0
+    start: int = 0
+    stop: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +47,7 @@ class Chunk:
         row, column: Where the tokens that aren't padding are, in the order of the results.
     """
 
-    slots: Int[Tensor, "4 row slot"]
+    slots: Int[Tensor, "6 row slot"]
     among: Bool[Tensor, "row slot slot"]
     row: Int[Tensor, " token"]
     column: Int[Tensor, " token"]
@@ -61,12 +66,19 @@ class Chunk:
     ) -> Self:
         """Nodes, each of which sees those that lead to it. The results follow ``slots``' order."""
         places = {node: (r, c) for r, row in enumerate(rows) for c, node in enumerate(row)}
-        padded = _padded([[slots[node] for node in row] for row in rows], device)
-        among = torch.eye(padded.shape[2], dtype=torch.bool).repeat(len(rows), 1, 1)
-        seen = [(*places[node], places[n][1]) for node in slots for n in answer_nodes(*node)]
-        among[tuple(torch.tensor(seen, dtype=torch.long).view(-1, 3).T)] = True
+        host = torch.device("cpu")
+        padded = _padded([[slots[node] for node in row] for row in rows], host)
+        in_prompt = [
+            [not n.path for n in row] + [False] * (padded.shape[2] - len(row)) for row in rows
+        ]
+        _, position, owner = padded[:3]
+        among = (owner[:, :, None] == owner[:, None]) & (position[:, :, None] >= position[:, None])
+        among &= torch.tensor(in_prompt, device=host)[:, None]
+        among |= torch.eye(padded.shape[2], dtype=torch.bool, device=host)
+        seen = [(*places[node], places[n][1]) for node in slots for n in answer_nodes(*node[:2])]
+        among[tuple(torch.tensor(seen, dtype=torch.long, device=host).view(-1, 3).T)] = True
         row, column = torch.tensor([places[node] for node in slots], device=device).T
-        return cls(padded, among.to(device), row, column)
+        return cls(padded.to(device), among.to(device), row, column)
 
     @property
     def width(self) -> int:
@@ -116,23 +128,29 @@ class Cache:
 
     def visible_to(self, chunk: Chunk) -> Bool[Tensor, "row slot key"]:
         """Which of the cached and the new tokens each new one attends to."""
-        owner, reach = chunk.slots[2:, :, :, None]
+        owner, reach = chunk.slots[2:4, :, :, None]
         owners, positions = self.owners[:, None], self.positions[:, None]
         is_shared = (owners == SHARED) & (positions < reach)
         return torch.cat([is_shared | (owners == owner), chunk.among], dim=-1)
+
+    def hidden_from(self, chunk: Chunk) -> Bool[Tensor, "row slot key"]:
+        """Which of those tokens are each new token's demonstrations."""
+        start, stop = chunk.slots[4:, :, :, None]
+        positions = torch.cat([self.positions, chunk.slots[1]], dim=1)[:, None]
+        return (positions >= start) & (positions < stop)
 
     def extended(self, chunk: Chunk, past: Past) -> "Cache":
         positions = torch.cat([self.positions, chunk.slots[1]], dim=1)
         return Cache(past, positions, torch.cat([self.owners, chunk.slots[2]], dim=1))
 
 
-def choose_shared(prompts: Sequence[Tokens]) -> Tokens:
+def choose_shared(prefixes: Sequence[Tokens]) -> Tokens:
     """The tokens to run once, of which each prompt then uses as many as it starts with.
 
     They follow the most prompts at each fork. For ICL that gives the demonstrations, and for the
     rotations it gives the shots in order, which each rotation leaves at its own place.
     """
-    following, saved, length = [prompt[:-1] for prompt in prompts], 0, 0
+    following, saved, length = list(prefixes), 0, 0
     while len(following) > 1:
         common = len(shared_start(following))
         saved, length = saved + (common - length) * (len(following) - 1), common
@@ -144,9 +162,9 @@ def choose_shared(prompts: Sequence[Tokens]) -> Tokens:
     return following[0][:length] if saved >= _WORTH_A_PASS else ()
 
 
-def reach_of(prompt: Tokens, shared: Tokens) -> int:
-    """How many of the shared tokens the prompt's prefix starts with."""
-    return len(shared_start([prompt[:-1], shared]))
+def reach_of(prefix: Tokens, shared: Tokens) -> int:
+    """How many of the shared tokens the prefix starts with."""
+    return len(shared_start([prefix, shared]))
 
 
 def pack(nodes: Iterable[Node]) -> list[list[Node]]:
@@ -155,7 +173,8 @@ def pack(nodes: Iterable[Node]) -> list[list[Node]]:
     for node in nodes:
         by_prompt[node.prompt].append(node)
     groups = sorted(by_prompt.values(), key=len, reverse=True)
-    if len(groups[0]) == len(groups[-1]):
+    # Decoding starts from prompts with no answers, and needs each in a row of its own.
+    if len(groups[0]) == len(groups[-1]) or not any(n.path for group in groups for n in group):
         return groups
 
     def first_fit(width: int) -> list[list[Node]]:
@@ -168,11 +187,11 @@ def pack(nodes: Iterable[Node]) -> list[list[Node]]:
                 row += group
         return rows
 
-    widths = range(len(groups[0]), 2 * len(groups[0]))
+    widths = range(len(groups[0]), 2 * len(groups[0]), 1 + len(groups[0]) // 16)
     return min(map(first_fit, widths), key=lambda rows: len(rows) * max(map(len, rows)))
 
 
-def _padded(rows: Sequence[Sequence[Slot]], device: torch.device) -> Int[Tensor, "4 row slot"]:
+def _padded(rows: Sequence[Sequence[Slot]], device: torch.device) -> Int[Tensor, "6 row slot"]:
     width = max(map(len, rows))
     filled = [[*row, *[Slot()] * (width - len(row))] for row in rows]
     return torch.tensor(filled, device=device).permute(2, 0, 1).contiguous()

@@ -40,6 +40,7 @@ class MaskScorer:
         whole_answers: Score every token of an answer, and an open answer's end. Otherwise only
             the first token is scored, unless that can't tell the answers apart.
         steer: ``"all"`` edits the answer's tokens too.
+        answer_latents: What to inject at the answer's tokens, with ``steer="all"``.
         demonstrations: For each shot, the examples to put before it.
         batch_size: Masks in one forward pass. The default fits the device's memory.
         backend: ``"fused"``, ``"cached"`` or ``"plain"``. One that doesn't hold is refused.
@@ -57,6 +58,7 @@ class MaskScorer:
         labels: Sequence[str] | None = None,
         whole_answers: bool = False,
         steer: Steer = "prompt",
+        answer_latents: Float[Tensor, "*shot layer d"] | None = None,
         demonstrations: Sequence[Sequence[Example]] | None = None,
         batch_size: int | None = None,
         backend: BackendName | None = None,
@@ -68,6 +70,7 @@ class MaskScorer:
         self.shots, self.site, self.steer = Shots(shots, labels), site, steer
         self.precision, self._width = precision, adapter.width(site)
         self.latents = self._checked(latents.detach())
+        self._answer = None if answer_latents is None else self._checked(answer_latents.detach())
         self._rows = RowScorer.of_rows(
             adapter,
             adapter.encoder(template),
@@ -136,7 +139,7 @@ class MaskScorer:
             )
         chosen = self.latents if latents is None else self._checked(latents, len(masks))
         check_not_applied(self._adapter, [chosen])
-        edits = EditBatch.of_masks(self.site, masks, chosen, alpha, beta, self.steer)
+        edits = EditBatch.of_masks(self.site, masks, chosen, alpha, beta, self.steer, self._answer)
 
         def on_logits(predictions: Predictions, _: Tensor) -> Tensor:
             assert loss is not None

@@ -9,7 +9,8 @@ from torch import Tensor
 from dyvec_tl.engine.backend import UNEDITED, Backend, Choose, Edits, Finished, Node, answer_nodes
 from dyvec_tl.engine.memory import token_budget
 from dyvec_tl.engine.predictions import FromLogits, Predictions
-from dyvec_tl.interventions.batch import EditBatch, Editor, Places
+from dyvec_tl.interventions.attention import Hidden, hiding
+from dyvec_tl.interventions.batch import ANSWER, LAST, QUERY, EditBatch, Editor, Places
 from dyvec_tl.models.patching import own_pass
 
 
@@ -25,7 +26,7 @@ class PlainBackend(Backend):
         logits: dict[Node, Tensor] = {}
         for node in sorted(self.nodes, key=lambda node: -len(node.path)):
             if node not in logits:
-                along, found = [*answer_nodes(*node), node], self._follow(node, edits)
+                along, found = [*answer_nodes(*node[:2]), node], self._follow(node, edits)
                 states |= zip(along, found.states.unbind(1), strict=True)
                 logits |= zip(along, found.logits.unbind(1), strict=True)
         return FromLogits(
@@ -45,10 +46,12 @@ class PlainBackend(Backend):
         """The predictions from the prompt's last token to ``node``, in a row for each sample."""
         adapter, samples, prompt = self.adapter, len(edits), self.prompts[node.prompt]
         tokens = torch.tensor(prompt + node.path, device=adapter.device).repeat(samples, 1)
-        start, depths = len(prompt) - 1, len(node.path) + 1
-        keep = torch.arange(tokens.numel()).view_as(tokens)[:, start:].flatten()
-        index = torch.arange(samples * depths, device=adapter.device)
-        places = Places(index // depths, torch.full_like(index, node.prompt), index % depths > 0)
+        (first, start), last = self.spans[node.prompt], len(prompt) - 1
+        parts = [QUERY] * (last - start) + [LAST] + [ANSWER] * len(node.path)
+        part, depths = torch.tensor(parts * samples, device=adapter.device), len(parts)
+        keep = torch.arange(tokens.numel()).view_as(tokens)[:, last:].flatten()
+        sample = torch.arange(len(part), device=adapter.device) // depths
+        places = Places(sample, torch.full_like(part, node.prompt), part)
 
         def edit_tail(editor: Editor, layer: int, act: Tensor) -> Tensor:
             tail = editor(layer, act[:, start:].flatten(0, 1))
@@ -58,5 +61,10 @@ class PlainBackend(Backend):
             stack.enter_context(own_pass(prompt_length=len(prompt)))
             for site, editor in edits.editors(places).items():
                 stack.enter_context(adapter.visiting(site, partial(edit_tail, editor)))
+            if edits.reading is not None:
+                place = torch.arange(tokens.shape[1], device=adapter.device)
+                keys = (place >= start)[None, :, None] & (place >= first) & (place < start)
+                hidden = Hidden(keys, places.of(edits.reading)[::depths, None])
+                stack.enter_context(hiding(adapter, lambda _: hidden))
             output = adapter.run(tokens, keep)
         return FromLogits(*(part.to(adapter.device).unflatten(0, (samples, -1)) for part in output))

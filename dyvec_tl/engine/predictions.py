@@ -22,9 +22,12 @@ class Teacher:
 
     def __init__(self, logits: Float[Tensor, "node vocab"]) -> None:
         self.log_probs = logits.float().log_softmax(-1)
-        self.probs = self.log_probs.exp()
-        self.entropy = torch.special.entr(self.probs).sum(-1)
+        self.entropy = -(self.probs * self.log_probs.nan_to_num()).sum(-1)
         self._mean_row: tuple[Tensor, Tensor | float] | None = None
+
+    @property
+    def probs(self) -> Float[Tensor, "node vocab"]:
+        return self.log_probs.exp()
 
     def mean_row(self, unembedding: Linear) -> tuple[Float[Tensor, "node d"], Tensor | float]:
         """The unembedding's weights and bias, averaged under the distribution."""
@@ -81,8 +84,8 @@ class FromLogits(Predictions):
 
     def divergence(self, teacher: Teacher) -> Tensor:
         # Logits can be large beside their differences, so the normaliser is taken off first.
-        parts = zip(self._logits, self._normaliser[..., None], strict=True)
-        expected = [((logits - total) * teacher.probs).sum(-1) for logits, total in parts]
+        parts, probs = zip(self._logits, self._normaliser[..., None], strict=True), teacher.probs
+        expected = [((logits - total) * probs).sum(-1) for logits, total in parts]
         return -teacher.entropy - torch.stack(expected)
 
 

@@ -15,7 +15,7 @@ from dyvec_tl.engine.memory import Batcher
 from dyvec_tl.engine.predictions import Predictions
 from dyvec_tl.interventions.batch import EditBatch
 from dyvec_tl.models import Adapter
-from dyvec_tl.prompts import Encoder, Tokens, shared_start
+from dyvec_tl.prompts import Encoder, Span, Tokens, shared_start
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example, Shots
 
@@ -56,6 +56,7 @@ class RowScorer:
     Args:
         answers: For each prompt, the tokens to score.
         batch_size: Samples in one pass. The default fits the device's memory.
+        spans: For masked ICL, where each prompt's demonstrations are.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class RowScorer:
         *,
         backend: BackendName | None = None,
         batch_size: int | None = None,
+        spans: Sequence[Span] | None = None,
     ) -> None:
         if not prompts:
             raise ValueError("There are no shots or rows to score on.")
@@ -74,7 +76,7 @@ class RowScorer:
             raise ValueError(f"batch_size={batch_size} must be at least 1.")
         self.adapter, self.answers = adapter, list(answers)
         room = max(map(len, answers)) - 1
-        self._make_engine = partial(Engine, adapter, prompts, room, sites, backend)
+        self._make_engine = partial(Engine, adapter, prompts, room, sites, backend, spans)
         owners = [(row, token) for row, answer in enumerate(answers) for token in answer]
         row_of, self.targets = torch.tensor(owners, device=adapter.device).T
         self._by_row = torch.eye(len(answers), device=adapter.device)[row_of]
@@ -93,6 +95,7 @@ class RowScorer:
         demonstrations: Sequence[Sequence[Example]] | None = None,
         backend: BackendName | None = None,
         batch_size: int | None = None,
+        masked: bool = False,
     ) -> "RowScorer":
         answers = scored_tokens(encoder, rows, whole_answers)
         contexts = demonstrations or [()] * len(rows)
@@ -100,7 +103,10 @@ class RowScorer:
             encoder.prompt(row.input, context, room=len(answer) - 1)
             for row, context, answer in zip(rows, contexts, answers, strict=True)
         ]
-        return cls(adapter, prompts, answers, sites, backend=backend, batch_size=batch_size)
+        spans = encoder.spans(prompts, contexts[0]) if masked else None
+        return cls(
+            adapter, prompts, answers, sites, backend=backend, batch_size=batch_size, spans=spans
+        )
 
     @property
     def batch_size(self) -> int:

@@ -17,7 +17,7 @@ from dyvec_tl.prompts.reachability import warn_of_unreachable
 from dyvec_tl.tasks.examples import Example, Pairs, Shots, as_examples
 from dyvec_tl.tasks.task import warn_of_known, warn_of_overlap
 from dyvec_tl.vector.dyvec import DyVec
-from dyvec_tl.vector.intervention import Intervention
+from dyvec_tl.vector.steering import Steering
 
 
 def evaluate(model: Model, method: Method, rows: Pairs, *, tokenizer: Any = None) -> Evaluation:
@@ -72,8 +72,8 @@ def score_methods(
     groups: dict[Any, dict[Any, Any]] = defaultdict(dict)
     found: Fingerprint | None = None
     for name, method in methods.items():
-        if isinstance(method, Intervention):
-            method = Prompted(method.template, method.labels, intervention=method)
+        if isinstance(method, Steering):
+            method = Prompted(method.template, method.labels, method.demonstrations, method)
         if isinstance(method, Prompted) and method.intervention is not None:
             found = found or Fingerprint.of(adapter)
             found.require(method.intervention.fingerprint, chat=method.template.chat)

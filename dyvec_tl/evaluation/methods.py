@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from dyvec_tl.engine.answering import Answer, Question, answer_each
-from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.interventions.edits import Change
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Example
-from dyvec_tl.vector.intervention import Intervention
+from dyvec_tl.vector.steering import Steering
 
 
 class Method(Protocol):
@@ -41,7 +41,7 @@ class Prompted:
     template: Template
     labels: tuple[str, ...] | None
     demonstrations: tuple[Example, ...] = ()
-    intervention: Intervention | None = None
+    intervention: Steering | None = None
     label_prior: tuple[float, ...] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -59,7 +59,7 @@ class Prompted:
         return Question(self.template, self.labels and tuple(self.labels), demonstrations)
 
     @property
-    def _edits(self) -> tuple[Edit, ...]:
+    def _edits(self) -> tuple[Change, ...]:
         return () if self.intervention is None else self.intervention.edits
 
     def _calibrated(self, answer: Answer) -> Answer:

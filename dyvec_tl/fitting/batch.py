@@ -52,13 +52,22 @@ class Batch:
 def injecting(
     site: Site,
     steer: Steer,
-    latents: Float[Tensor, "*example layer d"],
+    latents: Float[Tensor, "*example part layer d"],
     strategies: Float[Tensor, "run 2"],
 ) -> Gating:
-    """Gates that inject ``latents``, with each run's own (alpha, beta)."""
+    """Gates that inject ``latents``, with each run's own (alpha, beta).
+
+    A second part, if there is one, holds the answer latents.
+    """
+    last, *answer = latents.unbind(-3)
 
     def edits(gates: Gates, runs: Runs) -> EditBatch:
         alphas, betas = strategies[runs].T
-        return EditBatch.of_masks(site, gates, latents, alphas, betas, steer)
+        return EditBatch.of_masks(site, gates, last, alphas, betas, steer, *answer)
 
     return edits
+
+
+def reading(means: Float[Tensor, "3 layer d"] | None) -> Gating:
+    """Gates that let heads read the demonstrations."""
+    return lambda gates, _: EditBatch.of_readers(gates, means)

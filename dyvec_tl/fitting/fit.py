@@ -48,6 +48,7 @@ def fit(
     selection: Selection | None = None,
     budget: float | None = None,
     steer: Steer | None = None,
+    answer_latents: bool | Float[Tensor, "*prompt layer d"] | None = None,
     precision: Precision | None = None,
     template: Template | None = None,
     config: FitConfig | None = None,
@@ -63,8 +64,8 @@ def fit(
         site: ``"sar"`` (the default), ``"aha"``, ``"mlp"`` or ``"block"``.
         segments: A divisor of the site's width, or ``"auto"`` to choose on held-out examples.
             The default is the number of heads, or 64 times that for the gradient searches.
-        search: ``"reinforce"`` (the default), ``"paper"``, ``"gradient"``, ``"soft"`` or a search
-            object.
+        search: ``"reinforce"`` (the default), ``"paper"``, ``"gradient"``, ``"soft"``,
+            ``"annealed"`` or a search object.
         seed: The default is 0.
         recipe: ``"best"`` for the most accurate settings for this kind of task, or ``"map"`` for a
             sparse binary map of heads, by REINFORCE. Any other argument overrides it.
@@ -81,17 +82,29 @@ def fit(
             ``"held-out"`` rows or sampled queries, or by ``"cv"`` over the shots.
         budget: The most positions that the mask may use, or below 1 a fraction of them all.
         steer: ``"all"`` edits each token of an answer, as well as the prompt's last.
+        answer_latents: ``True`` reads a second set of latents from the shots' answers, and injects
+            those at each generated token, under the same mask. A tensor gives them, as ``latents``
+            does.
         precision: Whether the search ranks its masks by ``"exact"`` losses or by a quicker
             ``"draft"``. Selection and every number that the vector keeps are exact either way.
         config: Take every setting that isn't given here from this.
         start: Refine this map. Its site, segments, strategy and template become the defaults.
-        latents: Inject these, in place of the shots' own. For controls and ablations.
+        latents: Inject these, in place of the shots' own. For controls and ablations. The fit
+            then has no answer latents, unless you ask for them.
     """
     given = {name: v for name, v in locals().items() if name in SETTINGS and v is not None}
     began, adapter, shots = time.perf_counter(), adapt(model, tokenizer), Shots(shots, labels)
     rotations(shots[:2])
     more = MoreData.checked(shots, train, unlabelled)
+    if isinstance(answer_latents, Tensor):
+        if latents is None or latents.shape != answer_latents.shape:
+            raise ValueError("A tensor of answer_latents needs latents= of the same shape.")
+        given["answer_latents"] = True
+    elif latents is not None:  # Or the shots' own answer latents would leak into a control.
+        given.setdefault("answer_latents", False)
     config = _configure(adapter, shots, more, given, config, start, latents)
+    if latents is not None:
+        latents = _checked(adapter, config, latents, answer_latents)
     kept, first_mask = ModelStore(store, adapter), None if start is None else start.mask
     found = run_search(adapter, config, kept, shots, more, latents, first_mask)
     training, trace, choice = found.training, found.trace, found.choice
@@ -111,7 +124,7 @@ def fit(
         record["more_data"] = {"train": len(more.train), "unlabelled": len(more.unlabelled)}
         record["input_hashes"] = " ".join(sorted(set(map(input_hash, more.inputs))))
     vector = DyVec(
-        training.latents,
+        training.latents[0],
         mask,
         probs,
         alpha,
@@ -125,6 +138,7 @@ def fit(
         config.seed,
         trace.curves(),
         config=config,
+        answer_latents=training.latents[1] if config.answer_latents else None,
     )
     if training.held_out is not None:
         record = record | {"held_out": against_icl(adapter, vector, training.held_out)}
@@ -145,8 +159,8 @@ def _configure(
 ) -> FitConfig:
     needs = tuple(name for name, x in (("latents", latents), ("start", start)) if x is not None)
     needs += tuple(name for name, rows in vars(more).items() if rows)
-    if start is not None and not isinstance(start, SharedMap):
-        raise ValueError(f"start= takes a SharedMap, as load_map gives, not {start!r:.60}.")
+    if start is not None and not (isinstance(start, SharedMap) and start.kind == "vector"):
+        raise ValueError(f"start= takes a SharedMap for vectors, not {start!r:.60}.")
     if config is not None:
         if "recipe" in given:
             raise ValueError("A config leaves no setting to a recipe. Give one or the other.")
@@ -181,6 +195,17 @@ def _configure(
                 "starts from it needs that site, and a multiple of those segments."
             )
     return config
+
+
+def _checked(adapter: Adapter, config: FitConfig, *given: Any) -> Float[Tensor, "*prompt part l d"]:
+    parts = [part for part in given if isinstance(part, Tensor)]
+    wanted, shape = (adapter.n_layers, adapter.width(config.site)), given[0].shape
+    if len(shape) > 3 or shape[-2:] != wanted or not all(part.isfinite().all() for part in parts):
+        raise ValueError(
+            f"The latents have shape {list(shape)}, but the {config.site!r} site "
+            f"needs finite ones of {list(wanted)}, or one such for each prompt."
+        )
+    return torch.stack([part.detach().to(adapter.device, torch.float32) for part in parts], -3)
 
 
 def _check_budget(mask: Tensor, budget: float | None) -> None:

@@ -12,32 +12,34 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from dyvec_tl.checks import check_count
+from dyvec_tl.checks import check_choice, check_count
 from dyvec_tl.config import as_search, as_strategies, describe
 from dyvec_tl.engine.extraction import Reader
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.methods import Prompted
-from dyvec_tl.fitting.map_data import Draw, draw_from, mixed_batches
+from dyvec_tl.fitting.map_data import Draw, MixedBatch, draw_from, reader_steps, vector_steps
 from dyvec_tl.fitting.tracing import Runner, noise_seed
-from dyvec_tl.interventions.edits import Edit
 from dyvec_tl.interventions.segments import check_segments, count_positions, nearest_divisor
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.objectives import Objective
+from dyvec_tl.options import MapKind, Rest
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template
-from dyvec_tl.search import Gradient, Paper, Reinforce, Search, Soft
+from dyvec_tl.search import Annealed, Gradient, Paper, Reinforce, Search, Soft
 from dyvec_tl.search.base import top_positions
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.task import Task
-from dyvec_tl.vector.intervention import Intervention
 from dyvec_tl.vector.shared_map import HeldOutTask, SharedMap
+from dyvec_tl.vector.steering import Steering
 
 _SEARCHES: dict[str, Search] = {
     "soft": Soft(steps=32, rate=0.6),
     "gradient": Gradient(steps=32, rate=0.6),
     "reinforce": Reinforce(steps=60, samples=8, rate=0.6, per_example=True, decay=True),
 }
+_ANNEALED = {"vector": Annealed(steps=48), "readers": Annealed(steps=128, nested=True)}
 
 
 @torch.inference_mode(False)
@@ -49,6 +51,9 @@ def fit_map(
     search: str | Search = "soft",
     seed: int = 0,
     *,
+    kind: MapKind = "vector",
+    rest: Rest | None = None,
+    answer_latents: bool = False,
     budget: float = 0.1,
     sparsity: float = 6.0,
     steps: int | None = None,
@@ -62,14 +67,19 @@ def fit_map(
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> SharedMap:
-    """Learn one mask on several tasks, each with its own latents, from their training rows.
+    """Learn one mask on several tasks, from their training rows.
 
     Args:
         tasks: Two or more. A map carries over to new tasks that are of their kind.
         segments: A divisor of the site's width. The default is the number of heads.
-        search: ``"soft"``, ``"gradient"``, ``"reinforce"`` or a search object.
+        search: ``"soft"``, ``"annealed"``, ``"gradient"``, ``"reinforce"`` or a search object.
+        kind: ``"vector"`` learns where to inject each task's latents. ``"readers"`` learns which
+            heads must attend to the demonstrations, as in ``masked_icl``.
+        rest: For reading heads, ``"hidden"`` (the default) or ``"mean"``.
+        answer_latents: Give the map's vectors answer latents. Such a map, like a map of reading
+            heads, imitates ICL on whole answers, and for it ``"soft"`` means ``"annealed"``.
         budget: How many positions the map has, or below 1 what fraction of them all.
-        sparsity: The weight of the mean gate in the loss.
+        sparsity: The weight of the mean gate in the loss. The annealed search has no use for it.
         steps: The search's number of steps.
         strategy: The ``(alpha, beta)`` to inject with. The default adds the latents, which did
             better on tasks left out than ``(0, 1)``, which replaces the activations.
@@ -86,51 +96,81 @@ def fit_map(
     check_segments(width, segments)
     shape = adapter.n_layers, int(segments)
     size = min(count_positions(budget, math.prod(shape)), math.prod(shape))
-    search, ((alpha, beta),) = _map_search(search, steps), as_strategies([strategy])
+    _check_kind(kind, rest, answer_latents, (site, shape[1]) == ("aha", adapter.n_heads))
+    imitates, ((alpha, beta),) = answer_latents or kind == "readers", as_strategies([strategy])
+    if search == "annealed" or (imitates and search == "soft"):
+        search = _ANNEALED[kind]
+    search = _map_search(search, steps)
+    objective = Objective("kl" if imitates else "ce", whole_answers=whole_answers or imitates)
     counts = {"shots": check_count("shots", shots, 2)}
     counts |= {"draws": check_count("draws", draws), "rows": check_count("rows", rows)}
     left_out = _deal(len(tasks), folds and check_count("folds", folds, 2), seed)
     if not 0 <= sparsity < math.inf:
         raise ValueError(f"sparsity={sparsity!r} must be a number, 0 or more.")
 
+    sparsity = 0.0 if isinstance(search, Annealed) else sparsity
+    settings = {"search": describe(search), "seed": seed, "budget": size, "sparsity": sparsity}
+    settings |= counts | {"whole_answers": objective.whole_answers, "folds": len(left_out) - 1}
+    blank = SharedMap(
+        torch.zeros(shape),
+        torch.zeros(shape),
+        alpha,
+        beta,
+        site,
+        "all" if imitates else "prompt",
+        reader.encoder.template,
+        Fingerprint.of(adapter),
+        tuple(task.name for task in tasks),
+        settings,
+        kind=kind,
+        rest=rest or "hidden" if kind == "readers" else None,
+        answer_latents=answer_latents,
+    )
+
     drawn = [
-        draw_from(reader, task, site, seed=seed, **counts)
+        draw_from(reader, task, blank, seed=seed, **counts)
         for task in track(tasks, "Reading the tasks")
     ]
     strategies = torch.tensor([(alpha, beta)] * len(left_out), device=adapter.device)
-    batches = mixed_batches(reader, drawn, site, whole_answers, strategies, left_out, sparsity)
+    if kind == "readers":
+        turns = reader_steps(reader, drawn, objective, seed)
+    else:
+        turns = vector_steps(reader, drawn, blank, objective, strategies)
+    used = ~left_out.to(adapter.device)
+    batches = [MixedBatch(parts, used[:, numbers], sparsity) for parts, numbers in turns]
     noise = noise_seed(seed, site, [shot for draws in drawn for shot in draws[0].shots])
-    limit = size if isinstance(search, Reinforce) else None
+    limit = size if isinstance(search, Reinforce | Annealed) else None
     runner = Runner(search, noise, strategies, adapter.n_layers, limit)
     trace = runner.trace(batches, shape[1], may_drop=False)
     if not trace.steps or not trace.steps[-1].losses.isfinite().all():
         raise ValueError("The search ended on no finite loss. Try float32, or a smaller beta.")
     probs = trace.steps[-1].probs.cpu()
-    masks, fingerprint = top_positions(probs, size), Fingerprint.of(adapter)
-
-    held_out = []
+    masks, held_out = top_positions(probs, size), []
     for task, run in track(left_out.T.nonzero().tolist(), "Scoring tasks left out"):
-        first = drawn[task][0]
-        edit = Edit(site, masks[run], first.latents, alpha, beta)
-        vector = Intervention([edit], reader.encoder.template, first.shots, fingerprint)
-        held_out.append(_score(adapter, tasks[task].name, vector, drawn[task]))
-    settings = {"search": describe(search), "seed": seed, "budget": size, "sparsity": sparsity}
-    settings |= counts | {"whole_answers": whole_answers, "folds": len(left_out) - 1}
-    return SharedMap(
-        masks[0],
-        probs[0],
-        alpha,
-        beta,
-        site,
-        "prompt",
-        reader.encoder.template,
-        fingerprint,
-        tuple(task.name for task in tasks),
-        settings,
-        tuple(held_out),
-        trace.curves()[:1],
-        time.perf_counter() - began,
+        fold = dataclasses.replace(blank, mask=masks[run])
+        make = fold.vector if kind == "vector" else fold.masked_icl
+        method = make(adapter, drawn[task][0].shots, store=store)
+        held_out.append(_score(adapter, tasks[task].name, method, drawn[task]))
+    return dataclasses.replace(
+        blank,
+        mask=masks[0],
+        probs=probs[0],
+        held_out=tuple(held_out),
+        history=trace.curves()[:1],
+        fit_seconds=time.perf_counter() - began,
     )
+
+
+def _check_kind(kind: MapKind, rest: Rest | None, answer_latents: bool, is_heads: bool) -> None:
+    check_choice("kind", kind, MapKind)
+    check_choice("rest", rest or "hidden", Rest)
+    if kind == "vector" and rest is not None:
+        raise ValueError("rest is a setting of reading heads, so it needs kind='readers'.")
+    if kind == "readers" and (answer_latents or not is_heads):
+        raise ValueError(
+            "A map of reading heads has one gate for each head, and no latents. Leave out site, "
+            "segments and answer_latents."
+        )
 
 
 def check_tasks(given: Sequence[Task]) -> list[Task]:
@@ -171,7 +211,8 @@ def _deal(n_tasks: int, folds: int, seed: int) -> Bool[Tensor, "run task"]:
     return left_out
 
 
-def _score(adapter: Adapter, name: str, vector: Intervention, draws: list[Draw]) -> HeldOutTask:
+def _score(adapter: Adapter, name: str, vector: Steering, draws: list[Draw]) -> HeldOutTask:
+    draws = [draw for draw in draws if draw.shots.labels == vector.labels]
     rows = list(dict.fromkeys(r for draw in draws for r in draw.rows if r not in vector.shots))
     methods: dict[str, Any] = {
         "map": vector,

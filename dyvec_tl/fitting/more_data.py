@@ -58,7 +58,8 @@ def build_with_more(
     config, rng = builder.config, random.Random(builder.config.seed)
     groups = in_groups(shots, config.shots_per_prompt)
     if given is None and len(groups) > 1:
-        given = builder.reader.rotations(shots, config.site, config.shots_per_prompt).mean(0)
+        read = config.site, config.shots_per_prompt, config.answer_latents
+        given = builder.reader.rotations(shots, *read).mean(0)
     prompt = Shots(groups[0], shots.labels)
     base = builder.build(prompt, hold_out=False, given=given)
     # A backward pass serves a few masks, and a REINFORCE step dozens.

@@ -46,7 +46,7 @@ class TrainingSet:
         is_streamed: Whether batches are made on demand, so that none should be held on to.
     """
 
-    latents: Float[Tensor, "layer d"]
+    latents: Float[Tensor, "part layer d"]
     batches: Sequence[Batch]
     held_out: HeldOut | None
     is_streamed: bool = False
@@ -63,9 +63,9 @@ class TrainingSetBuilder:
 
     def build(self, shots: Shots, hold_out: bool, given: Tensor | None = None) -> TrainingSet:
         """Extract the shots' latents, unless they are ``given``, and prepare their batches."""
-        latents, teacher = self._read(shots, None if given is None else self._checked(given))
-        mean = latents.mean(0) if latents.ndim == 3 else latents
-        is_per_shot = self.objective.leave_one_out and latents.shape[:-2] == (len(shots),)
+        latents, teacher = self._read(shots, given)
+        mean = latents.mean(0) if latents.ndim == 4 else latents
+        is_per_shot = self.objective.leave_one_out and latents.shape[:-3] == (len(shots),)
         first = self.plain_batch(shots, leave_one_out(latents) if is_per_shot else mean)
         batches = [replace(first, loss=node_loss(self.objective, teacher))]
         groups: list[list[Example]] = []
@@ -88,26 +88,21 @@ class TrainingSetBuilder:
         scorer = RowScorer.of_rows(self.adapter, self.encoder, rows, [site], whole_answers=whole)
         return Batch(scorer, injecting(site, self.config.steer, latents, self.strategies))
 
-    def _checked(self, latents: Tensor) -> Tensor:
-        wanted = self.adapter.n_layers, self.adapter.width(self.config.site)
-        if latents.ndim > 3 or latents.shape[-2:] != wanted or not latents.isfinite().all():
-            raise ValueError(
-                f"The latents have shape {list(latents.shape)}, but the {self.config.site!r} site "
-                f"needs finite ones of {list(wanted)}, or one such for each prompt."
-            )
-        return latents.detach().to(self.adapter.device, torch.float32)
-
     def _read(self, shots: Shots, given: Tensor | None) -> tuple[Tensor, Teacher | None]:
         """The rotations' latents and, if the objective reads them, their predictions."""
-        needs_icl = self.objective.needs_icl
-        if given is not None and not needs_icl:
+        needs_icl, parts = self.objective.needs_icl, 1 + self.config.answer_latents
+        if given is not None and given.shape[-3] == parts and not needs_icl:
             return given, None
         answers = scored_tokens(self.encoder, shots, self.objective.whole_answers)
         reading = self.reader.read(
-            rotations(shots), self.config.site, answers if needs_icl else None
+            rotations(shots), self.config.site, answers if needs_icl else None, parts == 2
         )
         teacher = Teacher(torch.cat(reading.logits)) if needs_icl else None
-        return reading.latents if given is None else given, teacher
+        if given is None:
+            return reading.latents, teacher
+        if given.shape[-3] < parts:
+            given = torch.cat([given, reading.latents[:, 1:].mean(0).expand_as(given)], -3)
+        return given, teacher
 
     def _sampled(self, shots: Shots) -> list[Example]:
         count, seed = self.objective.sampled_queries, self.config.seed

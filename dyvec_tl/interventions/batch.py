@@ -1,17 +1,18 @@
 """Several ways to edit the same prompts, one for each *sample*, applied in one pass."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import reduce
 from typing import NamedTuple, Self
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.interventions.edits import Change, HeadMask
 from dyvec_tl.interventions.segments import check_segments, merge, split, widen
 from dyvec_tl.options import Steer
 from dyvec_tl.sites import Site
@@ -20,27 +21,40 @@ Strength = float | Float[Tensor, " sample"]
 Editor = Callable[[int, Float[Tensor, "token d"]], Float[Tensor, "token d"]]
 """Edits one layer's activations. It may be given only the first of the tokens it was made for."""
 
+PARTS = LAST, ANSWER, QUERY = range(3)
+"""A token is its prompt's last, or comes after that, or is another token of a masked query."""
+
+_STEERED = {"prompt": (LAST,), "answer": (ANSWER,), "all": (LAST, ANSWER)}
+
 
 class Places(NamedTuple):
-    """For each token, whose edit it gets, and whether it comes after its prompt's last."""
+    """For each token, whose edit it gets, and which of the ``PARTS`` it is in."""
 
     sample: Int[Tensor, " token"]
     prompt: Int[Tensor, " token"]
-    in_answer: Bool[Tensor, " token"]
+    part: Int[Tensor, " token"]
+
+    def of(self, values: Float[Tensor, "#sample #prompt *rest"]) -> Float[Tensor, "#token *rest"]:
+        """Each token's own values."""
+        samples, prompts = values.shape[:2]
+        if samples == prompts == 1:
+            return values[0]
+        rows = self.sample * (prompts * (samples > 1)) + self.prompt * (prompts > 1)
+        return values.flatten(0, 1).index_select(0, rows.to(values.device))
 
 
 class Term(NamedTuple):
-    """The displacement ``scale * x + gate * latents``, at one site."""
+    """The displacement ``scale * x + gate * latents``, at one site and in some of the ``PARTS``."""
 
     site: Site
-    steer: Steer
+    parts: tuple[int, ...]
     scale: Float[Tensor, "#sample #prompt layer segment"]
     gate: Float[Tensor, "#sample #prompt layer segment"]
     latents: Float[Tensor, "#sample #prompt layer d"]
 
     def of_samples(self, samples: slice) -> "Term":
         tensors = (part if len(part) == 1 else part[samples] for part in self[2:])
-        return Term(self.site, self.steer, *tensors)
+        return Term(self.site, self.parts, *tensors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +64,13 @@ class EditBatch:
     Attributes:
         shared_layers: For each sample but the last, how many of its first layers are known to be
             edited just as the next sample's are. A back end may run those once.
+        reading: How far each head attends to the demonstrations, if any are hidden.
     """
 
     terms: tuple[Term, ...] = ()
     size: int = 1
     shared_layers: tuple[int, ...] | None = None
+    reading: Float[Tensor, "#sample #prompt layer head"] | None = None
 
     @classmethod
     def of_masks(
@@ -65,6 +81,7 @@ class EditBatch:
         alpha: Strength,
         beta: Strength,
         steer: Steer = "prompt",
+        answer_latents: Float[Tensor, "*#lead layer d"] | None = None,
     ) -> Self:
         """Check the shapes, and spread shared latents and strengths over the samples."""
         check_choice("steer", steer, Steer)
@@ -76,87 +93,92 @@ class EditBatch:
         check_segments(latents.shape[-1], masks.shape[-1])
         masks = (masks[:, None] if masks.ndim == 3 else masks).float()
         alphas, betas = (_by_sample(strength, masks) for strength in (alpha, beta))
-        latents = latents.float()[(None,) * (4 - latents.ndim)]
-        term = Term(site, steer, masks * (alphas - 1), masks * betas, latents)
-        return cls._on_device([term], len(masks), latents.device)
+        gates = masks * (alphas - 1), masks * betas
+        terms = _injecting(site, steer, gates, latents, answer_latents)
+        return cls._on_device(terms, len(masks), latents.device)
 
     @classmethod
-    def of(cls, samples: Sequence[Sequence[Edit]], device: torch.device) -> Self:
-        """A sample for each list of edits."""
+    def of_readers(
+        cls, masks: Float[Tensor, "sample *prompt layer head"], means: Tensor | None
+    ) -> Self:
+        """Masks of reading heads, as in ``HeadMask``."""
+        masks = (masks[:, None] if masks.ndim == 3 else masks).float()
+        return cls._on_device(_holding(masks, means), len(masks), masks.device, masks)
+
+    @classmethod
+    def of(cls, samples: Sequence[Sequence[Change]], device: torch.device) -> Self:
+        """A sample for each list of changes."""
+        reading = _reading(samples, device)
         if len(samples) == 1:
-            return cls._on_device(list(map(_term, samples[0])), 1, device)
-        by_kind: dict[tuple[Site, Steer], list[tuple[int, Term]]] = defaultdict(list)
-        for sample, edits in enumerate(samples):
-            for edit in edits:
-                by_kind[edit.site, edit.steer].append((sample, _term(edit)))
+            terms = [term for change in samples[0] for term in _terms(change)]
+            return cls._on_device(terms, 1, device, reading)
+        by_kind: dict[tuple[object, ...], list[tuple[int, Term]]] = defaultdict(list)
+        for sample, changes in enumerate(samples):
+            for term in (term for change in changes for term in _terms(change)):
+                by_kind[term[:2]].append((sample, term))
         terms = [_stacked(found, len(samples)) for found in by_kind.values()]
-        return cls._on_device(terms, len(samples), device)
+        return cls._on_device(terms, len(samples), device, reading)
 
     @classmethod
-    def _on_device(cls, terms: list[Term], size: int, device: torch.device) -> Self:
+    def _on_device(
+        cls, terms: list[Term], size: int, device: torch.device, reading: Tensor | None = None
+    ) -> Self:
         moved = [Term(*term[:2], *(part.to(device) for part in term[2:])) for term in terms]
-        return cls(tuple(moved), size, _shared_layers(terms, size))
-
-    @property
-    def sites(self) -> list[Site]:
-        return list(dict.fromkeys(term.site for term in self.terms))
+        shared = _shared_layers(terms, size) if reading is None else None
+        return cls(tuple(moved), size, shared, reading)
 
     @property
     def needs_gradients(self) -> bool:
-        tensors = (part for term in self.terms for part in term[2:])
-        return torch.is_grad_enabled() and any(part.requires_grad for part in tensors)
+        tensors = [self.reading, *(part for term in self.terms for part in term[2:])]
+        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
     def __len__(self) -> int:
         return self.size
 
     def __getitem__(self, samples: slice) -> Self:
         start, stop, _ = samples.indices(self.size)
-        shared = self.shared_layers and self.shared_layers[start : stop - 1]
-        terms = tuple(term.of_samples(samples) for term in self.terms)
-        return replace(self, terms=terms, size=stop - start, shared_layers=shared)
-
-    def editors(self, places: Places) -> dict[Site, Editor]:
-        """The edit at each site, for the tokens that ``places`` describes."""
-        by_site: dict[Site, list[_PlacedTerm]] = defaultdict(list)
-        for term in self.terms:
-            by_site[term.site].append(_PlacedTerm(term, places))
-        return {site: partial(_edit, terms) for site, terms in by_site.items()}
-
-
-class _PlacedTerm:
-    """A term, with the row of each of its tensors that each token takes."""
-
-    def __init__(self, term: Term, places: Places) -> None:
-        sample, prompt, in_answer = (part.to(term.latents.device) for part in places)
-        self._steered = (~in_answer | (term.steer == "all"))[:, None]
-        self._parts = []
-        for part in term[2:]:
-            samples, prompts = part.shape[:2]
-            rows = sample * (prompts * (samples > 1)) + prompt * (prompts > 1)
-            self._parts.append((part.flatten(0, 1).unbind(1), rows))
-
-    def at(self, layer: int, act: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale of each segment, ``[token, segment, 1]``, and what is added."""
-        n = len(act)
-        scale, gate, latents = (
-            layers[layer].index_select(0, rows[:n]) if len(layers[layer]) > 1 else layers[layer]
-            for layers, rows in self._parts
+        return replace(
+            self,
+            terms=tuple(term.of_samples(samples) for term in self.terms),
+            size=stop - start,
+            shared_layers=self.shared_layers and self.shared_layers[start : stop - 1],
+            reading=None if self.reading is None else self.reading[samples],
         )
-        steered = self._steered[:n]
-        added = (gate * steered)[..., None] * split(latents, gate.shape[1])
-        return (scale * steered)[..., None].to(act.device), merge(added).to(act.device)
+
+    def editors(self, places: Places, index: Tensor | None = None) -> dict[Site, Editor]:
+        """The edit at each site, for the tokens at ``places``.
+
+        Args:
+            index: Each token's place, where many tokens have the same one.
+        """
+        by_site: dict[Site, list[Term]] = defaultdict(list)
+        for term in self.terms:
+            by_site[term.site].append(term)
+        return {site: _editor(terms, places, index) for site, terms in by_site.items()}
 
 
-def _edit(terms: list[_PlacedTerm], layer: int, act: Tensor) -> Tensor:
-    """The sum is taken in float32, and the result follows ``act``'s device and dtype."""
-    total = None
+def _editor(terms: list[Term], places: Places, index: Tensor | None) -> Editor:
+    """All the layers are worked out at once, which leaves each layer a single operation."""
+    segments, scales, shifts = math.lcm(*(term.scale.shape[-1] for term in terms)), [], []
     for term in terms:
-        scale, added = term.at(layer, act)
-        # Folding x itself into the first term makes alpha = 0 replace it with no rounding.
-        factor = 1 + scale if total is None else scale
-        moved = added + merge(factor * split(act, scale.shape[1]))
-        total = moved if total is None else total + moved
-    return act if total is None else total.to(act.dtype)
+        is_on = reduce(torch.logical_or, [places.part == part for part in term.parts])
+        is_on = is_on[:, None, None].to(term.latents.device)
+        scale, gate, latents = map(places.of, term[2:])
+        scales.append(widen(scale * is_on, segments))
+        shifts.append(merge((gate * is_on)[..., None] * split(latents, gate.shape[-1])))
+    # Folding x itself into the factor makes alpha = 0 replace it with no rounding.
+    factors = widen(1 + reduce(torch.add, scales), shifts[0].shape[-1]).unbind(1)
+    added = reduce(torch.add, shifts).unbind(1)
+
+    def edit(layer: int, act: Tensor) -> Tensor:
+        parts = added[layer], factors[layer]
+        if index is not None:
+            parts = parts[0][index], parts[1][index]
+        elif len(act) < len(parts[0]):
+            parts = parts[0][: len(act)], parts[1][: len(act)]
+        return torch.addcmul(parts[0].to(act.device), parts[1].to(act.device), act).to(act.dtype)
+
+    return edit
 
 
 def _by_sample(strength: Strength, masks: Tensor) -> float | Float[Tensor, "#sample 1 1 1"]:
@@ -170,9 +192,40 @@ def _by_sample(strength: Strength, masks: Tensor) -> float | Float[Tensor, "#sam
     return values
 
 
-def _term(edit: Edit) -> Term:
-    mask, latents = edit.mask.float()[None, None], edit.latents.float()[None, None]
-    return Term(edit.site, edit.steer, mask * (edit.alpha - 1), mask * edit.beta, latents)
+def _terms(change: Change) -> list[Term]:
+    mask = change.mask.float()[None, None]
+    if isinstance(change, HeadMask):
+        return _holding(mask, change.means)
+    gates = mask * (change.alpha - 1), mask * change.beta
+    return _injecting(change.site, change.steer, gates, change.latents, change.answer_latents)
+
+
+def _injecting(
+    site: Site, steer: Steer, gates: tuple[Tensor, Tensor], latents: Tensor, answer: Tensor | None
+) -> list[Term]:
+    by_parts: dict[tuple[int, ...], Tensor] = {_STEERED[steer]: latents}
+    if answer is not None:
+        by_parts = {(part,): (latents, answer)[part] for part in _STEERED[steer]}
+    return [
+        Term(site, parts, *gates, values.float()[(None,) * (4 - values.ndim)])
+        for parts, values in by_parts.items()
+    ]
+
+
+def _holding(masks: Tensor, means: Tensor | None) -> list[Term]:
+    """Each head gets the demonstrations' mean effect as far as it doesn't read them."""
+    if means is None:
+        return []
+    gates = torch.zeros_like(masks[:1, :1, :, :1]), 1 - masks
+    return [Term("aha", (part,), *gates, means[part][None, None]) for part in PARTS]
+
+
+def _reading(samples: Sequence[Sequence[Change]], device: torch.device) -> Tensor | None:
+    masks = [next((c.mask for c in sample if isinstance(c, HeadMask)), None) for sample in samples]
+    if (some := next((mask for mask in masks if mask is not None), None)) is None:
+        return None
+    filled = [torch.ones_like(some) if mask is None else mask for mask in masks]
+    return torch.stack([mask.to(device, torch.float32) for mask in filled])[:, None]
 
 
 def _stacked(found: list[tuple[int, Term]], size: int) -> Term:
@@ -185,7 +238,7 @@ def _stacked(found: list[tuple[int, Term]], size: int) -> Term:
         scales[sample] = scales[sample] + widen(scale, width)
         added[sample] = added[sample] + widen(gate, width) * latents
     whole = torch.ones_like(zeros[..., :1])
-    return Term(first.site, first.steer, torch.cat(scales), whole, torch.cat(added))
+    return Term(first.site, first.parts, torch.cat(scales), whole, torch.cat(added))
 
 
 def _shared_layers(terms: list[Term], size: int) -> tuple[int, ...] | None:

@@ -26,6 +26,7 @@ from dyvec_tl.models.patching import OWN_PASS, shadowing, uncompiled
 _METHODS = ("forward", "run_with_cache", "generate", "generate_stream")
 _PARTIAL_RUNS = ("start_at_layer", "stop_at_layer")
 _INPUTS = ("inputs_embeds", "input_ids", "inputs", "input")
+_ALL_REAL = torch.ones(1, 1, dtype=torch.bool, device="cpu")
 _EDITED_AT = "_dyvec_edited_at"  # Kept on a key-value cache, so that its copies have it too.
 
 
@@ -36,6 +37,7 @@ class Pass:
     Attributes:
         offset: How many tokens are already in its ``cache``.
         real: Its attention mask, if the call implies one.
+        given: Its tokens or its texts, if the call shows them.
         fired: The sites and layers whose hooks it has called.
         plan: Whatever the hooks work out once for the pass.
     """
@@ -43,6 +45,7 @@ class Pass:
     offset: int = 0
     cache: Any = None
     real: Tensor | None = None
+    given: Any = None
     is_partial: bool = False
     end: int = 0
     fired: set[tuple[str, int]] = field(default_factory=set)
@@ -56,6 +59,7 @@ class _Generation:
     rows: int | None
     length: int | None
     real: Tensor | None
+    given: Any = None
     has_run_prompt: bool = False
 
 
@@ -63,7 +67,7 @@ class CallTracker:
     """Watches the calls to one model, and says which tokens of the current pass to edit.
 
     Args:
-        steers_answers: Whether every edit also goes on each new token.
+        steers_answers: Whether any edit goes on generated tokens.
         on_pass_end: Called with each whole pass that ends well.
     """
 
@@ -112,19 +116,41 @@ class CallTracker:
         return rows if rows and batch % rows == 0 else batch
 
     def select(
-        self, current: Pass, act: Tensor
-    ) -> tuple[Bool[Tensor, "batch pos"], Bool[Tensor, " pos"]]:
-        """The pass's prompt tokens that are to be edited, and its columns after the prompt."""
+        self, current: Pass, act: Tensor, ends_prompt: bool
+    ) -> tuple[Bool[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
+        """The pass's prompt tokens that are to be edited, and its tokens after the prompt.
+
+        Args:
+            ends_prompt: Outside ``generate``, each row's last chosen token ends its prompt.
+        """
         batch, length = act.shape[:2]
         current.end = current.offset + length
-        prompt_length = self._prompt_length(current)
-        in_answer = torch.arange(current.offset, current.end) >= prompt_length
-        rows = self.prompt_rows(batch)
-        chosen = choose_tokens(self._positions, self._real_tokens(current, rows, prompt_length))
+        prompt_length, rows = self._prompt_length(current), self.prompt_rows(batch)
+        chosen = choose_tokens(self._positions, self.real_tokens(current, rows, prompt_length))
         if self._continues_an_edit(current):
             chosen = torch.zeros_like(chosen)
-        chosen = pad(chosen, (0, current.end - prompt_length))[:, current.offset :]
-        return chosen.repeat_interleave(batch // rows, 0).to(act.device), in_answer.to(act.device)
+        chosen = pad(chosen, (0, current.end - prompt_length))
+        in_answer = (torch.arange(current.end, device="cpu") >= prompt_length).expand_as(chosen)
+        if ends_prompt and self._generation is None:
+            seen = chosen.cumsum(1)
+            in_answer = in_answer | ((seen == seen[:, -1:]) & (seen > 0) & ~chosen)
+        both = torch.stack([chosen, in_answer])[:, :, current.offset :]
+        chosen, in_answer = both.repeat_interleave(batch // rows, 1).to(act.device)
+        return chosen, in_answer
+
+    def known_tokens(self, current: Pass) -> Iterator[tuple[int, list[int]]]:
+        """Each row's real tokens as far as the call shows them, and how many come before those."""
+        given, start = current.given, current.offset
+        if self._generation is not None and (start or given is None):
+            given, start = self._generation.given, 0
+        if isinstance(given, str | list):
+            for text in [given] if isinstance(given, str) else given:
+                yield start, self._adapter.model.to_tokens(text)[0].tolist()
+        elif given is not None:
+            given = torch.atleast_2d(given).cpu()
+            real = self.real_tokens(current, len(given), start + given.shape[1])
+            for tokens, is_real in zip(given, real, strict=True):
+                yield int(is_real[:start].sum()), tokens[is_real[start:]].tolist()
 
     def _prompt_length(self, current: Pass) -> int:
         if (own := OWN_PASS.get().prompt_length) is not None:
@@ -153,18 +179,21 @@ class CallTracker:
             )
         return True
 
-    def _real_tokens(self, current: Pass, rows: int, length: int) -> Bool[Tensor, "row pos"]:
-        real = current.real
+    def real_tokens(self, current: Pass, rows: int, length: int) -> Bool[Tensor, "row pos"]:
+        """Which of the first ``length`` columns aren't padding."""
+        real, kept = current.real, getattr(current.cache, "previous_attention_mask", None)
+        if kept is not None and kept.shape[1] == current.end and current.offset:
+            real = kept
         if real is not None:  # HookedTransformer's mask covers only the new tokens.
             real = pad(real.cpu().bool(), (current.end - real.shape[1], 0), value=True)
         if (generation := self._generation) is not None:
             if generation.real is None:
-                generation.real = torch.ones(1, 1, dtype=torch.bool) if real is None else real
+                generation.real = _ALL_REAL if real is None else real
             real = generation.real.cpu().bool()
         if real is None:
-            return torch.ones(rows, length, dtype=torch.bool)
+            return _ALL_REAL.expand(rows, length)
         real = pad(real, (0, length - real.shape[1]), value=True)
-        return real[:: max(1, len(real) // rows)].expand(rows, length)
+        return real[torch.arange(rows, device="cpu") * len(real) // rows]
 
     def _wrap(self, root: Any, name: str) -> Callable[..., Any]:
         method = getattr(root, name)
@@ -196,16 +225,16 @@ class CallTracker:
     @contextmanager
     def _generating(self, arguments: dict[str, Any]) -> Iterator[None]:
         outer = self._generation
-        given = next((arguments[key] for key in _INPUTS if arguments.get(key) is not None), None)
+        given = _input(arguments)
         real = _attention_mask(arguments)
         shaped = given if real is None else real
         if outer is not None and outer.length is not None:
             self._generation = outer
         elif isinstance(shaped, Tensor) and shaped.ndim > 1:
-            self._generation = _Generation(len(shaped), shaped.shape[1], real)
+            self._generation = _Generation(len(shaped), shaped.shape[1], real, _shown_input(given))
         else:
             rows = len(given) if isinstance(given, list) else None
-            self._generation = _Generation(rows, None, None)
+            self._generation = _Generation(rows, None, None, _shown_input(given))
         try:
             yield
         finally:
@@ -227,6 +256,8 @@ class CallTracker:
         try:
             if current.real is None:
                 current.real = self._implied_mask(arguments)
+            if (given := _shown_input(_input(arguments))) is not None:
+                current.given = given
             if current.cache is None:
                 current.cache, current.offset = _cache_in(arguments)
             current.is_partial |= any(arguments.get(key) is not None for key in _PARTIAL_RUNS)
@@ -254,9 +285,18 @@ class CallTracker:
         assert texts is not None
         model, prepend = self._adapter.model, arguments.get("prepend_bos")
         lengths = [model.to_tokens(text, prepend_bos=prepend).shape[1] for text in texts]
-        real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        real = torch.tensor([[n < length for n in range(max(lengths))] for length in lengths])
         is_left = (arguments.get("padding_side") or model.tokenizer.padding_side) == "left"
         return real.flip(1) if is_left else real
+
+
+def _input(arguments: dict[str, Any]) -> Any:
+    return next((arguments[key] for key in _INPUTS if arguments.get(key) is not None), None)
+
+
+def _shown_input(given: Any) -> Any:
+    """Tokens or texts. Embeddings don't show which tokens they are."""
+    return None if isinstance(given, Tensor) and given.is_floating_point() else given
 
 
 def _attention_mask(arguments: dict[str, Any]) -> Tensor | None:

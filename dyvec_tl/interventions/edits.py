@@ -1,7 +1,7 @@
-"""One edit: ``x`` becomes ``keep * x + add``, at one site (Eq. 9)."""
+"""The two ways to change a pass: an edit of one site (Eq. 9), and a mask of reading heads."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from jaxtyping import Float
@@ -24,7 +24,9 @@ class Edit:
 
     Attributes:
         mask: A gate for each segment of each layer.
-        steer: ``"all"`` edits each token of an answer, as well as the prompt's last.
+        steer: ``"prompt"`` edits the prompt's last token, ``"answer"`` edits each generated token,
+            and ``"all"`` edits both.
+        answer_latents: What to inject at generated tokens in place of ``latents``.
     """
 
     site: Site
@@ -33,6 +35,7 @@ class Edit:
     alpha: Scalar = 0.0
     beta: Scalar = 1.0
     steer: Steer = "prompt"
+    answer_latents: Float[Tensor, "layer d"] | None = None
 
     def __post_init__(self) -> None:
         check_site(self.site)
@@ -47,9 +50,19 @@ class Edit:
                 f"The mask has shape {list(self.mask.shape)}, but must be "
                 f"[{len(self.latents)} layers, segment]."
             )
+        if self.answer_latents is not None and self.answer_latents.shape != self.latents.shape:
+            raise ValueError(
+                f"The answer latents have shape {list(self.answer_latents.shape)}, but must match "
+                f"the latents' {list(self.latents.shape)}."
+            )
         check_segments(self.latents.shape[1], self.mask.shape[1])
         for name in ("alpha", "beta"):
             object.__setattr__(self, name, as_scalar(name, getattr(self, name)))
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The mask, the latents and any answer latents, by name."""
+        return _tensors(self, "mask", "latents", "answer_latents")
 
     def scaled(self, strength: Scalar) -> Self:
         """The edit whose displacement is ``strength`` times this one's."""
@@ -58,14 +71,51 @@ class Edit:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Edit):
             return NotImplemented
-        tensors = [(self.mask, other.mask), (self.latents, other.latents)]
         settings = [(edit.site, edit.steer, edit.alpha, edit.beta) for edit in (self, other)]
-        same_tensors = all(torch.equal(a.cpu().float(), b.cpu().float()) for a, b in tensors)
-        return same_tensors and settings[0] == settings[1]
+        return _are_equal(self.tensors, other.tensors) and settings[0] == settings[1]
 
     def __repr__(self) -> str:
         strategy = f"alpha={self.alpha:g}, beta={self.beta:g}"
         return f"Edit({self.site!r}, mask={list(self.mask.shape)}, {strategy})"
+
+
+@dataclass(frozen=True, eq=False)
+class HeadMask:
+    """Which heads attend to a prompt's demonstrations, from its query on.
+
+    A head gives ``own + mean + gate * (full - own - mean)``, where ``own`` is its output with the
+    demonstrations hidden.
+
+    Attributes:
+        means: ``mean`` at the prompt's last token, the answer's tokens and the query's other
+            tokens. ``None`` stands for zeros.
+    """
+
+    mask: Float[Tensor, "layer head"]
+    means: Float[Tensor, "3 layer d"] | None = None
+    site: ClassVar[Site] = "aha"
+    steer: ClassVar[Steer] = "all"
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return _tensors(self, "mask", "means")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HeadMask) and _are_equal(self.tensors, other.tensors)
+
+
+Change = Edit | HeadMask
+
+
+def _tensors(change: Change, *names: str) -> dict[str, Tensor]:
+    return {name: value for name in names if (value := getattr(change, name)) is not None}
+
+
+def _are_equal(one: dict[str, Tensor], other: dict[str, Tensor]) -> bool:
+    return one.keys() == other.keys() and all(
+        one[name] is other[name] or torch.equal(one[name].cpu().float(), other[name].cpu().float())
+        for name in one
+    )
 
 
 def as_scalar(name: str, value: Scalar) -> Scalar:
@@ -79,11 +129,11 @@ def as_scalar(name: str, value: Scalar) -> Scalar:
     return tensor.reshape(()) if tensor.requires_grad else float(value)
 
 
-def check_values(mask: Tensor | None, latents: Tensor | None) -> None:
+def check_values(mask: Tensor | None, *latents: Tensor | None) -> None:
     if mask is not None and not ((mask >= 0) & (mask <= 1)).all():
         raise ValueError(
             "The mask's values must lie between 0 and 1. For a stronger or a weaker edit, "
             "multiply the vector, as in 2 * vector."
         )
-    if latents is not None and not latents.isfinite().all():
+    if not all(part is None or part.isfinite().all() for part in latents):
         raise ValueError("The latents must be finite.")

@@ -7,6 +7,7 @@ open, or leave out a space. So the place of an answer is read off a finished con
 import textwrap
 from collections.abc import Sequence
 from functools import cached_property
+from os.path import commonprefix
 
 from dyvec_tl.prompts.template import Template
 from dyvec_tl.prompts.tokens import Vocabulary
@@ -44,6 +45,12 @@ class Chat:
         else:
             before = self._render(turns, generation_prompt=True) + self._lead_in
         return before.removesuffix(self.space)
+
+    def last_turn(self, query: str) -> str:
+        """The end of a few-shot prompt, from where its last demonstration has ended."""
+        shown = [Example(_SHOWN_INPUT, _SHOWN_ANSWER)]
+        rest = self.prompt(query, shown).rpartition(_SHOWN_ANSWER)[2]
+        return rest.removeprefix(commonprefix([rest, self.after_answer]))
 
     def answer(self, output: str) -> str:
         """The output as the template writes it, with the space that ``prompt`` left for it."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.prompts.chat import Chat
 from dyvec_tl.prompts.template import Template
-from dyvec_tl.prompts.tokens import HIDDEN, Tokens, Vocabulary, nested_pairs, shared_start
+from dyvec_tl.prompts.tokens import HIDDEN, Span, Tokens, Vocabulary, nested_pairs, shared_start
 from dyvec_tl.tasks.examples import Example
 
 MAX_PROMPT_LENGTH = 5_000_000
@@ -16,6 +17,7 @@ MAX_PROMPT_LENGTH = 5_000_000
 _QUICK_LENGTH = 100_000  # Tokenising this much takes no longer than listing a vocabulary.
 _MAX_COMPOSED = 4  # Unicode normalisation makes one character out of at most this many.
 _END_LENGTH = 100  # The characters of a prompt that stand in for it, if they hold all its ending.
+_PROBE = "\U0010fff8"  # A private-use character, which no demonstration begins with.
 _FIRST_TOKEN = "<|endoftext|>"
 
 
@@ -71,6 +73,24 @@ class Encoder:
         """A prompt up to the place where its query's input would begin."""
         texts = [self._prompt_text(query, demonstrations) for query in "az"]
         return shared_start(self._encode(texts))
+
+    def spans(self, prompts: Sequence[Tokens], demonstrations: Sequence[Example]) -> list[Span]:
+        """Where each prompt has these demonstrations, with the separators that follow them.
+
+        The first token, an instruction and a chat's system message come before the span.
+        """
+        query = self._chat.last_turn(_PROBE) if self._chat else self.template.question(_PROBE)
+        whole = self._prompt_text(_PROBE, demonstrations)
+        opening = commonprefix([self._prompt_text(_PROBE).removesuffix(query), whole])
+        # Blank lines may be one token at the end of a text, and several before a word.
+        befores = [
+            (self._encode([text])[0], shared_start(self._encode([text + "a", text + "z"])))
+            for text in (opening, whole.removesuffix(query))
+        ]
+        return [
+            Span(*(max(len(shared_start([prompt[:-1], t])) for t in ways) for ways in befores))
+            for prompt in prompts
+        ]
 
     def read(self, tokens: Sequence[int], field: str = "output") -> tuple[str, bool]:
         """The output, or the input, in generated tokens, and whether it has reached its end."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, pairwise, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 Tokens = tuple[int, ...]
 
@@ -12,6 +12,13 @@ HIDDEN = "\U0010fffd"
 """A private-use character, which breaks up a special token's spelling."""
 
 _SPACE_MARKS = (" ", "Ġ", "▁")  # How plain, byte-level and SentencePiece vocabularies spell it.
+
+
+class Span(NamedTuple):
+    """Where a prompt's demonstrations are: their first token, and the query's first."""
+
+    start: int
+    stop: int
 
 
 class Vocabulary:

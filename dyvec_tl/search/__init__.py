@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from dyvec_tl.search.annealed import Annealed
 from dyvec_tl.search.base import Curve, Examples, Problem, Search, Step, round_probs
 from dyvec_tl.search.descent import Gradient, Soft
 from dyvec_tl.search.paper import Paper
@@ -10,6 +11,7 @@ from dyvec_tl.search.reinforce import Reinforce
 
 __all__ = [
     "SEARCHES",
+    "Annealed",
     "Curve",
     "Examples",
     "Gradient",
@@ -28,6 +30,7 @@ SEARCHES: dict[str, Callable[..., Search]] = {
     "paper": Paper,
     "gradient": Gradient,
     "soft": Soft,
+    "annealed": Annealed,
 }
 
 _CLASSIFICATION: dict[str, dict[str, Any]] = {

@@ -117,6 +117,17 @@ def round_probs(probs: Masks, budget: int | None = None) -> Masks:
     return top_positions(probs, count if budget is None else count.clamp(max=budget))
 
 
+def excess(logits: Float[Tensor, "run layer segment"], budget: float) -> Float[Tensor, "run 1 1"]:
+    """How far to lower the logits for the probabilities to sum to at most ``budget``."""
+    low = torch.zeros_like(logits[:, :1, :1])
+    high = logits.amax((1, 2), keepdim=True).clamp(min=0) + 20
+    for _ in range(24):
+        middle = (low + high) / 2
+        over = (logits - middle).sigmoid().sum((1, 2), keepdim=True) > budget
+        low, high = middle.where(over, low), high.where(over, middle)
+    return high
+
+
 def straight_through(
     problem: Problem, probs: Masks, masks: Masks, runs: Int[Tensor, " run"]
 ) -> tuple[Float[Tensor, " run"], Masks]:

@@ -12,6 +12,7 @@ from dyvec_tl.search.base import (
     Problem,
     Step,
     check_positive,
+    excess,
     round_probs,
     straight_through,
     survivors,
@@ -133,17 +134,6 @@ def estimate_gradient(
 def _within_budget(logits: Tensor, runs: Tensor, budget: int | None) -> tuple[Tensor, Tensor]:
     """Lower ``logits`` in place to meet the budget, and give the runs' probabilities and masks."""
     if budget is not None:
-        logits -= _excess(logits, budget)
+        logits -= excess(logits, budget)
     probs = logits[runs].sigmoid()
     return probs, round_probs(probs, budget)
-
-
-def _excess(logits: Float[Tensor, "run layer segment"], budget: int) -> Float[Tensor, "run 1 1"]:
-    """How far to lower the logits for the probabilities to sum to at most ``budget``."""
-    low = torch.zeros_like(logits[:, :1, :1])
-    high = logits.amax((1, 2), keepdim=True).clamp(min=0) + 20
-    for _ in range(24):
-        middle = (low + high) / 2
-        over = (logits - middle).sigmoid().sum((1, 2), keepdim=True) > budget
-        low, high = middle.where(over, low), high.where(over, middle)
-    return high

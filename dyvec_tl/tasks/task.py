@@ -1,5 +1,6 @@
 """A task: training rows to draw shots from, and test rows that nothing is chosen on."""
 
+import random
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from dyvec_tl.tasks.examples import Example, Shots, sample_shots
 
 TEST_FRACTION = 0.3
 _MAX_CLASSES = 100
+_NAMES = ("apple", "bell", "cloud", "door", "fish", "horse", "lamp", "moon", "river", "table")
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,6 +41,15 @@ class Task:
         """The task without the training rows that have these inputs, to draw others from."""
         used = {input_key(text) for text, _ in rows}
         return replace(self, train=[row for row in self.train if input_key(row.input) not in used])
+
+    def renamed(self, seed: int = 0) -> Self:
+        """The task with unrelated words for its labels, which only the shots can explain."""
+        labels = Shots((), self.labels).require_labels()
+        more = [f"{name} {n}" for n in range(len(labels) // len(_NAMES)) for name in _NAMES]
+        names = random.Random(f"{seed} {labels}").sample([*_NAMES, *more], len(labels))
+        new = dict(zip(labels, names, strict=True))
+        train, test = ([Example(x, new[y]) for x, y in rows] for rows in (self.train, self.test))
+        return replace(self, train=train, test=test, labels=tuple(names))
 
     def __repr__(self) -> str:
         kind = f"labels={self.labels}" if self.labels else "open answers"

@@ -21,7 +21,7 @@ def describe_edits(edits: Sequence[Edit], model: Fingerprint) -> dict[str, str]:
             "site": edit.site,
             "mask": describe_mask(edit.mask, edit.site, model),
             "strategy": f"alpha = {edit.alpha:g}, beta = {edit.beta:g}",
-            "steer": edit.steer,
+            "steer": edit.steer + ("" if edit.answer_latents is None else ", with answer latents"),
         }
         facts |= parts if len(edits) == 1 else {f"edit {number}": "; ".join(parts.values())}
     return facts
@@ -85,5 +85,5 @@ def _map(mask: Tensor, site: Site, model: Fingerprint) -> str:
         f'<g fill="{_COLOUR}">{cells}</g><g text-anchor="end">'
         f'<text x="-4" y="10">{layers - 1}</text><text x="-4" y="{height / 2 + 4}">layer</text>'
         f'<text x="-4" y="{height}">0</text></g>'
-        f'<text y="{height + 14}">{caption}; darker is injected</text></svg>'
+        f'<text y="{height + 14}">{caption}; darker is in the mask</text></svg>'
     )

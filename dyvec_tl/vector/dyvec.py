@@ -10,8 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.config import FitConfig
-from dyvec_tl.engine.extraction import extract_latents
-from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.engine.extraction import Reader
+from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.files import StrPath
 from dyvec_tl.interventions.edits import Edit, check_values
 from dyvec_tl.models import Model, adapt
@@ -31,6 +31,7 @@ class DyVec(Intervention):
 
     Attributes:
         latents: The mean latent of each layer (Eq. 6), unsegmented.
+        answer_latents: What is injected at each generated token, if the fit read any.
         mask: How much of each segment is injected: 0 or 1, or between them for soft gates.
         probs: What the search ended on, before it was rounded to the mask.
         steer: Whether ``generate`` edits only the prompt's last token, or each new one too.
@@ -55,15 +56,19 @@ class DyVec(Intervention):
     history: tuple[Curve, ...] = ()
     fit_seconds: float | None = None
     config: FitConfig | None = None
+    answer_latents: Float[Tensor, "layer d"] | None = field(default_factory=lambda: None)
 
     def __post_init__(self) -> None:
         given = vars(self)
-        for name in ("latents", "mask", "probs"):
-            given[name] = torch.as_tensor(given[name]).detach().to("cpu", torch.float32, copy=True)
+        for name in ("latents", "mask", "probs", "answer_latents"):
+            if given[name] is not None:
+                given[name] = (
+                    torch.as_tensor(given[name]).detach().to("cpu", torch.float32, copy=True)
+                )
         given.update(alpha=float(self.alpha), beta=float(self.beta))
         # The edit alone keeps its parts, and they are read from it as in any intervention.
         edit = Edit(**{part.name: given.pop(part.name) for part in dataclasses.fields(Edit)})
-        check_values(edit.mask, edit.latents)
+        check_values(*edit.tensors.values())
         super().__init__([edit], self.template, self.shots, self.fingerprint)
         if self.probs.shape != self.mask.shape:
             raise ValueError(f"The probs have shape {list(self.probs.shape)}, unlike the mask.")
@@ -80,12 +85,11 @@ class DyVec(Intervention):
         adapter = adapt(model, tokenizer)
         self.check(adapter)
         others = Shots(shots, None if isinstance(shots, Shots) else self.labels)
-        options: dict[str, Any] = {
-            "template": self.template,
-            "shots_per_prompt": self.shots_per_prompt,
-        }
-        latents = extract_latents(adapter, others, self.site, store=store, **options)
-        return dataclasses.replace(self._edited(), latents=latents.mean(0), shots=others)
+        reader = Reader(adapter, self.template, ModelStore(store, adapter))
+        has_answers = self.answer_latents is not None
+        latents = reader.rotations(others, self.site, self.shots_per_prompt, has_answers).mean(0)
+        parts = dict(zip(("latents", "answer_latents"), latents, strict=False))
+        return dataclasses.replace(self._edited(), shots=others, **parts)
 
     def summary(self) -> dict[str, str]:
         """Its main facts, as text."""

@@ -15,7 +15,7 @@ from dyvec_tl.prompts import Template
 from dyvec_tl.search.base import Curve
 from dyvec_tl.vector import container
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class _Model(BaseModel):
@@ -55,8 +55,8 @@ def describe_edit(edit: Edit) -> _Edit:
 def write(path: StrPath, settings: Settings, edits: Sequence[Edit], probs: Tensor | None) -> None:
     tensors = {} if probs is None else {"probs": probs}
     for n, edit in enumerate(edits):
-        check_values(None, edit.latents)
-        tensors |= {f"edits.{n}.mask": edit.mask, f"edits.{n}.latents": edit.latents}
+        check_values(None, edit.latents, edit.answer_latents)
+        tensors |= {f"edits.{n}.{name}": tensor for name, tensor in edit.tensors.items()}
     contents = container.Contents(FORMAT_VERSION, settings.model_dump_json(), tensors)
     container.write(path, container.VECTOR, contents)
 
@@ -68,7 +68,9 @@ def parse(contents: container.Contents) -> tuple[Settings, list[Edit]]:
         fields |= {"edits": [dict(fields)], "fit": dict(fields)}
         tensors = {f"edits.0.{name}": tensors[name] for name in ("mask", "latents")}
     settings = Settings(**fields)
-    return settings, [
-        Edit(mask=tensors[f"edits.{n}.mask"], latents=tensors[f"edits.{n}.latents"], **dict(edit))
-        for n, edit in enumerate(settings.edits)
-    ]
+    edits = []
+    for n, edit in enumerate(settings.edits):
+        answer = tensors.get(f"edits.{n}.answer_latents")
+        mask, latents = tensors[f"edits.{n}.mask"], tensors[f"edits.{n}.latents"]
+        edits.append(Edit(mask=mask, latents=latents, answer_latents=answer, **dict(edit)))
+    return settings, edits

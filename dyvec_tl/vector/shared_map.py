@@ -13,25 +13,40 @@ from jaxtyping import Float
 from pydantic import BaseModel, ConfigDict, create_model
 from torch import Tensor
 
-from dyvec_tl.engine.extraction import extract_latents
-from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.checks import check_choice
+from dyvec_tl.engine.extraction import Reader
+from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.files import StrPath
 from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.interventions.segments import count_positions
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.options import Steer
+from dyvec_tl.options import MapKind, Rest, Steer
 from dyvec_tl.prompts import Template
-from dyvec_tl.search.base import Curve
+from dyvec_tl.search.base import Curve, top_positions
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
 from dyvec_tl.vector import container, display, hub
 from dyvec_tl.vector.dyvec import DyVec
+from dyvec_tl.vector.masked import MaskedICL, masked_icl
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SHIPPED = Path(__file__).parent / "maps"
+_CARDS = {
+    "vector": (
+        "A shared DyVec map",
+        "where to inject a new task's latents",
+        "vector = shared.vector(model, shots)",
+    ),
+    "readers": (
+        "A map of reading heads",
+        "which heads must attend to a few-shot prompt's demonstrations. It extends DyVec",
+        "method = shared.masked_icl(model, shots)",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -46,14 +61,17 @@ class HeldOutTask:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SharedMap:
-    """Positions that were learned on several tasks at once. A new task needs only its latents.
+    """Positions that were learned on several tasks at once. A new task needs only its shots.
 
     Attributes:
-        mask: 1 where a task's latents are injected, and 0 elsewhere.
+        mask: 1 where a task's latents are injected, or a head reads, and 0 elsewhere.
         probs: What the search ended on. The mask is the highest of them.
         tasks: The names of the tasks that it was learned on. It holds none of their rows.
         settings: ``fit_map``'s settings.
         held_out: What ``leave_tasks_out`` shows.
+        kind: ``"vector"`` is used with ``vector``, and ``"readers"`` with ``masked_icl``.
+        rest: For reading heads, the ``rest`` that the map was learned under.
+        answer_latents: Whether the map's vectors have answer latents.
     """
 
     mask: Float[Tensor, "layer segment"]
@@ -69,6 +87,9 @@ class SharedMap:
     held_out: tuple[HeldOutTask, ...] = ()
     history: tuple[Curve, ...] = ()
     fit_seconds: float | None = None
+    kind: MapKind = "vector"
+    rest: Rest | None = None
+    answer_latents: bool = False
 
     def __post_init__(self) -> None:
         for name in ("mask", "probs"):
@@ -106,12 +127,14 @@ class SharedMap:
         Args:
             template: The default is the one that the map was learned with.
         """
+        self._require("vector", "vector", "masked_icl")
         start, adapter, shots = time.perf_counter(), adapt(model, tokenizer), Shots(shots, labels)
         found, template = Fingerprint.of(adapter), template or self.template
         found.require(self.fingerprint, what="map")
-        latents = extract_latents(adapter, shots, self.site, template=template, store=store)
+        reader = Reader(adapter, template, ModelStore(store, adapter))
+        latents = reader.rotations(shots, self.site, answers=self.answer_latents).mean(0)
         return DyVec(
-            latents.mean(0),
+            latents[0],
             self.mask,
             self.probs,
             self.alpha,
@@ -123,7 +146,40 @@ class SharedMap:
             found,
             search={"name": "shared map", "tasks": list(self.tasks)},
             fit_seconds=time.perf_counter() - start,
+            answer_latents=latents[1] if self.answer_latents else None,
         )
+
+    def masked_icl(
+        self,
+        model: Model,
+        shots: Pairs,
+        *,
+        rest: Rest | None = None,
+        labels: Sequence[str] | None = None,
+        template: Template | None = None,
+        store: StoreOption = True,
+        tokenizer: Any = None,
+    ) -> MaskedICL:
+        """ICL on these shots, in which only the map's heads read the demonstrations.
+
+        Args:
+            rest, template: The defaults are those that the map was learned with.
+        """
+        self._require("readers", "masked_icl", "vector")
+        self.check(adapter := adapt(model, tokenizer))
+        options: dict[str, Any] = {"rest": rest or self.rest, "template": template or self.template}
+        method = masked_icl(adapter, shots, self.mask, labels=labels, store=store, **options)
+        return method._copy(method.edits, probs=self.probs)
+
+    def top(self, size: float) -> Self:
+        """The map with its ``size`` likeliest positions, or below 1 that fraction of them all."""
+        count = size and count_positions(size, self.mask.numel())
+        mask = top_positions((self.probs + self.mask)[None], int(count))[0]
+        return dataclasses.replace(self, mask=mask, held_out=())
+
+    def _require(self, kind: MapKind, called: str, other: str) -> None:
+        if self.kind != kind:
+            raise ValueError(f"This map's kind is {self.kind!r}, so use its {other}, not {called}.")
 
     def check(self, model: Model) -> None:
         """Raise, with the reason, unless ``model`` is the one that the map was learned on."""
@@ -145,8 +201,9 @@ class SharedMap:
         """Upload the file and a model card. Returns the commit's URL."""
 
         def card(repo: str) -> str:
-            usage = [f"shared = dv.load_map({repo!r})", "vector = shared.vector(model, shots)"]
-            opening = "# A shared DyVec map\n\nIt says where to inject a new task's latents"
+            title, purpose, use = _CARDS[self.kind]
+            usage = [f"shared = dv.load_map({repo!r})", use]
+            opening = f"# {title}\n\nThe map says {purpose}"
             return hub.card(opening, self.fingerprint, self.summary(), usage)
 
         return hub.push(self.save, hub.MAP_FILE, card, repo, private, token)
@@ -159,14 +216,14 @@ class SharedMap:
             icl = fmean(task.icl_accuracy for task in self.held_out)
             rows = sum(task.rows for task in self.held_out)
             expected = f"{ours:.1%} against ICL's {icl:.1%}, on {rows} rows and one draw of shots"
-        return {
-            "model": display.model_name(self.fingerprint),
-            "site": self.site,
-            "mask": display.describe_mask(self.mask, self.site, self.fingerprint),
-            "strategy": f"alpha = {self.alpha:g}, beta = {self.beta:g}",
-            "learned on": ", ".join(self.tasks),
-            "on tasks left out": expected,
-        }
+        mask = display.describe_mask(self.mask, self.site, self.fingerprint)
+        facts = {"reading heads": mask, "rest": str(self.rest)}
+        if self.kind == "vector":
+            strategy = f"alpha = {self.alpha:g}, beta = {self.beta:g}"
+            strategy += ", with answer latents" * self.answer_latents
+            facts = {"site": self.site, "mask": mask, "strategy": strategy}
+        model, tasks = display.model_name(self.fingerprint), ", ".join(self.tasks)
+        return {"model": model, **facts, "learned on": tasks, "on tasks left out": expected}
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SharedMap):
@@ -182,10 +239,11 @@ class SharedMap:
         return display.to_html({self.site: self.mask}, self.fingerprint, self.summary())
 
 
+_VERSION_1 = {"kind": "vector", "rest": None, "answer_latents": False}
 _Settings = create_model(  # type: ignore[call-overload]
     "_Settings",
     __config__=ConfigDict(ser_json_inf_nan="constants"),
-    **{f.name: (f.type, ...) for f in dataclasses.fields(SharedMap)[2:]},
+    **{f.name: (f.type, _VERSION_1.get(f.name, ...)) for f in dataclasses.fields(SharedMap)[2:]},
 )
 
 
@@ -194,16 +252,21 @@ def describe(shared: SharedMap) -> BaseModel:
     return _Settings(**vars(shared))
 
 
-def load_map(source: StrPath, *, revision: str | None = None) -> SharedMap:
+def load_map(
+    source: StrPath, *, kind: MapKind | None = None, revision: str | None = None
+) -> SharedMap:
     """Open a map's file, download one by its hub id, or take a model's that ships in the package.
 
     Maps ship for ``"gpt2"``, ``"HuggingFaceTB/SmolLM2-135M-Instruct"`` and
     ``"HuggingFaceTB/SmolLM2-360M-Instruct"``, which may be named without the organisation.
 
     Args:
+        kind: ``"readers"`` takes a model's map of reading heads, in place of its map for vectors.
         revision: A branch, a tag or a commit of the hub's repository.
     """
-    shipped = {path.stem.lower(): path for path in sorted(_SHIPPED.glob("*.safetensors"))}
+    check_choice("kind", kind or "vector", MapKind)
+    folder = _SHIPPED / "readers" if kind == "readers" else _SHIPPED
+    shipped = {path.stem.lower(): path for path in sorted(folder.glob("*.safetensors"))}
     name = str(source).lower().removeprefix("huggingfacetb/").removeprefix("openai-community/")
     if not Path(source).expanduser().is_file() and name in shipped:
         source = shipped[name]
@@ -212,8 +275,10 @@ def load_map(source: StrPath, *, revision: str | None = None) -> SharedMap:
     except ValueError as error:
         names = ", ".join(path.stem for path in shipped.values())
         raise ValueError(f"{error} Maps ship for {names}.") from error
-    _, text, tensors = container.read(path, container.MAP, [FORMAT_VERSION])
+    _, text, tensors = container.read(path, container.MAP, range(1, FORMAT_VERSION + 1))
     with container.naming_damage(path):
-        return SharedMap(
-            tensors["mask"], tensors["probs"], **dict(_Settings.model_validate_json(text))
-        )
+        settings = dict(_Settings.model_validate_json(text))
+        found = SharedMap(tensors["mask"], tensors["probs"], **settings)
+    if kind not in (None, found.kind):
+        raise ValueError(f"{source} is a map of the kind {found.kind!r}, not {kind!r}.")
+    return found

@@ -1,0 +1,79 @@
+"""Making an intervention by hand, and giving each row of a batch its own."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from dyvec_tl.interventions.applying import applying
+from dyvec_tl.interventions.edits import Edit, Scalar, check_values
+from dyvec_tl.interventions.positions import Positions
+from dyvec_tl.models import Model, adapt
+from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.options import Steer
+from dyvec_tl.prompts import Template
+from dyvec_tl.sites import Site
+from dyvec_tl.tasks.examples import Pairs, Shots
+from dyvec_tl.vector.intervention import Intervention
+
+
+def intervention(
+    model: Model,
+    site: Site = "sar",
+    mask: Float[Tensor, "layer segment"] | None = None,
+    latents: Float[Tensor, "layer d"] | None = None,
+    alpha: Scalar = 0,
+    beta: Scalar = 1,
+    *,
+    steer: Steer = "prompt",
+    answer_latents: Float[Tensor, "layer d"] | None = None,
+    template: Template | None = None,
+    labels: Sequence[str] | None = None,
+    shots: Pairs = (),
+    tokenizer: Any = None,
+) -> Intervention:
+    """An intervention of one edit, made by hand. Under ``apply``, gradients reach its tensors.
+
+    Args:
+        mask: Gates between 0 and 1. The default is every layer, whole.
+        latents: The default is zeros, which with ``alpha=0`` ablates the mask's positions.
+        steer: ``"prompt"`` edits the prompt's last token, ``"answer"`` the generated tokens, and
+            ``"all"`` both.
+        answer_latents: What to inject at generated tokens. It turns ``"prompt"`` into ``"all"``.
+        labels: Makes it a classifier, for ``predict`` and ``evaluate``.
+        shots: The examples that it stands for, which ``compare`` fits its baselines on.
+    """
+    adapter = adapt(model, tokenizer)
+    shape = adapter.n_layers, adapter.width(site)
+    mask = torch.ones(shape[0], 1) if mask is None else torch.as_tensor(mask)
+    latents = torch.zeros(shape) if latents is None else torch.as_tensor(latents)
+    check_values(mask, latents, answer_latents)
+    # A float32 tensor stays the same object, so an optimiser's steps on it are followed.
+    mask, latents = (part if part.requires_grad else part.float() for part in (mask, latents))
+    steer = "all" if answer_latents is not None and steer == "prompt" else steer
+    edit = Edit(site, mask, latents, alpha, beta, steer, answer_latents)
+    return Intervention(
+        [edit], template or Template(), Shots(shots, labels), Fingerprint.of(adapter)
+    )
+
+
+@contextmanager
+def apply_each(
+    model: Model,
+    interventions: Sequence[Intervention | None],
+    *,
+    positions: Positions | None = None,
+    steer: Steer | None = None,
+) -> Iterator[None]:
+    """``apply``, with another intervention for each row of the batch. ``None`` is unsteered."""
+    adapter, given = adapt(model), list(interventions)
+    if not given or not all(one is None or isinstance(one, Intervention) for one in given):
+        raise ValueError("apply_each takes a list with an intervention, or None, for each row.")
+    for one in {(id(one.fingerprint), one.template.chat): one for one in given if one}.values():
+        one._check_loosely(adapter)
+    samples = [() if one is None else one._steering(steer) for one in given]
+    with applying(adapter, samples, positions, by_row=True):
+        yield

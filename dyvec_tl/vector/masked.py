@@ -1,0 +1,152 @@
+"""Masked ICL: a few-shot prompt in which only some heads attend to the demonstrations."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from dyvec_tl.checks import check_choice
+from dyvec_tl.engine.core import check_can_mask
+from dyvec_tl.engine.extraction import Reader
+from dyvec_tl.engine.store import ModelStore, StoreOption
+from dyvec_tl.interventions.applying import applying
+from dyvec_tl.interventions.edits import HeadMask, check_values
+from dyvec_tl.interventions.positions import Positions
+from dyvec_tl.models import Model, adapt
+from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.options import Rest
+from dyvec_tl.prompts import Span, Template, Tokens
+from dyvec_tl.sites import Site
+from dyvec_tl.tasks.examples import Example, Pairs, Shots
+from dyvec_tl.vector import display
+from dyvec_tl.vector.steering import Steering
+
+
+class MaskedICL(Steering):
+    """ICL in which only the *reading heads* attend to the demonstrations. See ``masked_icl``.
+
+    Attributes:
+        mask: Each head's gate. 1 reads the demonstrations, and 0 doesn't.
+        shots: The demonstrations.
+        probs: The ranking of all the heads, if the mask comes from a shared map.
+    """
+
+    site = HeadMask.site
+    probs: Float[Tensor, "layer head"] | None
+    _shown: tuple[Tokens, Span]
+
+    def __init__(self, edits: Iterable[HeadMask], **context: Any) -> None:
+        (edit,) = edits
+        vars(self).update(context, edits=(edit,), mask=edit.mask)
+        shape = [self.fingerprint.n_layers, self.fingerprint.n_heads]
+        if list(edit.mask.shape) != shape:
+            raise ValueError(
+                f"The mask has shape {list(edit.mask.shape)}, but needs a gate for each head of "
+                f"each layer: {shape}."
+            )
+
+    @property
+    def rest(self) -> Rest:
+        """Whether the other heads get nothing of the demonstrations, or their mean effect."""
+        return "hidden" if self.edits[0].means is None else "mean"
+
+    @property
+    def demonstrations(self) -> tuple[Example, ...]:
+        """The examples in its prompts, which are its shots."""
+        return tuple(self.shots)
+
+    @contextmanager
+    def apply(self, model: Model, *, positions: Positions | None = None) -> Iterator[None]:
+        """Mask the heads in every call to ``model`` inside the block.
+
+        Each row must begin as ``tokens`` makes it begin. The rows may be padded on either side, if
+        the call has an ``attention_mask``.
+
+        Args:
+            positions: The column of the prompt's last token, or one for each row, if the call also
+                holds an answer. Only ``rest="mean"`` tells the two apart.
+        """
+        self._check_loosely(adapter := adapt(model))
+        check_can_mask(adapter)
+        with applying(adapter, [self.edits], positions, shown=self._shown):
+            yield
+
+    def replace(self, *, mask: Float[Tensor, "layer head"]) -> Self:
+        """The same shots and ``rest`` under another mask. The model isn't run again."""
+        check_values(mask := torch.as_tensor(mask))
+        return self.with_edits([dataclasses.replace(self.edits[0], mask=mask)])
+
+    def with_edits(self, edits: Iterable[HeadMask]) -> Self:
+        """The same prompts, with a changed copy of its one edit."""
+        return self._copy(edits, probs=None)
+
+    def at(self, site: Site) -> Self:
+        """Itself, since its mask is at the ``"aha"`` site."""
+        if site != self.site:
+            raise ValueError(f"Masked ICL has no edit at {site!r}.")
+        return self
+
+    def summary(self) -> dict[str, str]:
+        """Its main facts, as text."""
+        return {
+            "model": display.model_name(self.fingerprint),
+            "reading heads": display.describe_mask(self.mask, self.site, self.fingerprint),
+            "rest": self.rest,
+            "shots": str(len(self.shots)),
+            "labels": ", ".join(self.labels) if self.labels else "none (open answers)",
+        }
+
+    def _copy(self, edits: Iterable[HeadMask], **changes: Any) -> Self:
+        return type(self)(edits, **{k: v for k, v in vars(self).items() if k != "edits"} | changes)
+
+
+def masked_icl(
+    model: Model,
+    shots: Pairs,
+    mask: Float[Tensor, "layer head"],
+    *,
+    rest: Rest = "hidden",
+    labels: Sequence[str] | None = None,
+    template: Template | None = None,
+    store: StoreOption = True,
+    tokenizer: Any = None,
+) -> MaskedICL:
+    """ICL in which only some heads attend to the demonstrations.
+
+    At each token of the query and its answer, a head gives ``own + gate * (full - own)``. ``full``
+    is its ordinary output, and ``own`` is its output with the demonstrations hidden. The prompt's
+    first token and any instruction stay visible, and the demonstrations themselves run unmasked.
+    So a mask of ones is exactly ICL.
+
+    Args:
+        shots: The demonstrations.
+        mask: A gate from 0 to 1 for each head. Gradients reach it under ``apply`` and in
+            ``Scorer``.
+        rest: ``"mean"`` gives each head, as far as it doesn't read, the mean of ``full - own`` in
+            ICL on the shots' rotations. A mask of zeros is then a constant edit, as a vector is.
+        labels: Makes plain pairs a classification task.
+    """
+    check_choice("rest", rest, Rest)
+    adapter, shots = adapt(model, tokenizer), Shots(shots, labels)
+    if not shots:
+        raise ValueError("Masked ICL needs at least one demonstration.")
+    check_values(mask := torch.as_tensor(mask))
+    check_can_mask(adapter)
+    encoder = adapter.encoder(template)
+    prompt = encoder.prompt("a", shots)
+    method = MaskedICL(
+        [HeadMask(mask)],
+        template=encoder.template,
+        shots=shots,
+        fingerprint=Fingerprint.of(adapter),
+        probs=None,
+        _shown=(prompt, encoder.spans([prompt], shots)[0]),
+    )
+    if rest == "hidden":
+        return method
+    means = Reader(adapter, template, ModelStore(store, adapter)).mean_effects(shots)
+    return method.with_edits([HeadMask(mask, means.cpu())])

@@ -1,0 +1,155 @@
+"""What an intervention and masked ICL have in common."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, Question, answer_each
+from dyvec_tl.interventions.segments import check_segments, widen
+from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.prompts import Template, in_groups
+from dyvec_tl.sites import Site
+from dyvec_tl.tasks.examples import Example, Shots
+from dyvec_tl.vector import display
+
+
+class Steering(ABC):
+    """Masked changes to one model's forward pass, with the prompts to use them on."""
+
+    edits: tuple[Any, ...]
+    template: Template
+    shots: Shots
+    fingerprint: Fingerprint
+    mask: Any
+
+    @property
+    def demonstrations(self) -> tuple[Example, ...]:
+        """The examples in its prompts. A vector's prompts have none."""
+        return ()
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        """The task's labels, or ``None`` for open answers."""
+        return self.shots.labels
+
+    @property
+    def shots_per_prompt(self) -> int | None:
+        """The size of the groups that its shots were read in, if they were."""
+        return None
+
+    @property
+    def prompt_shots(self) -> Shots:
+        """The shots to give ICL: all of them, or the first group."""
+        return Shots(in_groups(self.shots, self.shots_per_prompt)[0], self.labels)
+
+    @property
+    def segments(self) -> int:
+        """How many segments each layer of the mask has."""
+        return self.mask.shape[1]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"{name} can't be set; replace() makes a new one.")
+
+    def predict(
+        self,
+        model: Model,
+        inputs: Iterable[str],
+        *,
+        max_new_tokens: int | None = None,
+        tokenizer: Any = None,
+    ) -> list[str]:
+        """The likeliest label for each input, or its greedy answer up to the end of the line."""
+        texts = [inputs] if isinstance(inputs, str) else list(inputs)
+        if wrong := [text for text in texts if not isinstance(text, str)]:
+            raise ValueError(f"Inputs must be strings, but one is {wrong[0]!r:.60}.")
+        adapter = adapt(model, tokenizer)
+        if max_new_tokens is None:
+            encoder = adapter.encoder(self.template)
+            lengths = [2 * len(encoder.answer(*shot)) for shot in self.shots]
+            max_new_tokens = max([MIN_NEW_TOKENS, *lengths])
+        return [answer.text for answer in self.answer(adapter, texts, max_new_tokens)]
+
+    def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
+        """``predict``, with each answer's first token and label scores."""
+        adapter, question = adapt(model), Question(self.template, self.labels, self.demonstrations)
+        self.check(adapter)
+        return answer_each(adapter, question, [self.edits], inputs, max_new_tokens)[0]
+
+    def tokens(self, model: Model, text: str, *, tokenizer: Any = None) -> Int[Tensor, "1 pos"]:
+        """The prompt for ``text``: zero-shot for a vector, and few-shot for masked ICL."""
+        adapter = adapt(model, tokenizer)
+        prompt = adapter.encoder(self.template).prompt(text, self.demonstrations)
+        return torch.tensor([prompt], device=adapter.device)
+
+    def gated(self, gates: Float[Tensor, "layer segment"]) -> Any:
+        """A copy whose mask is multiplied by ``gates``. Gradients reach ``gates``."""
+        if gates.ndim != 2 or len(gates) != self.fingerprint.n_layers:
+            raise ValueError(f"The gates have shape {list(gates.shape)}, not [layer, segment].")
+        edits = []
+        for edit in self.edits:
+            check_segments(self.fingerprint.width(edit.site), gates.shape[1])
+            common = math.lcm(edit.mask.shape[1], gates.shape[1])
+            mask = widen(edit.mask.to(gates.device), common) * widen(gates, common)
+            edits.append(dataclasses.replace(edit, mask=mask))
+        return self.with_edits(edits)
+
+    def check(self, model: Model) -> None:
+        """Raise, with the reason, unless ``model`` is the one that it was made for."""
+        Fingerprint.of(adapt(model)).require(self.fingerprint, chat=self.template.chat)
+
+    def rebind(self, model: Model, *, tokenizer: Any = None) -> Self:
+        """The same edits, accepted by a model that they weren't made for, such as a fine-tune."""
+        return self._copy(self.edits, fingerprint=Fingerprint.of(adapt(model, tokenizer)))
+
+    def __eq__(self, other: object) -> bool:
+        """The same edits, in any order, for the same model, template and labels."""
+        if not isinstance(other, Steering):
+            return NotImplemented
+        both = self.edits + other.edits
+        mine, theirs = (
+            (
+                Counter(map(both.index, one.edits)),
+                one.template,
+                one.labels,
+                one.fingerprint,
+                one.demonstrations,
+            )
+            for one in (self, other)
+        )
+        return mine == theirs
+
+    def __hash__(self) -> int:
+        return hash((self.template, self.labels, len(self.edits)))
+
+    def __repr__(self) -> str:
+        facts = ", ".join(f"{name}: {value}" for name, value in self.summary().items())
+        return f"{type(self).__name__}({facts})"
+
+    def _repr_html_(self) -> str:
+        masks = {site: self.at(site).mask for site in dict.fromkeys(e.site for e in self.edits)}
+        return display.to_html(masks, self.fingerprint, self.summary())
+
+    @abstractmethod
+    def at(self, site: Site) -> "Steering": ...
+
+    @abstractmethod
+    def with_edits(self, edits: Iterable[Any]) -> "Steering": ...
+
+    @abstractmethod
+    def summary(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def _copy(self, edits: Iterable[Any], **changes: Any) -> Self: ...
+
+    def _check_loosely(self, adapter: Adapter) -> None:
+        """``check``, for calls on tokens, which need no tokenizer loaded for a plain model."""
+        found = Fingerprint.of(adapter, with_tokenizer=hasattr(adapter.model, "tokenizer"))
+        found.require(self.fingerprint, chat=self.template.chat)
