@@ -1,7 +1,7 @@
 """Accuracy of a few fits side by side. It resumes from its file.
 
-``recipes`` scores the last test rows. The others choose defaults, so they score rows held out of
-``train``. All use other seeds than the studies.
+``recipes``, ``readers`` and ``sizes`` score the last test rows. The others choose defaults, so they
+score rows held out of ``train``. All use other seeds than the studies.
 """
 
 import argparse
@@ -14,8 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 import dyvec_tl as dv
+from benchmarks import tasks as named
 from interp.studies.statistics import mean_interval
 
 Fits = dict[str, Callable[[], dv.Method]]
@@ -94,21 +96,69 @@ def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     }
 
 
+def answers(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    fit = partial(dv.fit, model, shots, seed=seed)
+    return {
+        f"{recipe}-{'with' if chosen else 'without'}": partial(
+            fit, recipe=recipe, answer_latents=chosen
+        )
+        for recipe in ("best", "map")
+        for chosen in (False, True)
+    } | {"icl": partial(dv.baselines.icl, model, shots)}
+
+
+def readers(model: object, task: dv.Task, shots: dv.Shots, seed: int, maps: list[str]) -> Fits:
+    """The first map's tests, and a fifth and a tenth of each map's heads under its own rest."""
+    found = [dv.load_map(name, kind="readers") for name in maps or [dv.adapt(model).name]]
+    mask, masked = found[0].mask, partial(dv.masked_icl, model, shots)
+    noise = torch.rand(mask.shape, generator=torch.Generator().manual_seed(seed))
+    shuffled = mask.gather(1, noise.argsort())
+    return {
+        "icl": partial(dv.baselines.icl, model, shots),
+        **{
+            f"{name}-{one.rest}": partial(one.top(size).masked_icl, model, shots)
+            for one in found
+            for name, size in {"fifth": 0.2, "tenth": 0.1}.items()
+        },
+        "shuffled": partial(masked, shuffled, rest=found[0].rest),
+        "none-mean": partial(masked, 0 * mask, rest="mean"),
+        "blinded": partial(masked, 1 - mask),
+        "blinded-shuffled": partial(masked, 1 - shuffled),
+        "zero-shot": partial(dv.baselines.zero_shot, model, shots),
+    }
+
+
+def sizes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    name = dv.adapt(model).name
+    return {
+        "icl": partial(dv.baselines.icl, model, shots),
+        "best": partial(dv.fit, model, shots, recipe="best", seed=seed),
+        "vector-map": lambda: dv.load_map(name).vector(model, shots),
+        "readers": lambda: dv.load_map(name, kind="readers").masked_icl(model, shots),
+    }
+
+
 # Each one's fits, its first seed, and whether it may see test rows.
 _EXPERIMENTS = {
     "draft": (draft, 100, False),
     "settings": (settings, 100, False),
     "reinforce": (reinforce, 100, False),
     "baselines": (baselines, 100, False),
+    "answers": (answers, 100, False),
+    "rest": (readers, 100, False),
     "recipes": (recipes, 200, True),
+    "readers": (readers, 200, True),
+    "sizes": (sizes, 200, True),
 }
 
 
 def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
     fits_of, first_seed, is_test = _EXPERIMENTS[options.experiment]
+    fits_of = partial(readers, maps=options.maps) if fits_of is readers else fits_of
     model = dv.load_model(options.model)
+    names = [name for given in options.tasks for name in named.GROUPS.get(given, [given])]
     for seed in range(first_seed, first_seed + options.seeds):
-        for task in map(dv.load_task, options.tasks):
+        for task in map(named.load, names):
             # The same rows for every seed, which the interval over rows relies on.
             rows = (task.test if is_test else task.train[len(task.train) // 2 :])[-options.rows :]
             seen = task.besides(rows)
@@ -149,7 +199,7 @@ def report(cells: pd.DataFrame, against: str) -> None:
             means = {task: 100 * float(scores.mean()) for task, scores in own.items()}
             parts = [
                 f"{kind}, {arm}, {len(group)} cells: {np.mean([*means.values()]):.1f}",
-                f"less {against} {gap:+.1f} [{low:+.1f}, {high:+.1f}]",
+                f"minus {against} {gap:+.1f} [{low:+.1f}, {high:+.1f}]",
                 ", ".join(f"{task} {mean:.1f}" for task, mean in means.items()),
             ]
             if kind == "classification" and "balanced" in group:
@@ -167,7 +217,8 @@ def main() -> None:
     parser.add_argument("experiment", choices=_EXPERIMENTS)
     parser.add_argument("--out", type=Path, required=True, help="JSON Lines, for one model")
     parser.add_argument("--model", default="gpt2")
-    parser.add_argument("--tasks", nargs="+", required=True)
+    parser.add_argument("--tasks", nargs="+", required=True, help="or groups, as in tasks.py")
+    parser.add_argument("--maps", nargs="+", help="of reading heads (default: the shipped one)")
     parser.add_argument("--arms", nargs="+", help="default: all")
     parser.add_argument("--against", nargs="+", help="default: the first arm")
     parser.add_argument("--seeds", type=int, default=3)

@@ -1,11 +1,9 @@
 """Shared maps, tested on tasks that they never saw."""
 
 import argparse
-import random
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from itertools import combinations
 from statistics import fmean
 
@@ -13,31 +11,19 @@ import numpy as np
 import torch
 
 import dyvec_tl as dv
+from benchmarks.tasks import UNSEEN_WORDS, load
 from interp.studies.statistics import mean_interval
 
-# No shipped map was learned on these, and no setting was chosen on them.
-UNSEEN_WORDS = (
-    "english-french",
-    "singular-plural",
-    "capitalize_last_letter",
-    "choose_first_of_3",
-    "choose_last_of_3",
-    "fruit_v_animal_3",
-    "verb_v_adjective_3",
-)
-SEEN_CLASSES, UNSEEN_CLASSES = ("nhsd", "sarcasm", "ade", "ag_news"), ("sst2", "trec6")
 _SEEDS = (0, 1, 2)
-_NAMES = ("red", "blue", "cat", "dog", "north", "south", "one", "two", "A", "B", "foo", "bar")
 
 
 def words(model: dv.Adapter, rows: int) -> None:
     """The shipped map against ICL, Function Vector, and itself with another task's latents."""
-    shared, tasks = dv.load_map(model.name), list(map(_open_task, UNSEEN_WORDS))
-    effects = sum(_indirect_effects(model, _open_task(name)) for name in shared.tasks)
+    shared, tasks = dv.load_map(model.name), list(map(load, UNSEEN_WORDS))
+    effects = sum(_indirect_effects(model, load(name)) for name in shared.tasks)
     top = effects.flatten().topk(int(shared.mask.sum())).indices
     heads = [divmod(index, model.n_heads) for index in top.tolist()]
     their_mask = torch.zeros(effects.numel()).index_fill(0, top, 1).view_as(effects)
-    third = torch.eye(model.n_layers)[model.n_layers // 3, :, None]
 
     def methods(number: int, seed: int) -> dict[str, dv.Method]:
         shots = tasks[number].sample(8, seed)
@@ -46,10 +32,12 @@ def words(model: dv.Adapter, rows: int) -> None:
         function_vector = dv.baselines.function_vector(model, shots, heads=heads)
         return {
             "map": vector,
+            "without answer latents": vector.replace(steer="prompt"),
             "icl": dv.baselines.icl(model, shots),
-            "another task's latents": vector.replace(latents=other.latents),
+            "another task's latents": vector.replace(
+                latents=other.latents, answer_latents=other.answer_latents
+            ),
             "fv, at the layer that the shots choose": function_vector,
-            "fv, a third of the way up": function_vector.replace(mask=third),
             "fv's heads, added in place": vector.replace(mask=their_mask),
         }
 
@@ -59,53 +47,22 @@ def words(model: dv.Adapter, rows: int) -> None:
 def stability(model: dv.Adapter, fits: int) -> None:
     """The overlap of the shipped map and fits on other seeds, shots and rows."""
     shipped = dv.load_map(model.name)
-    tasks = list(map(_open_task, shipped.tasks))
+    tasks = list(map(load, shipped.tasks))
     masks = [
         shipped.mask,
-        *(dv.fit_map(model, tasks, seed=n, folds=0).mask for n in range(1, fits)),
+        *(
+            dv.fit_map(model, tasks, seed=n, folds=0, answer_latents=True).mask
+            for n in range(1, fits)
+        ),
     ]
     overlaps = [float(a.minimum(b).sum() / a.maximum(b).sum()) for a, b in combinations(masks, 2)]
     print(f"Jaccard overlap: {fmean(overlaps):.2f}, from pairs of {np.round(overlaps, 2)}")
-
-
-def classes(model: dv.Adapter, rows: int) -> None:
-    """A map learned on classification tasks and relabelled copies of them, on two others."""
-    rng = random.Random(0)
-    variants = [v for name in SEEN_CLASSES for v in _relabelled(dv.load_task(name), rng)]
-    learned = dv.fit_map(model, variants, draws=1, rows=12, folds=0)
-    maps = {"map": learned, "the word tasks' map": dv.load_map(model.name)}
-    tasks = list(map(dv.load_task, UNSEEN_CLASSES))
-
-    def methods(number: int, seed: int) -> dict[str, dv.Method]:
-        shots = tasks[number].sample(8, seed)
-        vectors = {name: shared.vector(model, shots) for name, shared in maps.items()}
-        zero_shot, icl = dv.baselines.zero_shot(model, shots), dv.baselines.icl(model, shots)
-        return vectors | {"zero-shot": zero_shot, "icl": icl}
-
-    _report(model, tasks, methods, rows)
-
-
-def _open_task(name: str) -> dv.Task:
-    return dv.load_task(name, classification=False)
 
 
 def _indirect_effects(model: dv.Adapter, task: dv.Task) -> torch.Tensor:
     shots = task.sample(8, seed=0)
     means = dv.extract_latents(model, shots, "aha").mean(0)
     return dv.baselines.indirect_effects(model, shots, means).cpu()
-
-
-def _relabelled(task: dv.Task, rng: random.Random) -> Iterator[dv.Task]:
-    """The task, and copies with its labels moved round by one and with unrelated names."""
-    labels = task.labels
-    yield task
-    for how, new in {
-        "shuffled": labels[1:] + labels[:1],
-        "renamed": rng.sample(_NAMES, len(labels)),
-    }.items():
-        names = dict(zip(labels, new, strict=True))
-        train = [dv.Example(text, names[label]) for text, label in task.train]
-        yield replace(task, name=f"{task.name}, {how}", train=train, test=[], labels=tuple(new))
 
 
 def _report(
@@ -136,14 +93,14 @@ def _report(
             gap, low, high = (100 * value for value in mean_interval(gaps))
             means = [task.mean() for task in by_task]
             less = (
-                "" if name == "map" else f"; the map less it {gap:+.1f} [{low:+.1f}, {high:+.1f}]"
+                "" if name == "map" else f"; the map minus it {gap:+.1f} [{low:+.1f}, {high:+.1f}]"
             )
             print(f"  {name}: {fmean(means):.1f}{less}; by task {np.round(means, 1)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.maps", description=__doc__)
-    parser.add_argument("test", choices=("words", "stability", "classes"))
+    parser.add_argument("test", choices=("words", "stability"))
     parser.add_argument("--model", default="gpt2", help="one that a map ships for")
     parser.add_argument("--rows", type=int, default=50, help="test rows a task")
     parser.add_argument("--fits", type=int, default=3, help="maps to compare, for stability")

@@ -36,10 +36,12 @@ from .prompts import Template as Template
 from .prompts import rotations as rotations
 from .prompts import shuffle_outputs as shuffle_outputs
 from .tasks.examples import Example as Example
+from .tasks.examples import Output as Output
 from .tasks.examples import Shots as Shots
 from .tasks.loading import load_task as load_task
 from .tasks.task import Task as Task
 from .vector.by_hand import apply_each as apply_each
+from .vector.by_hand import contrast as contrast
 from .vector.by_hand import intervention as intervention
 from .vector.dyvec import DyVec as DyVec
 from .vector.dyvec import load_vector as load_vector

@@ -20,12 +20,14 @@ from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.evaluate import score_methods, warn_of_leaks
 from dyvec_tl.evaluation.methods import Method, Prompted
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
+from dyvec_tl.evaluation.scores import Score, named_scores
 from dyvec_tl.files import StrPath, atomic_write, check_writable, write_csv
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.tasks.examples import Example, Pairs, as_examples
 from dyvec_tl.tasks.task import Task
 from dyvec_tl.vector.steering import Steering
 
+_SHARES = ("first-token", "token-f1", "json")
 Rivals = str | Method | Iterable[str | Method] | Mapping[str, str | Method]
 
 
@@ -53,11 +55,13 @@ class Comparison:
             extra = {"fit_seconds": self.fit_seconds[name], "settings": dict(self.settings[name])}
             methods[name] = result.to_dict() | extra
             if name != "dyvec":
-                methods[name]["dyvec_minus_this"] = self["dyvec"].minus(result)._asdict()
+                methods[name]["dyvec_minus_this"] = self._accuracy_gap(result)._asdict()
+                if result.scores:
+                    methods[name]["dyvec_score_minus_this"] = self["dyvec"].minus(result)._asdict()
         return {"methods": methods, "skipped": self.skipped}
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each method. ``difference`` is the vector's accuracy less that method's."""
+        """A row for each method. ``difference`` is the vector's accuracy minus that method's."""
         rows = {}
         for name, metrics in self.to_dict()["methods"].items():
             row = {"accuracy": metrics.pop("accuracy")}
@@ -65,6 +69,11 @@ class Comparison:
             if gap := metrics.pop("dyvec_minus_this", None):
                 row["difference"], row["p_value"] = gap["value"], gap["p_value"]
                 row["difference_low"], row["difference_high"] = gap["interval"]
+            if gap := metrics.pop("dyvec_score_minus_this", None):
+                row["score_difference"] = gap["value"]
+                row["score_difference_low"], row["score_difference_high"] = gap["interval"]
+            if interval := metrics.pop("score_interval", None):
+                row["score_low"], row["score_high"] = interval
             rows[name] = row | {k: v for k, v in metrics.items() if not isinstance(v, dict)}
         return pd.DataFrame.from_dict(rows, "index").reindex(rows).rename_axis("method")
 
@@ -89,12 +98,21 @@ class Comparison:
         """The accuracies, in per cent, and the costs, as text for display."""
         scores, costs = {}, {}
         for name, result in self.results.items():
-            gap = self["dyvec"].minus(result)
+            gap = self._accuracy_gap(result)
             scores[name] = {
                 "accuracy [95%]": _points(result.accuracy, result.interval),
-                "dyvec minus it [95%]": "" if name == "dyvec" else _points(*gap[:2], sign="+"),
+                "dyvec minus it [95%]": ""
+                if name == "dyvec"
+                else _points(gap.value, gap.interval, "+"),
                 "first token": _points(result.first_token_accuracy),
             }
+            if (kind := result.score_name) != "accuracy":
+                gap, scale = self["dyvec"].minus(result), 100 if kind in _SHARES else 1
+                scores[name][f"{kind} [95%]"] = _points(
+                    result.score, result.score_interval, "", scale
+                )
+                shown = "" if name == "dyvec" else _points(gap.value, gap.interval, "+", scale)
+                scores[name][f"dyvec minus its {kind} [95%]"] = shown
             if result.labels:
                 scores[name]["balanced"] = _points(result.balanced_accuracy)
                 scores[name]["macro F1"] = _points(result.macro_f1)
@@ -115,6 +133,9 @@ class Comparison:
         notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
         return pd.concat(self.tables(), axis=1).to_html() + notes
 
+    def _accuracy_gap(self, other: Evaluation) -> Any:
+        return self["dyvec"].by("accuracy").minus(other.by("accuracy"))
+
     def _notes(self) -> list[str]:
         return [f"Skipped {name}: {reason}" for name, reason in self.skipped.items()]
 
@@ -125,6 +146,7 @@ def compare(
     rows: Task | Pairs,
     against: Rivals = ("zero-shot", "icl"),
     *,
+    score: Score | None = None,
     oracle: bool = False,
     store: StoreOption = True,
     tokenizer: Any = None,
@@ -132,9 +154,11 @@ def compare(
     """Evaluate a vector and baselines that are fitted on its shots, with its template and seed.
 
     Args:
-        rows: Test rows, or a task, whose training rows then give ``majority`` its label.
+        rows: Test rows, or a task, whose training rows then give ``majority`` its label, and
+            whose ``instruction`` is that baseline's.
         against: Baselines' names, ``"all"``, and other interventions or methods, which a mapping
             gives names to. One that doesn't apply is skipped, with the reason.
+        score: Another score to compare the methods by, as in ``evaluate``.
         oracle: Also give TV and FV at the layer that is best on ``rows``, as ``tv-oracle`` and so
             on. That is choosing on test rows.
     """
@@ -142,7 +166,13 @@ def compare(
     train, test = (rows.train, rows.test) if isinstance(rows, Task) else (None, as_examples(rows))
     if not test:
         raise ValueError("There are no rows to evaluate on.")
+    named_scores(score)
     vector.check(adapter)
+    given: dict[str, Any] = {
+        "train": train,
+        "store": store,
+        "text": getattr(rows, "instruction", ""),
+    }
     methods: dict[str, Any] = {"dyvec": vector}
     seconds = {"dyvec": getattr(vector, "fit_seconds", None)}
     skipped: dict[str, str] = {}
@@ -157,7 +187,7 @@ def compare(
 
     for name, rival in rivals.items():
         if isinstance(rival, str):
-            add(name, partial(baselines.by_name, rival, adapter, vector, train=train, store=store))
+            add(name, partial(baselines.by_name, rival, adapter, vector, **given))
         else:
             methods[name], seconds[name] = rival, getattr(rival, "fit_seconds", None)
         if oracle and "layer" in getattr(methods.get(name), "settings", {}):
@@ -171,7 +201,7 @@ def compare(
             stacklevel=2,
         )
     warn_of_leaks(methods.values(), test)
-    results = _score(adapter, methods, test, skipped)
+    results = _score(adapter, methods, test, skipped, score)
     for name, result in results.items():
         if rivals.get(name) != "majority":
             warn_of_collapse(name, result)
@@ -180,12 +210,18 @@ def compare(
 
 
 def _score(
-    adapter: Adapter, methods: dict[str, Any], rows: list[Example], skipped: dict[str, str]
+    adapter: Adapter,
+    methods: dict[str, Any],
+    rows: list[Example],
+    skipped: dict[str, str],
+    score: Score | None,
 ) -> dict[str, Evaluation]:
     """Methods with the same prompts run together. If the prompts don't fit, they are skipped."""
     groups: dict[Any, dict[str, Any]] = defaultdict(dict)
     for name, method in methods.items():
-        is_prompt = isinstance(method, Steering | Prompted)
+        is_prompt = isinstance(method, Steering | Prompted) and not getattr(
+            method, "label_prior", 0
+        )
         shown = tuple(map(tuple, getattr(method, "demonstrations", ())))
         groups[(method.template, shown) if is_prompt else name][name] = method
     results: dict[str, Evaluation] = {}
@@ -194,7 +230,9 @@ def _score(
             with warnings.catch_warnings():
                 if results:  # What is wrong with the rows is said once, for the vector.
                     warnings.filterwarnings("ignore", r"The rows' outputs|\d+ of \d+ rows have")
-                results |= score_methods(adapter, group, rows)
+                results |= score_methods(
+                    adapter, group, rows, score=score, shots=methods["dyvec"].prompt_shots
+                )
         except NotApplicableError as error:
             if "dyvec" in group:
                 raise
@@ -233,11 +271,13 @@ def check_predictions_path(path: StrPath) -> Path:
     return check_writable(path)
 
 
-def _points(value: float | None, interval: tuple[float, ...] = (), sign: str = "") -> str:
+def _points(
+    value: float | None, interval: tuple[float, ...] = (), sign: str = "", scale: int = 100
+) -> str:
     if value is None:
         return ""
-    ends = ", ".join(f"{100 * end:{sign}.1f}" for end in interval)
-    return f"{100 * value:{sign}.1f}" + (f" [{ends}]" if ends else "")
+    first, *ends = (f"{scale * x:{sign}.{1 if scale > 1 else 2}f}" for x in (value, *interval))
+    return first + (f" [{', '.join(ends)}]" if ends else "")
 
 
 def _choices(settings: Mapping[str, Any]) -> str:

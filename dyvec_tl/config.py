@@ -81,9 +81,12 @@ class FitConfig:
 
     @classmethod
     def resolve(cls, model: Model, shots: Pairs, **given: Any) -> Self:
-        """The settings that ``fit`` would use on this model and these shots, given these."""
+        """The settings that ``fit`` would use on this model and these shots, given these.
+
+        With ``model=None`` the settings are checked as far as they can be, and ``segments`` is 1.
+        """
         _RESOLVE.bind(cls, model, shots, **given)
-        adapter, shots = adapt(model), Shots(shots)
+        adapter, shots = None if model is None else adapt(model), Shots(shots)
         given = {name: value for name, value in given.items() if value is not None}
         more = {name: n for name in ("train", "unlabelled") if (n := len(given.pop(name, ())))}
         recipe, steps = given.pop("recipe", None), given.pop("steps", None)
@@ -103,7 +106,9 @@ class FitConfig:
         if is_named and isinstance(search, Reinforce) and callable(objective.loss):
             search = dataclasses.replace(search, warm_up=0.0)  # Its gradient may be only a part's.
 
-        width, heads = adapter.width(settings["site"]), adapter.n_heads
+        if adapter is None:
+            settings.pop("segments", None)
+        width, heads = (adapter.width(settings["site"]), adapter.n_heads) if adapter else (1, 1)
         per_head = _FINE_SEGMENTS_PER_HEAD if is_descent and recipe != "map" else 1
         segments = settings.get("segments", nearest_divisor(width, per_head * heads))
         is_choosing = len(segment_options(segments, width, heads)) > 1

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dyvec_tl.files import check_distinct, check_writable
 from dyvec_tl.prompts import Template
+from dyvec_tl.tasks.choices import FORMS
 from dyvec_tl.tasks.formats import READERS
 from dyvec_tl.tasks.formats.text import check_size, read_text
 from dyvec_tl.tasks.loading import load_task, source_files
@@ -18,7 +19,15 @@ if TYPE_CHECKING:
 __all__ = ["add_model", "add_task", "model_from", "task_from"]
 
 _READING = ["data_dir", "input_column", "output_column", "label_map", "classification"]
-_READING += ["encoding", "delimiter", "sheet", "config", "split_seed"]
+_READING += [
+    "encoding",
+    "delimiter",
+    "sheet",
+    "config",
+    "split_seed",
+    "choices_column",
+    "answer_form",
+]
 _MODEL_FILE = re.compile(r"^(adapter_|pytorch_)?model\b|config|token|vocab|merges")
 
 
@@ -52,6 +61,14 @@ def add_task(parser: ArgumentParser, *, several: bool = False) -> None:
         help="a name, or a number from 1; repeat it to join columns",
     )
     add("--output-column", metavar="COLUMN", help="a name, or a number from 1")
+    add(
+        "--choices-column",
+        metavar="COLUMN",
+        action="append",
+        default=[],
+        help="the column that lists the options; repeat it for a column each",
+    )
+    add("--answer-form", choices=FORMS, help="how the right option is named (default: inferred)")
     add("--no-header", action="store_true", help="the first row is data")
     add("--label-map", metavar="MAP", type=_label_map, help="as in 0=negative,1=positive")
     add("--classification", action=BooleanOptionalAction, help="default: inferred")
@@ -85,11 +102,18 @@ def add_template(parser: ArgumentParser) -> None:
     add("--template", type=_unescape, default=default.format, help="default: %(default)r")
     add("--separator", type=_unescape, default=default.separator, help="default: %(default)r")
     add("--instruction", type=_unescape, default="", help="text before the first example")
-    add("--chat", action="store_true", help="use the model's chat template")
+    add("--turns", action="store_true", help="a chat whose turns hold just the input and output")
+    add("--chat", action="store_true", help="a chat whose turns are written by --template")
+    add("--multiline", action="store_true", help="an answer may have several lines")
 
 
 def template_from(options: Namespace) -> Template:
-    return Template(options.template, options.separator, options.instruction, options.chat)
+    if options.turns and options.template != Template().format:
+        raise ValueError("--turns has no template. To write the turns yourself, use --chat.")
+    if options.turns:
+        return Template.turns(options.instruction, multiline=options.multiline)
+    given = options.template, options.separator, options.instruction
+    return Template(*given, options.chat, options.multiline)
 
 
 def add_model(parser: ArgumentParser, *, for_vector: bool, adjusts: bool = True) -> None:

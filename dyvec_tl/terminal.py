@@ -1,6 +1,7 @@
 """What the commands share: one-line errors, and output in which users' text stays text."""
 
 import argparse
+import io
 import json
 import os
 import re
@@ -38,6 +39,8 @@ def run(parser: Parser, arguments: Sequence[str] | None) -> int:
     for variable, value in _QUIET.items():
         if not (sys.stderr.isatty() and "PROGRESS" in variable):
             os.environ.setdefault(variable, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character of an answer.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
         try:

@@ -1,6 +1,8 @@
 from .analyses.attribution import attribution_map as attribution_map
 from .analyses.controls import controls as controls
+from .analyses.decomposition import decompose as decompose
 from .analyses.faithfulness import faithfulness as faithfulness
+from .analyses.heads import compare_heads as compare_heads
 from .analyses.heads import head_scores as head_scores
 from .analyses.knockouts import knockout_map as knockout_map
 from .analyses.lens import logit_lens as logit_lens
@@ -15,11 +17,13 @@ from .analyses.sites import compare_sites as compare_sites
 from .analyses.sites import head_spread as head_spread
 from .analyses.stability import Stability as Stability
 from .analyses.stability import stability as stability
+from .analyses.strength import choose_strength as choose_strength
 from .analyses.strength import strength_sweep as strength_sweep
 from .analyses.terms import own_term as own_term
 from .auditing.running import Audit as Audit
 from .auditing.running import audit as audit
 from .plots.evidence import plot_controls as plot_controls
+from .plots.evidence import plot_decomposition as plot_decomposition
 from .plots.evidence import plot_faithfulness as plot_faithfulness
 from .plots.evidence import plot_necessity as plot_necessity
 from .plots.evidence import plot_portability as plot_portability

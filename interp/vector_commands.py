@@ -19,6 +19,7 @@ _SOURCE = "the file or hub id of a vector or a shared map, or a model whose map 
 def configure_map(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("vector", help=_SOURCE)
+    add("--readers", action="store_true", help="take the model's map of reading heads")
     add("--out", metavar="FILE", type=Path, required=True, help=".png, .svg, .pdf or .html")
     add("--kind", choices=_LABELS, default="mask")
     add("--site", help="which one to draw, for a sum over several sites")
@@ -34,14 +35,16 @@ def draw_map(options: Namespace) -> None:
             f"Can't tell the format of {options.out}; end it with .{', .'.join(_FORMATS)}."
         )
     check_distinct(options.out, options.vector)
-    vector = _load(options.vector)
+    vector = _load(options)
     sites = sites_of(vector)
     site = options.site or sites[0]
     if site not in sites or (len(sites) > 1 and not options.site):
         raise ValueError(f"The vector edits {' and '.join(sites)}; give --site one of those.")
     vector = vector.at(site) if len(sites) > 1 else vector
     title = f"{printable(Path(vector.fingerprint.name).name)}, {site.upper()}"
-    if isinstance(vector, dv.SharedMap) or len(vector.edits) == 1:
+    if getattr(vector, "kind", None) == "readers":
+        title = f"{printable(Path(vector.fingerprint.name).name)}, reading heads"
+    elif isinstance(vector, dv.SharedMap) or len(vector.edits) == 1:
         title += f", alpha = {vector.alpha:g}, beta = {vector.beta:g}"
     drawing = interp.position_map(vector, options.kind), _LABELS[options.kind], title
     with atomic_write(options.out) as scratch:
@@ -55,10 +58,12 @@ def draw_map(options: Namespace) -> None:
 def configure_audit(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("vector", help=_SOURCE)
+    add("--readers", action="store_true", help="take the model's map of reading heads")
     add("--out", metavar="FILE", type=Path, required=True, help="the page, as .html")
     add("--limit", metavar="N", type=int, help="use only the first N test rows")
     add("--others", action="extend", nargs="+", metavar="TASK", help="default: the demo tasks")
     add("--refits", metavar="N", type=int, help="more fits, for stability (default: 1 if it can)")
+    add("--metric", default="log-prob", help="what the verdicts rest on (default: log-prob)")
     add("--seed", metavar="N", type=int, default=0)
     flags.add_model(parser, for_vector=True, adjusts=False)
     flags.add_task(parser)
@@ -71,7 +76,7 @@ def run_audit(options: Namespace) -> None:
     _protect_inputs(options)
     # Entered first, so that a path that can't be written is refused before the work.
     with atomic_write(options.out) as scratch:
-        vector, task = _load(options.vector), flags.task_from(options)
+        vector, task = _load(options), flags.task_from(options)
         others = options.others and [
             dv.load_task(name, data_dir=options.data_dir) for name in options.others
         ]
@@ -82,14 +87,17 @@ def run_audit(options: Namespace) -> None:
             task,
             others=others,
             on_step=lambda name: print(f"Running {name}", file=sys.stderr),
-            **{key: vars(options)[key] for key in ("limit", "refits", "seed")},
+            **{key: vars(options)[key] for key in ("limit", "refits", "seed", "metric")},
         )
         found.save(scratch)
     for line in [*repr(found).split("\n"), options.out]:
         print(printable(line))
 
 
-def _load(source: str) -> Any:
+def _load(options: Namespace) -> Any:
+    source = options.vector
+    if options.readers:
+        return dv.load_map(source, kind="readers")
     try:
         return dv.load_vector(source)
     except ValueError as as_vector:

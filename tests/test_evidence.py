@@ -313,7 +313,7 @@ def test_the_heads_of_each_kind_of_vector_are_drawn(model, audited, right):
 
 def test_the_audit_command_takes_a_shared_map(model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(dv, "load_model", lambda *_, **__: model)
+    monkeypatch.setattr("dyvec_tl.models.loading.load_model", lambda *_, **__: model)
     shared = dv.fit_map(model, [TASK, *OTHERS], budget=1, steps=4, shots=3, draws=1, folds=0)
     assert torch.equal(shared.mask, planted.mask(TASK_HEAD))
     shared.save("map")

@@ -227,7 +227,7 @@ def test_a_released_folder_resumes_and_says_that_its_model_is_unknown(released):
         assert seeds_run(interp.StudyResults.load(released).study) == [1]
     results = interp.StudyResults.load(released)
     assert list(results.summary()["cells"]) == [2, 2, 2]
-    assert "may have changed" in results.notes[0]
+    assert "may have changed" in results.notes[-1]
 
 
 def test_a_changed_model_is_refused_whether_or_not_cells_are_left():

@@ -246,7 +246,7 @@ def test_version_1_takes_more_seeds_and_keeps_its_results():
     assert json.loads(Path("out/study.json").read_text())["format_version"] == 2
     pd.testing.assert_frame_equal(new.cells().query("seed < 2"), old.cells())
     assert new.pending == 0
-    assert "carried on with" in interp.run_study(new.study, "out").notes[-1]
+    assert "carried on with" in interp.run_study(new.study, "out").notes[0]
 
 
 def test_format_version_2_opens_whole():

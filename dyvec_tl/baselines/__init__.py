@@ -12,7 +12,7 @@ from dyvec_tl.baselines.majority import majority
 from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
 from dyvec_tl.baselines.names import NAMES, by_name
 from dyvec_tl.baselines.probe import probe
-from dyvec_tl.baselines.prompting import calibrated_icl, icl, zero_shot
+from dyvec_tl.baselines.prompting import calibrated_icl, icl, instruction, zero_shot
 from dyvec_tl.baselines.random_mask import random_mask
 from dyvec_tl.baselines.task_vector import task_vector
 
@@ -24,6 +24,7 @@ __all__ = [
     "function_vector",
     "icl",
     "indirect_effects",
+    "instruction",
     "lora",
     "majority",
     "multimodal_task_vector",

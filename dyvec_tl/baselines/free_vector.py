@@ -19,6 +19,7 @@ from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
 from dyvec_tl.vector.by_hand import intervention
 from dyvec_tl.vector.intervention import Intervention
+from dyvec_tl.vector.origin import Origin
 
 
 @dataclass(frozen=True)
@@ -74,4 +75,5 @@ def free_vector(
     units = latents.abs().mean((0, 2))[:, None].expand(-1, width)
     found = run_search(adapter, config, ModelStore(store, adapter), shots, more, units[None])
     learned = found.trace.at(found.choice.step, found.choice.run)[0] * units
-    return intervention(adapter, site, None, learned.cpu(), 1, template=template, shots=shots)
+    made = intervention(adapter, site, None, learned.cpu(), 1, template=template, shots=shots)
+    return made._copy(made.edits, origin=Origin.of(more.inputs))

@@ -66,4 +66,4 @@ def _at_layer(vector: Intervention, layer: int, **settings: Any) -> Intervention
     mask = torch.eye(len(edit.mask))[layer, :, None]
     edits = [replace(edit, mask=mask, latents=edit.latents.cpu())]
     settings = {**vector.settings, "layer": layer, **settings}
-    return Intervention(edits, vector.template, vector.shots, vector.fingerprint, settings)
+    return vector._copy(edits, settings=settings)

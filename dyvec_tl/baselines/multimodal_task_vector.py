@@ -90,12 +90,12 @@ def choose_heads(
     samples: int,
     generator: torch.Generator,
 ) -> Float[Tensor, "layer head"]:
-    logits = torch.full(shape, _INITIAL_LOGIT)
+    logits = torch.full(shape, _INITIAL_LOGIT, device="cpu")
     optimiser = torch.optim.Adam([logits], lr=_RATE)
 
     def draw(n: int) -> tuple[Tensor, Tensor]:
         probs = logits.sigmoid().clamp(_CLAMP, 1 - _CLAMP)
-        return (torch.rand(n, *shape, generator=generator) < probs).float(), probs
+        return (torch.rand(n, *shape, generator=generator, device="cpu") < probs).float(), probs
 
     for step in track(range(steps), "MTV"):
         masks, probs = draw(samples)

@@ -10,7 +10,7 @@ from dyvec_tl.baselines.lora import enough_epochs, lora
 from dyvec_tl.baselines.majority import majority
 from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
 from dyvec_tl.baselines.probe import probe
-from dyvec_tl.baselines.prompting import calibrated_icl, icl, zero_shot
+from dyvec_tl.baselines.prompting import calibrated_icl, icl, instruction, zero_shot
 from dyvec_tl.baselines.random_mask import random_mask
 from dyvec_tl.baselines.task_vector import task_vector
 from dyvec_tl.engine.store import StoreOption
@@ -41,8 +41,10 @@ _LORA_RATE, _PROBE_PENALTY = 3e-4, 1e-4
 
 
 def check_name(name: str) -> None:
-    if name not in NAMES:
-        raise ValueError(f"{name!r} isn't a baseline; choose from {', '.join(NAMES)}.")
+    if name not in (*NAMES, "instruction"):
+        raise ValueError(
+            f"{name!r} isn't a baseline; choose from {', '.join(NAMES)} and instruction."
+        )
 
 
 def by_name(
@@ -53,6 +55,7 @@ def by_name(
     train: Pairs | None = None,
     more_rows: Pairs | None = None,
     unlabelled: Iterable[str] | None = None,
+    text: str = "",
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> Method:
@@ -65,9 +68,12 @@ def by_name(
         more_rows: More labelled rows for LoRA, the probe and the free vector, like ``fit``'s
             ``train``.
         unlabelled: More inputs for the free vector, as in ``fit``.
+        text: The task in words, for ``"instruction"``.
     """
     check_name(name)
     seed = getattr(vector, "seed", 0)
+    if name == "instruction":
+        return instruction(model, vector.shots, text, template=vector.template)
     if len(vector.shots) < 2 and name not in ("zero-shot", "random-mask"):
         raise NotApplicableError(
             "The intervention has no shots to fit a baseline on. Give dv.intervention shots=."

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import Template
@@ -34,3 +35,19 @@ def calibrated_icl(
     answers = method.answer(adapt(model, tokenizer), CONTENT_FREE, max_new_tokens=1)
     prior = torch.tensor([answer.label_log_probs for answer in answers]).logsumexp(0)
     return replace(method, label_prior=tuple(prior.log_softmax(0).tolist()))
+
+
+def instruction(
+    model: Model, shots: Pairs, text: str, *, template: Template | None = None
+) -> Prompted:
+    """The task in words, and no demonstrations. The shots give only the labels.
+
+    The text comes after any instruction that the template has. In a chat it is the system message.
+    """
+    if not isinstance(text, str) or not text.strip():
+        raise NotApplicableError(
+            "The instruction baseline needs the task in words (--instruction)."
+        )
+    template = template or Template()
+    words = "\n".join(dict.fromkeys(filter(None, [template.instruction, text])))
+    return Prompted(replace(template, instruction=words), Shots(shots).labels)

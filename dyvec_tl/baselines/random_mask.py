@@ -17,6 +17,7 @@ def random_mask(vector: V, *, seed: int = 0) -> V:
     """
     edits = []
     for edit in vector.edits:
-        order = torch.randperm(edit.mask.numel(), generator=torch.Generator().manual_seed(seed))
+        generator = torch.Generator().manual_seed(seed)
+        order = torch.randperm(edit.mask.numel(), generator=generator, device="cpu")
         edits.append(replace(edit, mask=edit.mask.flatten()[order].view_as(edit.mask)))
     return vector._copy(edits)

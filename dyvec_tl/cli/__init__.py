@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from dyvec_tl.cli import data, evaluate, fit, fit_map, inspect, predict, store
+from dyvec_tl.cli import contrast, data, evaluate, fit, fit_map, inspect, predict, store
 from dyvec_tl.terminal import Parser, run
 
 
@@ -17,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     modules = {
         "fit": fit,
         "fit-map": fit_map,
+        "contrast": contrast,
         "eval": evaluate,
         "predict": predict,
         "inspect": inspect,

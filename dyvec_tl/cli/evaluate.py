@@ -21,8 +21,10 @@ def configure(parser: ArgumentParser) -> None:
         metavar="NAMES",
         default="",
         help="all, or some of: zero-shot, icl, calibrated-icl, tv, tv-eqr, "
-        "fv, mtv, lora, probe, random-mask, majority",
+        "fv, mtv, lora, probe, random-mask, majority, free, instruction",
     )
+    add("--instruction", metavar="TEXT", help="the task in words, for --against instruction")
+    add("--score", metavar="NAME", help="also token-f1, json, log-prob, logit-difference or kl")
     add("--limit", metavar="N", type=flags.positive, help="use only the first N test rows")
     add("--oracle", action="store_true", help="also give TV and FV at the test rows' best layer")
     add("--show", metavar="N", type=flags.positive, help="print the first N rows' predictions")
@@ -35,6 +37,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def execute(options: Namespace) -> None:
     from dyvec_tl.comparison import check_predictions_path, compare, named_rivals
+    from dyvec_tl.evaluation.scores import named_scores
     from dyvec_tl.vector.dyvec import load_vector
 
     names, vector = named_rivals(options.against), load_vector(options.vector)
@@ -42,6 +45,12 @@ def execute(options: Namespace) -> None:
         check_predictions_path(options.predictions)
         flags.check_output(options.predictions, options, [options.task], options.vector)
     task = flags.task_from(options)
+    if options.instruction:
+        task, names = (
+            replace(task, instruction=options.instruction),
+            names | {"instruction": "instruction"},
+        )
+    named_scores(options.score)
     rows = task.test[: options.limit]
     if not rows:
         raise ValueError(f"{task.name} has too few rows to hold any out for testing.")
@@ -54,6 +63,7 @@ def execute(options: Namespace) -> None:
             vector,
             replace(task, test=rows),
             names,
+            score=options.score,
             oracle=options.oracle,
             store=options.store,
         )

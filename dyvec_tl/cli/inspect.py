@@ -28,6 +28,9 @@ def execute(options: Namespace) -> None:
     print_table([*vector.summary().items(), ("template", template)])
     if vector.shots:
         print_table(vector.shots, ("shot", "answer"))
+    if queries := getattr(vector, "search", {}).get("held_out", {}).get("queries"):
+        title = "Held-out queries, which the model wrote"
+        print_table([list(row.values()) for row in queries], ("query", "ICL", "the vector"), title)
     for edit in vector.edits:
         _draw(edit.mask, edit.site, vector.fingerprint)
 

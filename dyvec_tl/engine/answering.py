@@ -1,14 +1,15 @@
 """Getting a model's answers to many inputs: the one path for every method that prompts it."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dyvec_tl.engine.backend import Backend, Node, answer_nodes
+from dyvec_tl.engine.backend import Backend, Finished, Node, answer_nodes
 from dyvec_tl.engine.core import Engine, check_not_applied
 from dyvec_tl.engine.memory import Batcher
 from dyvec_tl.engine.predictions import check_finite
@@ -16,13 +17,26 @@ from dyvec_tl.interventions.batch import EditBatch
 from dyvec_tl.interventions.edits import Change, Edit, HeadMask
 from dyvec_tl.models import Adapter
 from dyvec_tl.progress import track
-from dyvec_tl.prompts import Encoder, Template, Tokens
+from dyvec_tl.prompts import Template, Tokens, shared_start
 from dyvec_tl.tasks.examples import Example
 
 MIN_NEW_TOKENS = 16
 
 GiveUp = Callable[[int, str], bool]
 """Given an input's number and the start of its answer, whether to decode no more of it."""
+
+
+class Forcing(NamedTuple):
+    """Also run each input's right answer, and show ``read`` the model's predictions along it.
+
+    Attributes:
+        answers: Each right answer's tokens, with the tokens that end an open one.
+        read: Gets a method's number, some inputs' numbers, and each one's ``[token, vocab]``
+            log-probabilities.
+    """
+
+    answers: Sequence[Tokens]
+    read: Callable[[int, list[int], list[Tensor]], None]
 
 
 class Answer(NamedTuple):
@@ -56,6 +70,7 @@ def answer_each(
     max_new_tokens: int,
     give_up: GiveUp | None = None,
     own_seconds: list[float] | None = None,
+    forcing: Forcing | None = None,
 ) -> list[list[Answer]]:
     """The answers under each list of edits. The prefixes run once for all of them.
 
@@ -72,7 +87,8 @@ def answer_each(
     for text in inputs:
         prompts.append(encoder.prompt(text, question.demonstrations))
         options.append(encoder.labels(text, labels) if labels else [])
-        needed = max(map(len, options[-1]), default=1) - 1
+        forced = forcing.answers[len(prompts) - 1 : len(prompts)] if forcing else ()
+        needed = max(map(len, [*options[-1], *forced]), default=1) - 1
         if len(prompts[-1]) + needed > encoder.context:
             encoder.prompt(text, question.demonstrations, needed)  # It refuses, and says why.
         room = max(room, needed)
@@ -81,24 +97,44 @@ def answer_each(
     engine = Engine(adapter, prompts, room, [edit.site for edit in edits], spans=spans)
     batcher = Batcher()
 
+    def prepare(rows: list[int], paths: list[list[Tokens]]) -> Backend:
+        return engine.prepare(rows, (n for r, c in enumerate(paths) for n in _nodes(r, c)))
+
+    def is_over(row: int, tokens: Sequence[int]) -> bool:
+        text, has_ended = encoder.read(tokens)
+        is_full = len(prompts[row]) + len(tokens) > encoder.context or len(tokens) >= max_new_tokens
+        return has_ended or is_full or bool(give_up and give_up(row, text))
+
     def work(batch: list[int], part: slice) -> dict[int, tuple[Answer, ...]]:
-        rows = batch[part]
-        choices = [options[row] for row in rows]
-        backend = engine.prepare(rows, (n for r, c in enumerate(choices) for n in _nodes(r, c)))
-        if labels:
-            each = _classify(backend, methods, labels, choices)
-        else:
-            stop = give_up and (lambda row, text: give_up(rows[row], text))
-            each = (_generate(backend, m, encoder, max_new_tokens, stop) for m in methods)
-        answers = []
-        for number in range(len(methods)):
-            start = time.perf_counter()
-            answers.append(next(each))
+        rows, answers = batch[part], []
+        forced = [[forcing.answers[row]] if forcing else [] for row in rows]
+        backend = prepare(rows, [options[row] + own for row, own in zip(rows, forced, strict=True)])
+        for number, method in enumerate(methods):
+            start, batch_edits = time.perf_counter(), EditBatch.of([method], adapter.device)
+            decoded: dict[int, Sequence[int]] = {}
+            if labels or forcing:
+                (logits,) = backend.predict(batch_edits).logits
+                check_finite(logits, adapter.dtype)
+            if forcing:
+                paths = [answer_nodes(n, own) for n, (own,) in enumerate(forced)]
+                along = [logits[[backend.nodes[node] for node in path]] for path in paths]
+                forcing.read(number, rows, [part.log_softmax(-1) for part in along])
+            if labels:
+                answers.append(_classify(backend, logits, labels, [options[row] for row in rows]))
+            else:
+                if forcing:
+                    decoded = _followed(rows, along, forcing.answers, is_over)
+                if left := [row for row in rows if row not in decoded]:
+                    fresh = prepare(left, [[]] * len(left)) if forcing else backend
+                    decoded |= _generate(fresh, batch_edits, left, is_over)
+                texts = {row: encoder.read(tokens)[0] for row, tokens in decoded.items()}
+                answers.append([Answer(texts[n], decoded[n][0], len(prompts[n])) for n in rows])
             seconds[number] += time.perf_counter() - start
         return dict(zip(rows, zip(*answers, strict=True), strict=True))
 
     found: dict[int, tuple[Answer, ...]] = {}
-    for batch in track(list(engine.batches(len(_nodes(0, options[0])))), "Answering"):
+    nodes = len(_nodes(0, options[0] + ([max(forcing.answers, key=len)] if forcing else [])))
+    for batch in track(list(engine.batches(nodes)), "Answering"):
         for part in batcher.map(partial(work, batch), len(batch), len(batch)):
             found |= part
     return [[found[row][n] for row in range(len(inputs))] for n in range(len(methods))]
@@ -110,49 +146,44 @@ def _nodes(prompt: int, labels: list[Tokens]) -> list[Node]:
 
 
 def _classify(
-    backend: Backend,
-    methods: Sequence[Sequence[Change]],
-    labels: tuple[str, ...],
-    choices: list[list[Tokens]],
-) -> Iterator[list[Answer]]:
-    """For each method, the label with the highest summed log-probability in each row."""
+    backend: Backend, logits: Tensor, labels: tuple[str, ...], choices: list[list[Tokens]]
+) -> list[Answer]:
+    """The label with the highest summed log-probability in each row."""
     lookups = [
         (row * len(labels) + number, backend.nodes[node], token)
         for row, options in enumerate(choices)
         for number, label in enumerate(options)
         for node, token in zip(answer_nodes(row, label), label, strict=True)
     ]
-    device = backend.adapter.device
-    sums, nodes, tokens = torch.tensor(lookups, device=device).T
-    ends = [backend.nodes[Node(row)] for row in range(len(choices))]
-    lengths = list(map(len, backend.prompts))
-    for edits in methods:
-        (logits,) = backend.predict(EditBatch.of([edits], device)).logits
-        check_finite(logits, backend.adapter.dtype)
-        log_probs = (logits[nodes, tokens] - logits.logsumexp(-1)[nodes]).cpu().double()
-        scores = log_probs.new_zeros(len(choices) * len(labels))
-        scores = scores.index_add(0, sums.cpu(), log_probs).view(len(choices), -1)
-        texts = [labels[best] for best in scores.argmax(1).tolist()]
-        firsts = logits[ends].argmax(-1).tolist()
-        yield list(map(Answer, texts, firsts, lengths, map(tuple, scores.tolist())))
+    sums, nodes, tokens = torch.tensor(lookups, device=logits.device).T
+    log_probs = (logits[nodes, tokens] - logits.logsumexp(-1)[nodes]).cpu().double()
+    scores = log_probs.new_zeros(len(choices) * len(labels))
+    scores = scores.index_add(0, sums.cpu(), log_probs).view(len(choices), -1)
+    texts = [labels[best] for best in scores.argmax(1).tolist()]
+    firsts = logits[[backend.nodes[Node(row)] for row in range(len(choices))]].argmax(-1).tolist()
+    return list(map(Answer, texts, firsts, map(len, backend.prompts), map(tuple, scores.tolist())))
+
+
+def _followed(
+    rows: list[int], logits: list[Tensor], answers: Sequence[Tokens], is_over: Finished
+) -> dict[int, Sequence[int]]:
+    """The greedy answers that are over by the time that they leave the right answer's path."""
+    found: dict[int, Sequence[int]] = {}
+    likeliest = iter(torch.cat(logits).argmax(-1).tolist())
+    for row in rows:
+        greedy = tuple(islice(likeliest, len(answers[row])))
+        known = min(len(greedy), 1 + len(shared_start([greedy, answers[row]])))
+        if length := next((n for n in range(1, known + 1) if is_over(row, greedy[:n])), None):
+            found[row] = greedy[:length]
+    return found
 
 
 def _generate(
-    backend: Backend, edits: Sequence[Change], encoder: Encoder, limit: int, give_up: GiveUp | None
-) -> list[Answer]:
-    """Decode greedily, to the end of the line."""
-
-    def finished(row: int, tokens: Sequence[int]) -> bool:
-        text, has_ended = encoder.read(tokens)
-        is_full = len(backend.prompts[row]) + len(tokens) > encoder.context or len(tokens) >= limit
-        return has_ended or is_full or bool(give_up and give_up(row, text))
-
+    backend: Backend, edits: EditBatch, rows: list[int], is_over: Finished
+) -> dict[int, Sequence[int]]:
     def greedy(logits: Tensor) -> Tensor:
         check_finite(logits, backend.adapter.dtype)
         return logits.argmax(-1)
 
-    decoded = backend.decode(EditBatch.of([edits], backend.adapter.device), finished, greedy)
-    return [
-        Answer(encoder.read(tokens)[0], tokens[0], len(prompt))
-        for tokens, prompt in zip(decoded, backend.prompts, strict=True)
-    ]
+    decoded = backend.decode(edits, lambda n, tokens: is_over(rows[n], tokens), greedy)
+    return dict(zip(rows, decoded, strict=True))

@@ -1,10 +1,11 @@
 """Checking a fast back end against the plain one, on the user's own model."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import Backend, Node, Recorder, answer_nodes
@@ -18,6 +19,7 @@ from dyvec_tl.interventions.batch import EditBatch
 from dyvec_tl.interventions.edits import Edit
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.patching import without_user_hooks
+from dyvec_tl.models.state import is_foreign
 from dyvec_tl.prompts import Span, Tokens
 from dyvec_tl.sites import Site
 
@@ -27,6 +29,10 @@ _HALF_LIMIT = 0.2  # Of what the probe itself does to the log-probabilities.
 
 class MismatchError(ArithmeticError):
     """A fast back end's logits aren't the plain one's."""
+
+
+class NoGradientError(NotApplicableError, RuntimeError):
+    """Also a ``RuntimeError``, as torch's own is, so that a search can go on without gradients."""
 
 
 def check_fused(adapter: Adapter, drafter: Drafter) -> None:
@@ -76,11 +82,39 @@ def check_hiding(adapter: Adapter) -> None:
                 own[0].lerp(full[0], odd[0, :, None]),
             ),
         }
-    limit = _FLOAT32_LIMIT if adapter.dtype.itemsize >= torch.float32.itemsize else _HALF_LIMIT / 10
+    limit = _FLOAT32_LIMIT if _is_float32(adapter) else _HALF_LIMIT / 10
     for fault, (got, wanted) in pairs.items():
         if not (got - wanted).abs().max() <= limit * wanted.abs().max():
             raise NotApplicableError(f"Masked ICL wouldn't be exact on this model: {fault}.")
     adapter.verified["hiding"] = True
+
+
+def check_gradients(adapter: Adapter) -> None:
+    """Refuse a model with a layer that passes no gradient on, as some quantised ones don't."""
+    if not adapter.foreign or "gradients" in adapter.verified:
+        return
+    inputs: dict[nn.Module, Tensor] = {}
+    with ExitStack() as stack, torch.no_grad():
+        for module in adapter.modules:
+            if is_foreign(module) and module._parameters and not module._modules:
+                note = module.register_forward_pre_hook(lambda m, args: inputs.update({m: args[0]}))
+                stack.callback(note.remove)
+        tokens = torch.tensor([_some_tokens(adapter)], device=adapter.device)
+        adapter.run(tokens, tokens.new_zeros(1))
+    for module, given in inputs.items():
+        if given.is_floating_point():
+            with adapter.frozen(), torch.enable_grad():
+                output = module(given.detach().clone().requires_grad_())
+            if isinstance(output, Tensor) and not output.requires_grad:
+                raise NoGradientError(
+                    f"No gradient crosses the model's {type(module).__name__} layers, so gradients "
+                    "would be wrong. Use the model unquantised, or search='reinforce'."
+                )
+    adapter.verified["gradients"] = True
+
+
+def _is_float32(adapter: Adapter) -> bool:
+    return adapter.dtype.itemsize >= torch.float32.itemsize and not adapter.autocasts
 
 
 def _some_tokens(adapter: Adapter) -> Tokens:
@@ -102,7 +136,7 @@ def _compare(
     check_finite(wanted, adapter.dtype)
     got = fast.predict(probe).logits[-1, [fast.nodes[node] for node in plain.nodes]]
     allowed = wanted.isfinite().all(0)
-    if adapter.dtype.itemsize >= torch.float32.itemsize:
+    if _is_float32(adapter):
         error = (got - wanted)[:, allowed].abs().max()
         limit = _FLOAT32_LIMIT * wanted[:, allowed].abs().max()
     else:
@@ -121,7 +155,7 @@ def _probe(adapter: Adapter, samples: int, sites: Sequence[Site]) -> EditBatch:
     generator = torch.Generator().manual_seed(0)
 
     def weakening(site: Site) -> Edit:
-        mask = torch.rand(adapter.n_layers, 1, generator=generator) / len(sites)
+        mask = torch.rand(adapter.n_layers, 1, generator=generator, device="cpu") / len(sites)
         return Edit(site, mask, torch.zeros(adapter.n_layers, adapter.width(site)), 0, 0)
 
     return EditBatch.of([list(map(weakening, sites)) for _ in range(samples)], adapter.device)

@@ -14,7 +14,7 @@ from dyvec_tl.engine.checks import MismatchError, check_cached, check_fused, che
 from dyvec_tl.engine.draft import Drafter
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.layout import choose_shared, reach_of
-from dyvec_tl.engine.memory import cache_budget, token_budget
+from dyvec_tl.engine.memory import cache_budget, is_out_of_memory, token_budget
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.errors import SlowPathWarning
@@ -90,9 +90,9 @@ class Engine:
                 raise ValueError(f"The fused back end doesn't suit this model: {drafter}.")
         try:
             return self._cached(prompts, nodes, spans)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # An architecture that we haven't met can fail in any way.
+            if is_out_of_memory(error):
+                raise
             self._give_up_caching(prompts[0], error)
         return PlainBackend(self.adapter, prompts, nodes, spans)
 
@@ -101,6 +101,10 @@ class Engine:
         adapter = self.adapter
         if self.state[1]:
             return "it would skip a hook that is on the model"
+        if adapter.foreign:
+            return f"it has a {adapter.foreign[0]}, whose code we don't know"
+        if adapter.autocasts:
+            return "it runs under torch.autocast"
         if unknown := self._sites - set(families.SITES):
             return f"it has no site {min(unknown)!r}"
         if max(map(len, prompts)) + self._room > adapter.window:
@@ -125,9 +129,11 @@ class Engine:
         if backend.span > adapter.window:
             raise NotImplementedError(self._beyond_window)
         hooks = self.state[1], self._is_masked
-        if longest > adapter.verified.get(hooks, 0):
+        shortest = min(map(len, prompts))
+        low, high = adapter.verified.get(hooks, (shortest + 1, 0))
+        if shortest < low or longest > high:
             check_cached(backend, self._is_masked)
-            adapter.verified[hooks] = longest
+            adapter.verified[hooks] = min(low, shortest), max(high, longest)
         return backend
 
     def _give_up_caching(self, prompt: Tokens, error: Exception) -> None:
@@ -152,7 +158,9 @@ class Engine:
 
     @property
     def _beyond_window(self) -> str:
-        return f"the prompts outrun its sliding window of {self.adapter.window} tokens"
+        return (
+            f"the prompts outrun its sliding window or rotary range of {self.adapter.window} tokens"
+        )
 
 
 def check_can_mask(adapter: Adapter) -> None:

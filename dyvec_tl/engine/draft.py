@@ -56,7 +56,7 @@ class Drafter:
     @cached_property
     def _log_noise(self) -> Float[Tensor, " vocab"]:
         weight = self.exact.unembedding.weight
-        noise = torch.rand(len(weight), generator=torch.Generator().manual_seed(0))
+        noise = torch.rand(len(weight), generator=torch.Generator().manual_seed(0), device="cpu")
         return (1 - noise).log().to(weight.device)
 
     def predictions(self, states: Tensor, targets: Tensor) -> Predictions:

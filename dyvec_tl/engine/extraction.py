@@ -18,7 +18,7 @@ from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Prompt, Span, Template, Tokens, in_groups, rotations
 from dyvec_tl.sites import Site
-from dyvec_tl.tasks.examples import Pairs, Shots
+from dyvec_tl.tasks.examples import Example, Pairs, Shots
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +87,11 @@ class Reader:
             one = self._asked((shown, query), "aha", (), True)
             asked.append(one._replace(span=self.encoder.spans([one.prompt], shown)[0]))
         return self._fetch(asked).latents.mean(0)
+
+    def completions(self, rows: Pairs, site: Site) -> Float[Tensor, "row layer d"]:
+        """The latents at the last token of each row's output, with no demonstrations."""
+        whole = [self._asked(((), Example(*row)), site, (), True) for row in rows]
+        return self._fetch([_Asked(a.prompt + a.answer, site, (), ()) for a in whole]).latents[:, 0]
 
     def read(
         self,

@@ -18,19 +18,24 @@ SITES = ("aha", "sar", "mlp", "block")
 """The sites that the blocks visit. Any other is served by the cached back end."""
 
 
-def heads(model: Weights, block: Block, x: Tensor, angles: tuple[Tensor, ...]) -> list[Tensor]:
-    """The queries, keys and values. ``angles`` are the rotary cosines and sines, if any."""
+def heads(model: Weights, block: Block, x: Tensor, angles: tuple[Tensor, ...]) -> Tensor:
+    """The queries, keys and values, side by side, as ``[token, head, d_head]``.
+
+    Args:
+        angles: Any rotary cosines and sines. The first half of the sines are negated.
+    """
     normed = block.attention_norm(x)
     parts = [projection(normed).unflatten(-1, (-1, model.d_head)) for projection in block.qkv]
-    if len(parts) == 1:
-        grouped = (parts[0].shape[1] - model.n_heads) // 2
-        parts = parts[0].split([model.n_heads, grouped, grouped], dim=1)
-    queries, keys, values = parts
+    together = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+    grouped = (together.shape[1] - model.n_heads) // 2
+    matched, values = together.split([model.n_heads + grouped, grouped], dim=1)
     if block.head_norms:
-        queries, keys = block.head_norms[0](queries), block.head_norms[1](keys)
+        pairs = zip(block.head_norms, matched.split([model.n_heads, grouped], dim=1), strict=True)
+        matched = torch.cat([norm(part) for norm, part in pairs], dim=1)
     if angles:
-        queries, keys = _rotate(queries, *angles), _rotate(keys, *angles)
-    return [queries, keys, values]
+        cos, sin = (part[: len(x)] for part in angles)
+        matched = torch.addcmul(matched * cos, matched.roll(model.d_head // 2, -1), sin)
+    return torch.cat([matched, values], dim=1) if angles or block.head_norms else together
 
 
 def gpt2(model: Weights, block: Block, x: Tensor, z: Tensor, visit: Visit) -> Tensor:
@@ -49,8 +54,3 @@ def llama(model: Weights, block: Block, x: Tensor, z: Tensor, visit: Visit) -> T
 
 
 BLOCKS = {"gpt2": gpt2, "llama": llama}
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.addcmul(x * cos[: len(x)], torch.cat([-second, first], dim=-1), sin[: len(x)])

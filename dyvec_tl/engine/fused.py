@@ -125,17 +125,21 @@ class _Pass:
             x = x + weights.positions[positions[:first]]
         rotary = weights.rotation(positions) if weights.rotation else ()
         angles = tuple(part[:, None].to(x.dtype) for part in rotary)
+        if angles:
+            low, high = angles[1].chunk(2, dim=-1)
+            angles = angles[0], torch.cat([-low, high], dim=-1)
 
         def visit(layer: int, site: Site, act: Tensor) -> Tensor:
             return editors[site](layer, act) if site in editors else act
 
         for layer, block in enumerate(weights.blocks):
             # A lane that joins here has the first lane's input, and so its heads' outputs too.
-            queries, keys, values = families.heads(weights, block, x, angles)
+            heads = self._in_rows(families.heads(weights, block, x, angles))
+            grouped = (heads.shape[1] - weights.n_heads) // 2
+            queries, keys, values = heads.split([weights.n_heads, grouped, grouped], dim=1)
             keys, values = self._with_past(layer, keys, values)
             if places is None and layer + 1 == len(weights.blocks):
                 return x
-            queries = self._in_rows(queries)
             z = self._attend(queries, keys, values, self.mask, len(x))
             if gates:
                 z = self._attend(queries, keys, values, own_mask, len(x)).lerp(z, gates[layer])
@@ -151,13 +155,14 @@ class _Pass:
         return heads.index_select(0, source.flatten()).unflatten(0, source.shape).transpose(1, 2)
 
     def _with_past(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self._in_rows(keys), self._in_rows(values)
         if self.cache.past:
             old_keys, old_values = self.cache.past[layer]
             keys, values = (
                 torch.cat([old_keys, keys], dim=2),
                 torch.cat([old_values, values], dim=2),
             )
+        elif self.keeps_past:  # As views they would keep the queries alive too.
+            keys, values = keys.contiguous(), values.contiguous()
         if self.keeps_past:
             self.past.append((keys, values))
         return keys, values

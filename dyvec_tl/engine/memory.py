@@ -36,6 +36,11 @@ def cache_budget(adapter: Adapter) -> int:
     return max(1, (_CPU_CACHE_BYTES if free is None else free // 4) // per_token)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On a Mac's GPU, running out of memory is a plain ``RuntimeError``."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+
+
 class Batcher:
     """Cuts work into batches, which stay half the size after each out-of-memory error."""
 
@@ -50,8 +55,8 @@ class Batcher:
             try:
                 results.append(work(slice(start, stop)))
                 start = stop
-            except torch.OutOfMemoryError:
-                if stop - start == 1:
+            except RuntimeError as error:
+                if stop - start == 1 or not is_out_of_memory(error):
                     raise
                 self.limit = (stop - start) // 2
         return results

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dyvec_tl.engine.backend import BackendName, answer_nodes
+from dyvec_tl.engine.checks import check_gradients
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.memory import Batcher
 from dyvec_tl.engine.predictions import Predictions
@@ -130,6 +131,8 @@ class RowScorer:
                 predictions = self.backend.predict(edits[samples])
             return (loss or Predictions.cross_entropy)(predictions, self.targets) @ self._by_row
 
+        if edits.needs_gradients:
+            check_gradients(self.adapter)
         work: Callable[[slice], Tensor] = score
         if len(edits) > self.batch_size and edits.needs_gradients:
             # Otherwise every batch's activations would be held until the backward pass.

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dyvec_tl.files import StrPath, atomic_write
 from dyvec_tl.models import Adapter
-from dyvec_tl.models.fingerprint import model_digest
+from dyvec_tl.models.fingerprint import store_digest
 from dyvec_tl.models.state import digest
 
 _VARIABLE, _LIMIT_VARIABLE = "DYVEC_STORE", "DYVEC_STORE_GB"
@@ -152,7 +152,7 @@ class ModelStore:
 def _model_key(adapter: Adapter) -> str:
     """The model, and the code that runs it."""
     code = [version(name) for name in ("dyvec-tl", "transformer-lens", "transformers")]
-    return f"{model_digest(adapter)}{code}"
+    return f"{store_digest(adapter)}{code}"
 
 
 def _default_limit() -> int:

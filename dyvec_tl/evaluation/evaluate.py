@@ -1,32 +1,51 @@
 """``evaluate``: from methods and rows to their results."""
 
+import math
 import time
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, answer_each
+from dyvec_tl.errors import NotApplicableError
+from dyvec_tl.evaluation import scores
 from dyvec_tl.evaluation.methods import Method, Prompted, model_for
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
+from dyvec_tl.evaluation.scores import Score
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.prompts import Encoder, Tokens
 from dyvec_tl.prompts.reachability import warn_of_unreachable
-from dyvec_tl.tasks.examples import Example, Pairs, Shots, as_examples
-from dyvec_tl.tasks.task import warn_of_known, warn_of_overlap
-from dyvec_tl.vector.dyvec import DyVec
+from dyvec_tl.tasks.examples import Example, Pairs, Shots, accepted, as_examples
+from dyvec_tl.tasks.task import input_hash, warn_of_known, warn_of_overlap
+from dyvec_tl.vector.intervention import Intervention
 from dyvec_tl.vector.steering import Steering
 
 
-def evaluate(model: Model, method: Method, rows: Pairs, *, tokenizer: Any = None) -> Evaluation:
+def evaluate(
+    model: Model,
+    method: Method,
+    rows: Pairs,
+    *,
+    score: Score | Sequence[Score] | None = None,
+    tokenizer: Any = None,
+) -> Evaluation:
     """Score an intervention or a baseline on ``(input, output)`` rows.
 
     Classification picks the label with the highest summed log-probability. An open answer is
     decoded greedily to the end of its line, and has to match exactly.
+
+    Args:
+        score: What the result's ``score`` is, beside its accuracy. ``"token-f1"``, ``"json"`` and
+            a function ``score(prediction, output)`` judge the answer's text. ``"log-prob"``,
+            ``"logit-difference"``, ``"kl"``, ``"loss"`` and ``"first-token"`` judge the model's
+            probabilities. A list gives several.
     """
-    (result,) = evaluate_each(model, {"": method}, rows, tokenizer=tokenizer).values()
+    (result,) = evaluate_each(model, {"": method}, rows, score=score, tokenizer=tokenizer).values()
     warn_of_collapse("The method", result)
     return result
 
@@ -37,6 +56,7 @@ def evaluate_each(
     rows: Pairs,
     *,
     stop_when_wrong: bool = False,
+    score: Score | Sequence[Score] | None = None,
     tokenizer: Any = None,
 ) -> dict[Any, Evaluation]:
     """``evaluate`` several methods. Those with the same prompts run the prefixes once.
@@ -45,21 +65,25 @@ def evaluate_each(
 
     Args:
         stop_when_wrong: Decode no more of an open answer once it can't be right. Accuracy is the
-            same, and comes sooner, but wrong predictions are cut short.
+            same, and comes sooner, but wrong predictions are cut short. A score of the text
+            needs whole answers, and turns this off.
+        score: As in ``evaluate``.
     """
     adapter, examples = adapt(model, tokenizer), as_examples(rows)
     if not examples:
         raise ValueError("There are no rows to evaluate on.")
     warn_of_leaks(methods.values(), examples)
-    return score_methods(adapter, methods, examples, stop_when_wrong)
+    return score_methods(adapter, methods, examples, stop_when_wrong, score)
 
 
 def warn_of_leaks(methods: Collection[Any], rows: Sequence[Example]) -> None:
     names = ("shots", "demonstrations")
     seen = [row for method in methods for name in names for row in getattr(method, name, ())]
     warn_of_overlap(as_examples(seen), rows, "the shots")
-    records = [method.search for method in methods if isinstance(method, DyVec)]
-    if hashes := {one for record in records for one in record.get("input_hashes", "").split()}:
+    origins = [m.origin for m in methods if isinstance(m, Intervention)]
+    if hashes := {one for origin in origins for one in origin.inputs} - {
+        input_hash(x) for x, _ in seen
+    }:
         warn_of_known(hashes, rows, "the vector's training rows")
 
 
@@ -68,7 +92,12 @@ def score_methods(
     methods: Mapping[Any, Method],
     rows: list[Example],
     stop_when_wrong: bool = False,
+    score: Score | Sequence[Score] | None = None,
+    shots: Sequence[Example] | None = None,
 ) -> dict[Any, Evaluation]:
+    wanted = scores.named_scores(score)
+    shots = shots or scores.icl_shots(list(methods.values())) if "kl" in wanted else None
+    stop_when_wrong &= not any(callable(s) or s in scores.OF_TEXT for s in wanted.values())
     groups: dict[Any, dict[Any, Any]] = defaultdict(dict)
     found: Fingerprint | None = None
     for name, method in methods.items():
@@ -77,47 +106,97 @@ def score_methods(
         if isinstance(method, Prompted) and method.intervention is not None:
             found = found or Fingerprint.of(adapter)
             found.require(method.intervention.fingerprint, chat=method.template.chat)
-        groups[method._question if isinstance(method, Prompted) else id(method)][name] = method
+        key = (
+            (method._question, method.template.own_opening)
+            if isinstance(method, Prompted)
+            else None
+        )
+        groups[key or id(method)][name] = method
     results: dict[Any, Evaluation] = {}
     for group in groups.values():
-        scored = _evaluate_group(adapter, [*group.values()], rows, stop_when_wrong)
+        scored = _evaluate_group(adapter, [*group.values()], rows, stop_when_wrong, wanted, shots)
         results |= zip(group, scored, strict=True)
     return {name: results[name] for name in methods}
 
 
 def _evaluate_group(
-    adapter: Adapter, methods: Sequence[Any], rows: list[Example], stop_when_wrong: bool
+    adapter: Adapter,
+    methods: Sequence[Any],
+    rows: list[Example],
+    stop_when_wrong: bool,
+    asked: Mapping[str, Score],
+    shots: Sequence[Example] | None,
 ) -> list[Evaluation]:
     labels, encoder = methods[0].labels, adapter.encoder(methods[0].template)
     _check_rows(encoder, labels, rows)
-    wanted = [encoder.answer(*row) for row in rows]
+    wanted = [[encoder.answer(text, one) for one in accepted(output)] for text, output in rows]
     # The limit is only there to stop rambling, so every right answer fits within it.
-    limit = max(MIN_NEW_TOKENS, *(len(tokens) + 2 for tokens in wanted))
+    longest = max(len(tokens) for each in wanted for tokens in each)
+    is_exact = not any(callable(score) or score in scores.OF_TEXT for score in asked.values())
+    limit, probabilities = max(MIN_NEW_TOKENS, longest + 2 if is_exact else 2 * longest), None
+    if needed := set(asked) & set(scores.OF_PROBABILITIES):
+        if not all(isinstance(m, Prompted) and m.label_prior is None for m in methods):
+            raise NotApplicableError(
+                f"The method has no probabilities for a {min(needed)!r} score."
+            )
+        probabilities = scores.Probabilities(adapter, encoder, Shots(rows, labels), shots)
 
     def is_wrong(row: int, start: str) -> bool:
         # A character that isn't whole yet decodes as U+FFFD, and so may its bytes before it.
-        return "\ufffd" not in start and not rows[row].output.strip().startswith(start)
+        return "\ufffd" not in start and not any(
+            one.startswith(start) for one in accepted(rows[row].output)
+        )
 
     inputs, start = [row.input for row in rows], time.perf_counter()
     own_seconds = [0.0] * len(methods)
     if isinstance(methods[0], Prompted):
         edits, give_up = [m._edits for m in methods], is_wrong if stop_when_wrong else None
-        raw = answer_each(adapter, methods[0]._question, edits, inputs, limit, give_up, own_seconds)
+        forcing = probabilities.forcing if probabilities else None
+        raw = answer_each(
+            adapter, methods[0]._question, edits, inputs, limit, give_up, own_seconds, forcing
+        )
         answered = [list(map(m._calibrated, each)) for m, each in zip(methods, raw, strict=True)]
     else:  # They are all one object.
         answered = [methods[0].answer(model_for(methods[0], adapter), inputs, limit)] * len(methods)
     shared_seconds = time.perf_counter() - start - sum(own_seconds)
-    return [
-        Evaluation(
+    results = []
+    for number, (answers, seconds) in enumerate(zip(answered, own_seconds, strict=True)):
+        result = Evaluation(
             rows,
             [answer.text for answer in answers],
             labels,
             _first_tokens_right(encoder, answers, rows, wanted),
             fmean(answer.prompt_tokens for answer in answers),
             shared_seconds + seconds,
+            label_log_probs=[a.label_log_probs for a in answers]
+            if answers[0].label_log_probs
+            else None,
         )
-        for answers, seconds in zip(answered, own_seconds, strict=True)
-    ]
+        values = {
+            name: probabilities.of(name, number, answers)
+            if probabilities and name in needed
+            else _of_answers(score, result)
+            for name, score in asked.items()
+        }
+        results.append(replace(result, scores=values))
+    return results
+
+
+def _of_answers(score: Score, result: Evaluation) -> list[float]:
+    if score in ("accuracy", "first-token"):
+        right = result.correct if score == "accuracy" else result.first_token_correct
+        if right is None:
+            raise NotApplicableError(
+                "There is no 'first-token' score, since the method predicts no tokens or all the "
+                "answers begin with the same one."
+            )
+        return list(map(float, right))
+    judge = scores.OF_TEXT[score] if isinstance(score, str) else score
+    pairs = zip(result.predictions, result.rows, strict=True)
+    values = [max(float(judge(text, one)) for one in accepted(row.output)) for text, row in pairs]
+    if not all(map(math.isfinite, values)):
+        raise ValueError("The score function must give a finite number for every row.")
+    return values
 
 
 def _check_rows(encoder: Encoder, labels: tuple[str, ...] | None, rows: list[Example]) -> None:
@@ -131,15 +210,18 @@ def _check_rows(encoder: Encoder, labels: tuple[str, ...] | None, rows: list[Exa
 
 
 def _first_tokens_right(
-    encoder: Encoder, answers: list[Answer], rows: list[Example], wanted: list[Tokens]
+    encoder: Encoder, answers: list[Answer], rows: list[Example], wanted: list[list[Tokens]]
 ) -> list[bool] | None:
     """A first token that is only a space says nothing, so there the first character counts too."""
-    tells_nothing = len({tokens[0] for tokens in wanted}) == 1 < len(set(wanted))
-    if answers[0].first_token is None or tells_nothing:
+    firsts = [each[0] for each in wanted]
+    if answers[0].first_token is None or len({t[0] for t in firsts}) == 1 < len(set(firsts)):
         return None
-    right = []
-    for answer, row, (first, *_) in zip(answers, rows, wanted, strict=True):
-        is_blank = not encoder.tokenizer.decode([first]).strip()
-        starts_well = not is_blank or answer.text[:1] == row.output.strip()[:1]
-        right.append(answer.first_token == first and starts_well)
-    return right
+
+    def is_right(answer: Answer, output: str, tokens: Tokens) -> bool:
+        is_blank = not encoder.tokenizer.decode([tokens[0]]).strip()
+        return answer.first_token == tokens[0] and (not is_blank or answer.text[:1] == output[:1])
+
+    return [
+        any(map(partial(is_right, answer), accepted(row.output), each))
+        for answer, row, each in zip(answers, rows, wanted, strict=True)
+    ]

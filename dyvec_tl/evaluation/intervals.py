@@ -1,7 +1,8 @@
-"""95% intervals for an accuracy, and for the difference between two on the same rows."""
+"""95% intervals for a mean score, and for the difference between two on the same rows."""
 
 from collections.abc import Sequence
-from math import sqrt
+from math import nan, sqrt
+from statistics import fmean
 from typing import NamedTuple
 
 from scipy import stats
@@ -10,7 +11,7 @@ Interval = tuple[float, float]
 
 
 class Difference(NamedTuple):
-    """One method's accuracy less another's, and the p-value of McNemar's exact test."""
+    """One method's mean minus another's, with the p-value of McNemar's test or a paired t-test."""
 
     value: float
     interval: Interval
@@ -23,8 +24,32 @@ def accuracy_interval(correct: int, n: int) -> Interval:
     return float(low), float(high)
 
 
+def mean_interval(values: Sequence[float]) -> Interval:
+    """Wilson's interval for zeros and ones, and otherwise Student's. One other value has none."""
+    if set(values) <= {0, 1}:
+        return accuracy_interval(int(sum(values)), len(values))
+    return _student(values).interval
+
+
+def mean_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
+    """``first`` minus ``second``, paired by row."""
+    if {*first, *second} <= {0, 1}:
+        return paired_difference(list(map(bool, first)), list(map(bool, second)))
+    return _student([a - b for a, b in zip(first, second, strict=True)])
+
+
+def _student(values: Sequence[float]) -> Difference:
+    mean, n = fmean(values), len(values)
+    if n < 2:
+        return Difference(mean, (nan, nan), nan)
+    error = sqrt(sum((value - mean) ** 2 for value in values) / (n - 1) / n)
+    margin = float(stats.t.ppf(0.975, n - 1)) * error
+    p_value = float(2 * stats.t.sf(abs(mean) / error, n - 1)) if error else float(mean == 0)
+    return Difference(mean, (mean - margin, mean + margin), p_value)
+
+
 def paired_difference(first: Sequence[bool], second: Sequence[bool]) -> Difference:
-    """``first`` less ``second``, with Bonett and Price's adjusted Wald interval.
+    """``first`` minus ``second``, with Bonett and Price's adjusted Wald interval.
 
     One row is added to each kind of disagreement, so the interval doesn't shrink to a point when
     the methods happen to agree.

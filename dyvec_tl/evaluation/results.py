@@ -2,15 +2,21 @@
 
 import warnings
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
 from dyvec_tl.errors import CollapseWarning
-from dyvec_tl.evaluation.intervals import Difference, Interval, accuracy_interval, paired_difference
-from dyvec_tl.tasks.examples import Example
+from dyvec_tl.evaluation.intervals import (
+    Difference,
+    Interval,
+    accuracy_interval,
+    mean_difference,
+    mean_interval,
+)
+from dyvec_tl.tasks.examples import Example, accepted
 
 _COLLAPSED_SHARE = 0.95
 
@@ -25,6 +31,9 @@ class Evaluation:
             if all the answers begin with the same one.
         prompt_tokens: The mean length of a row's prompt.
         inference_seconds: The time to answer all the rows, shared prefixes included.
+        scores: Each row's value of each score that was asked for, by the score's name.
+        label_log_probs: In classification, each row's log-probability of each label, if the method
+            gives them.
     """
 
     rows: list[Example]
@@ -33,6 +42,8 @@ class Evaluation:
     first_token_correct: list[bool] | None = None
     prompt_tokens: float = 0.0
     inference_seconds: float = 0.0
+    scores: dict[str, list[float]] = field(default_factory=dict)
+    label_log_probs: list[tuple[float, ...]] | None = None
 
     @property
     def n(self) -> int:
@@ -41,7 +52,7 @@ class Evaluation:
     @property
     def correct(self) -> list[bool]:
         pairs = zip(self.predictions, self.rows, strict=True)
-        return [prediction.strip() == row.output.strip() for prediction, row in pairs]
+        return [prediction.strip() in accepted(row.output) for prediction, row in pairs]
 
     @property
     def accuracy(self) -> float:
@@ -52,6 +63,26 @@ class Evaluation:
     def interval(self) -> Interval:
         """A 95% interval for ``accuracy``, which reflects the choice of rows but not of shots."""
         return accuracy_interval(sum(self.correct), self.n)
+
+    @property
+    def score_name(self) -> str:
+        """The first score that was asked for, or ``"accuracy"``."""
+        return next(iter(self.scores), "accuracy")
+
+    @property
+    def score(self) -> float:
+        """That score's mean over the rows."""
+        return fmean(self._values)
+
+    @property
+    def score_interval(self) -> Interval:
+        """A 95% interval for ``score``."""
+        low, high = mean_interval(self._values)
+        return (max(low, 0.0), min(high, 1.0)) if self.score_name == "token-f1" else (low, high)
+
+    @property
+    def _values(self) -> list[float]:
+        return self.scores.get(self.score_name) or list(map(float, self.correct))
 
     @property
     def first_token_accuracy(self) -> float | None:
@@ -95,15 +126,22 @@ class Evaluation:
         return label if self.labels and is_collapsed else None
 
     def minus(self, other: "Evaluation") -> Difference:
-        """This accuracy less the other's, paired by row."""
+        """This ``score`` minus the other's, paired by row. By default the score is accuracy."""
         if self.rows != other.rows:
             raise ValueError("A paired difference needs both evaluations on the same rows.")
-        return paired_difference(self.correct, other.correct)
+        if self.score_name != other.score_name:
+            raise ValueError(f"Can't subtract {other.score_name!r} from {self.score_name!r}.")
+        return mean_difference(self._values, other._values)
+
+    def by(self, name: str) -> "Evaluation":
+        """The same answers, with ``"accuracy"`` or another of its ``scores`` as the ``score``."""
+        return replace(self, scores={} if name == "accuracy" else {name: self.scores[name]})
 
     def to_dict(self) -> dict[str, Any]:
         """The metrics, as plain data."""
         names = ["accuracy", "interval", "n", "first_token_accuracy"]
         names += ["balanced_accuracy", "macro_f1", "collapsed"] if self.labels else []
+        names += ["score_name", "score", "score_interval"] if self.scores else []
         metrics = {
             name: getattr(self, name) for name in [*names, "prompt_tokens", "inference_seconds"]
         }
@@ -113,7 +151,11 @@ class Evaluation:
 
     def __repr__(self) -> str:
         low, high = self.interval
-        return f"Evaluation(accuracy={self.accuracy:.3f} [{low:.3f}, {high:.3f}], n={self.n})"
+        facts = [f"accuracy={self.accuracy:.3f} [{low:.3f}, {high:.3f}]"]
+        if self.score_name != "accuracy":
+            low, high = self.score_interval
+            facts.append(f"{self.score_name}={self.score:.3f} [{low:.3f}, {high:.3f}]")
+        return f"Evaluation({', '.join(facts)}, n={self.n})"
 
 
 def warn_of_collapse(name: str, result: Evaluation) -> None:

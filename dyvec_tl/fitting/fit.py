@@ -13,6 +13,7 @@ from dyvec_tl.config import SETTINGS, FitConfig, describe
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.fitting.more_data import MoreData
 from dyvec_tl.fitting.selection import run_search
+from dyvec_tl.fitting.tracing import Trace
 from dyvec_tl.fitting.verdict import against_icl, warn_if_far_behind
 from dyvec_tl.interventions.segments import count_positions
 from dyvec_tl.models import Adapter, Model, adapt
@@ -20,11 +21,12 @@ from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.objectives import Loss, Objective
 from dyvec_tl.options import Precision, Recipe, Selection, Steer
 from dyvec_tl.prompts import Template, rotations
-from dyvec_tl.search import Search
+from dyvec_tl.search import Reinforce, Search
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
 from dyvec_tl.tasks.task import input_hash
 from dyvec_tl.vector.dyvec import DyVec
+from dyvec_tl.vector.origin import Origin
 from dyvec_tl.vector.shared_map import SharedMap
 
 
@@ -111,6 +113,7 @@ def fit(
 
     mask, probs, (alpha, beta) = trace.at(choice.step, choice.run)
     _check_budget(mask, config.budget)
+    config = _as_it_ran(config, trace)
     record = describe(config.search) | {
         "objective": describe(config.objective),
         "selection": found.selection,
@@ -120,6 +123,8 @@ def fit(
         "chosen_step": choice.step,
         "score": choice.score,
     }
+    if training.unread:
+        record["held_out_shots"] = list(training.unread)
     if more.inputs:
         record["more_data"] = {"train": len(more.train), "unlabelled": len(more.unlabelled)}
         record["input_hashes"] = " ".join(sorted(set(map(input_hash, more.inputs))))
@@ -138,6 +143,7 @@ def fit(
         config.seed,
         trace.curves(),
         config=config,
+        origin=Origin(tasks=start.tasks if start else ()),
         answer_latents=training.latents[1] if config.answer_latents else None,
     )
     if training.held_out is not None:
@@ -206,6 +212,17 @@ def _checked(adapter: Adapter, config: FitConfig, *given: Any) -> Float[Tensor, 
             f"needs finite ones of {list(wanted)}, or one such for each prompt."
         )
     return torch.stack([part.detach().to(adapter.device, torch.float32) for part in parts], -3)
+
+
+def _as_it_ran(config: FitConfig, trace: Trace) -> FitConfig:
+    """The config, with a warm-up that was cut short as long as it really was."""
+    if not isinstance(search := config.search, Reinforce):
+        return config
+    # Only a refined map's first step is both a warm-up step and a candidate.
+    taken = max((n + 1 for n, step in enumerate(trace.steps) if not step.candidate), default=0)
+    if max(taken, trace.is_refining) >= min(int(search.warm_up * search.steps), len(trace.steps)):
+        return config
+    return config.replace(warm_up=taken and (taken + 0.5) / search.steps)
 
 
 def _check_budget(mask: Tensor, budget: float | None) -> None:

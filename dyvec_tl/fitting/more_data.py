@@ -56,12 +56,7 @@ def build_with_more(
 ) -> TrainingSet:
     """The first group of shots, as in any fit, and then all the other rows in a random order."""
     config, rng = builder.config, random.Random(builder.config.seed)
-    groups = in_groups(shots, config.shots_per_prompt)
-    if given is None and len(groups) > 1:
-        read = config.site, config.shots_per_prompt, config.answer_latents
-        given = builder.reader.rotations(shots, *read).mean(0)
-    prompt = Shots(groups[0], shots.labels)
-    base = builder.build(prompt, hold_out=False, given=given)
+    prompt = Shots(in_groups(shots, config.shots_per_prompt)[0], shots.labels)
     # A backward pass serves a few masks, and a REINFORCE step dozens.
     size = 16 if isinstance(config.search, Descent) else 8
     steps = getattr(config.search, "steps", None)
@@ -72,6 +67,14 @@ def build_with_more(
     rng.shuffle(rows)
     rows, held = _split(rows) if hold_out else (rows, [])
     held_out = HeldOut([], held, prompt, are_labelled=bool(held))
+
+    apart = {input_key(row.input) for row in held}
+    unread = tuple(n for n, shot in enumerate(shots) if input_key(shot.input) in apart)
+    if given is None and len(shots) > len(prompt):
+        read = Shots([shot for n, shot in enumerate(shots) if n not in unread], shots.labels)
+        how = config.site, config.shots_per_prompt, config.answer_latents
+        given = builder.reader.rotations(read, *how).mean(0)
+    base = builder.build(prompt, hold_out=False, given=given)
 
     known = {input_key(row.input) for row in (*shots, *more.train)}
     texts = [t for key, t in {input_key(t): t for t in more.unlabelled}.items() if key not in known]
@@ -87,7 +90,7 @@ def build_with_more(
     make = partial(builder.batch_of, prompt=prompt, latents=base.latents)
     batches = _Minibatches(list(base.batches), _dealt(rows, size), make, steps)
     held_out = replace(held_out, batches=list(map(make, _dealt(held, 16))), rows=held)
-    return TrainingSet(base.latents, batches, held_out if held else None, is_streamed=True)
+    return TrainingSet(base.latents, batches, held_out if held else None, True, unread)
 
 
 class _Minibatches(Sequence[Batch]):

@@ -52,10 +52,13 @@ class Trace:
     def curves(self) -> tuple[Curve, ...]:
         losses: dict[int, list[float]] = defaultdict(list)
         sizes: dict[int, list[float]] = defaultdict(list)
+        columns = [(s.runs, s.losses, s.masks.sum((1, 2))) for s in self.steps]
+        joined = [torch.cat(parts).to(self.strategies) for parts in zip(*columns, strict=True)]
+        rows = iter(torch.stack(joined, dim=1).tolist())  # In one read from the device.
         for step in self.steps:
-            for run, loss, mask in zip(step.runs.tolist(), step.losses, step.masks, strict=True):
-                losses[run].append(float(loss))
-                sizes[run].append(float(mask.sum()))
+            for run, loss, size in islice(rows, len(step.runs)):
+                losses[int(run)].append(loss)
+                sizes[int(run)].append(size)
         return tuple(
             Curve(alpha, beta, tuple(losses[run]), tuple(sizes[run]))
             for run, (alpha, beta) in enumerate(self.strategies.tolist())
@@ -76,7 +79,8 @@ class Trace:
 
     def by_own_losses(self) -> list[Choice]:
         """Every candidate, scored by its training loss, which is the paper's rule."""
-        return [c for n in self.candidates() for c in self._choices(n, self.steps[n].losses)]
+        numbers = self.candidates()
+        return self._choices(numbers, torch.cat([self.steps[n].losses for n in numbers]))
 
     @torch.no_grad()
     def scored(self, batches: Iterable[Scored], numbers: list[int]) -> list[Choice]:
@@ -84,12 +88,12 @@ class Trace:
         steps = [self.steps[n] for n in numbers]
         masks, runs = torch.cat([s.masks for s in steps]), torch.cat([s.runs for s in steps])
         scores = torch.stack([batch.losses(masks, runs).mean(-1) for batch in batches]).mean(0)
-        parts = zip(numbers, scores.split([len(step.runs) for step in steps]), strict=True)
-        return [choice for n, part in parts for choice in self._choices(n, part)]
+        return self._choices(numbers, scores)
 
-    def _choices(self, n: int, scores: Tensor) -> list[Choice]:
-        pairs = zip(scores.tolist(), self.steps[n].runs.tolist(), strict=True)
-        return [Choice(score, n, run) for score, run in pairs]
+    def _choices(self, numbers: list[int], scores: Tensor) -> list[Choice]:
+        steps = [n for n in numbers for _ in range(len(self.steps[n].runs))]
+        runs = torch.cat([self.steps[n].runs for n in numbers])
+        return list(map(Choice, scores.tolist(), steps, runs.tolist()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,7 +182,8 @@ def _with_exact_losses(steps: list[Step], batches: list[Scored]) -> list[Step]:
         masks = torch.cat([steps[n].masks for n in numbers])
         runs = torch.cat([steps[n].runs for n in numbers])
         keys = torch.cat([runs[:, None], masks.flatten(1)], dim=1)
-        distinct, back = keys.unique(dim=0, return_inverse=True)
+        # A Mac's GPU can't find distinct rows.
+        distinct, back = (t.to(keys.device) for t in keys.cpu().unique(dim=0, return_inverse=True))
         distinct_masks = distinct[:, 1:].unflatten(1, masks.shape[1:])
         losses = batch.losses(distinct_masks, distinct[:, 0].long()).mean(-1)[back]
         for n, part in zip(

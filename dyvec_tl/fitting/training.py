@@ -30,12 +30,14 @@ class HeldOut:
     Attributes:
         prompt: The shots that ICL is given.
         are_labelled: Whether their outputs are the user's, and not ICL's.
+        are_sampled: Whether the model wrote their inputs.
     """
 
     batches: list[Batch]
     rows: list[Example]
     prompt: Shots
     are_labelled: bool = False
+    are_sampled: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +46,14 @@ class TrainingSet:
 
     Attributes:
         is_streamed: Whether batches are made on demand, so that none should be held on to.
+        unread: The numbers of the shots that are held out, and so gave no latents.
     """
 
     latents: Float[Tensor, "part layer d"]
     batches: Sequence[Batch]
     held_out: HeldOut | None
     is_streamed: bool = False
+    unread: tuple[int, ...] = ()
 
 
 class TrainingSetBuilder:
@@ -74,7 +78,9 @@ class TrainingSetBuilder:
             count = round(len(examples) / _BATCH_SIZE)
             groups = [examples[n::count] for n in range(count)]
             batches += self._batches(groups, shots, mean, self.reader)
-        held_out = HeldOut([batches.pop()], groups[-1], shots) if hold_out and groups else None
+        held_out = None
+        if hold_out and groups:
+            held_out = HeldOut([batches.pop()], groups[-1], shots, are_sampled=True)
         return TrainingSet(mean, batches, held_out)
 
     def batch_of(self, rows: list[Example], prompt: Shots, latents: Tensor) -> Batch:

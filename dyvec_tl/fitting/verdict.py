@@ -21,15 +21,22 @@ def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any
         methods["icl"] = Prompted(vector.template, vector.labels, tuple(held.prompt))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\d+ of \d+ rows have")  # They aren't test rows.
-        results = score_methods(adapter, methods, held.rows, stop_when_wrong=True)
+        results = score_methods(adapter, methods, held.rows, stop_when_wrong=not held.are_sampled)
     icl = results["icl"].correct if held.are_labelled else [True] * len(held.rows)
     gap = paired_difference(results["vector"].correct, icl)
     return {
         "rows": len(held.rows),
         "labelled": held.are_labelled,
+        "model_written": held.are_sampled,
         "accuracy": results["vector"].accuracy,
         "icl_accuracy": sum(icl) / len(icl),
         "is_far_behind": bool(gap.value <= -_FAR and gap.interval[1] < 0),
+        # The user's own rows stay out of the vector's file.
+        "queries": [
+            {"input": row.input, "icl": row.output, "vector": answer}
+            for row, answer in zip(held.rows, results["vector"].predictions, strict=True)
+            if held.are_sampled
+        ],
     }
 
 
@@ -43,5 +50,10 @@ def warn_if_far_behind(vector: DyVec) -> None:
         remedy = "Labelled rows may help, as train= (--train); so may more steps."
     else:
         remedy = "Try more steps or more rows."
+    if found["model_written"]:
+        remedy = (
+            "Such queries can be unlike real ones, so read them in "
+            "vector.search['held_out']['queries'] (dyvec inspect), and evaluate on real rows. "
+        ) + remedy
     message = f"The vector is far behind ICL: {describe_held_out(found)}. {remedy}"
     warnings.warn(message, stacklevel=4)

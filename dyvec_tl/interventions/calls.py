@@ -256,6 +256,8 @@ class CallTracker:
         try:
             if current.real is None:
                 current.real = self._implied_mask(arguments)
+            if outer is None and self._positions is None and self._generation is None:
+                _check_not_packed(arguments)
             if (given := _shown_input(_input(arguments))) is not None:
                 current.given = given
             if current.cache is None:
@@ -302,6 +304,30 @@ def _shown_input(given: Any) -> Any:
 def _attention_mask(arguments: dict[str, Any]) -> Tensor | None:
     mask = arguments.get("attention_mask")
     return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+
+def _check_not_packed(arguments: dict[str, Any]) -> None:
+    """Refuse a call in which a row's last token may not end the row's only prompt."""
+    places, mask = arguments.get("position_ids"), arguments.get("attention_mask")
+    bounds = arguments.get("cu_seq_lens_q")
+    is_packed = bounds is not None and len(bounds) > 2
+    if isinstance(places, Tensor) and places.ndim == 2:
+        restarts = places[:, 1:] <= places[:, :-1]
+        if (real := _attention_mask(arguments)) is not None:
+            real = real[:, -places.shape[1] :].to(places.device, torch.bool)
+            restarts = restarts & real[:, 1:] & real[:, :-1]
+        is_packed |= bool((restarts & (places[:, :-1] > 0)).any())
+    if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[2] > 1:
+        new = mask[:, 0, :, -mask.shape[2] :]
+        sees = new > -1e3 if mask.is_floating_point() else new.bool()
+        is_seen = sees.tril(-1).any(1)  # No later token sees left padding.
+        is_seen[:, -1] = True
+        is_packed |= bool((is_seen & ~sees[:, -1]).any())
+    if is_packed:
+        raise ValueError(
+            "This call packs several prompts into a row, or hides where they end. Give each prompt "
+            "a row with a 2-D attention_mask, or mark the prompts' last tokens with positions=."
+        )
 
 
 def _cache_in(arguments: dict[str, Any]) -> tuple[Any, int]:

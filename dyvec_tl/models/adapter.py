@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dyvec_tl.models import patching
 from dyvec_tl.models.inspection import Inspection, Location, inspect
-from dyvec_tl.models.state import state_of
+from dyvec_tl.models.state import digest, has_foreign_attention, is_foreign, state_of
 from dyvec_tl.models.weights import Weights, unembed_in_float32
 from dyvec_tl.prompts import Encoder, Template
 from dyvec_tl.sites import SITES, Site, check_site, site_width
@@ -144,12 +144,30 @@ class Adapter(ABC):
         floats = {weight.dtype for weight in self.parameters if weight.is_floating_point()}
         self.dtype = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
         self.config = self.settings()
+        self.foreign = [type(module).__name__ for module in self.modules if is_foreign(module)]
+        self.foreign += ["custom attention function"] * has_foreign_attention(self.roots)
         state = state_of(self.modules, self.parameters, self.config)
+        self.autocasts = torch.amp.is_autocast_available(kind := self.device.type) and (
+            torch.is_autocast_enabled(kind)
+        )
+        if self.foreign or self.autocasts:
+            state += self.probe()
         if state != self._state:
             self._state = state
             # What the engine has found out about the model as it is now.
             self.verified: dict[Any, Any] = {}
         return state, tuple(self.user_hooks())
+
+    @torch.no_grad()
+    def probe(self) -> str:
+        """A hash of the model's logits on a few tokens, which are run anew with no user's hook.
+
+        No list of a model's attributes is complete, but whatever changes its function shows here.
+        """
+        tokens = [n * 7919 % min(self.d_vocab // 2, 2000) for n in range(1, min(9, self.context))]
+        with patching.without_user_hooks(self.modules):
+            output = self.run(torch.tensor([tokens], device=self.device), torch.tensor([-1]))
+        return digest([output.logits[:, :: 1 + self.d_vocab // 4096]])
 
     @property
     def inspection(self) -> Inspection:
@@ -157,9 +175,19 @@ class Adapter(ABC):
 
     @property
     def window(self) -> int:
-        """The span of the model's local attention, which is out of reach if it has none."""
+        """The span of the model's local attention, which is out of reach if it has none.
+
+        Rotary angles that change past some length count as one, since in a longer batch a row's
+        angles would depend on its neighbours.
+        """
         keys = ("sliding_window", "window_size", "attention_chunk_size")
         spans = [self.config.get(key) for key in keys]
+        rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
+        if isinstance(rope, dict) and rope.get("rope_type") in ("longrope", "dynamic"):
+            spans += [
+                source.get("original_max_position_embeddings") for source in (rope, self.config)
+            ]
+            spans += [self.config.get("max_position_embeddings")]
         return min((s for s in spans if isinstance(s, int) and s > 0), default=sys.maxsize)
 
     def known_tokenizer(self) -> Any:
@@ -259,8 +287,9 @@ class Adapter(ABC):
                 "Some of the model's weights are offloaded, and can't be read. Use a smaller dtype "
                 "or more devices, so that all its layers fit in memory."
             )
-        if any("_packed_params" in module._modules for module in self.modules):
+        is_packed = any("_packed_params" in module._modules for module in self.modules)
+        if is_packed or any(hasattr(weight, "__tensor_flatten__") for weight in self.parameters):
             raise ValueError(
-                "The model is quantised into packed weights, which can't be read, and whose "
-                "outputs depend on the rest of the batch. Use it unquantised."
+                "The model is quantised or sharded into packed weights, as torch.ao and torchao "
+                "do, and those can't be read. Use it unquantised."
             )

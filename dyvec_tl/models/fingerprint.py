@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.models import Adapter, Model, adapt
-from dyvec_tl.models.state import describe, digest, sample_digest, tokenizer_digest
+from dyvec_tl.models.state import content_digest, describe, digest, sample_digest, tokenizer_digest
 from dyvec_tl.sites import Site, site_width
 
 _remembered: WeakKeyDictionary[Any, tuple[Any, "Fingerprint"]] = WeakKeyDictionary()
@@ -117,12 +117,26 @@ def model_digest(model: Model, *, tokenizer: Any = None) -> str:
     Unlike a vector's fingerprint, it changes with a single bit, with the dtype and with the class.
     """
     adapter = adapt(model, tokenizer)
+    probe, tensors, text = _contents(adapter)
+    # Rounding moves the probe from one machine to the next, so it counts only where it must.
+    return digest(tensors, text + probe * bool(adapter.foreign))
+
+
+def store_digest(adapter: Adapter) -> str:
+    """``model_digest`` for a cache, which can afford to miss, and mustn't copy a GPU's weights."""
+    probe, tensors, text = _contents(adapter)
+    return digest([], text + probe + content_digest(tensors))
+
+
+def _contents(adapter: Adapter) -> tuple[str, list[Tensor], str]:
+    # The probe goes first, since it resets whatever a longer prompt left in the model's buffers.
+    probe = adapter.probe()
     adapter.refresh()
     buffers = [b for module in adapter.modules for b in module._buffers.values() if b is not None]
     text = describe(adapter.modules, adapter.config)
     if (found := adapter.known_tokenizer()) is not None:
         text += f"{tokenizer_digest(found)}{found.chat_template!r}{sorted(found.get_added_vocab())}"
-    return digest([*adapter.parameters, *buffers], text)
+    return probe, [*adapter.parameters, *buffers], text
 
 
 def _differ(ours: str | None, theirs: str | None) -> bool:
@@ -152,4 +166,5 @@ def _moments(weight: Tensor) -> tuple[float, float]:
     axis = min(range(weight.ndim), key=lambda i: (weight.shape[i] == 1, weight.stride(i)))
     sums = weight.sum(axis, dtype=torch.float32)
     norms = torch.linalg.vector_norm(weight, dim=axis).float()
-    return float(sums.cpu().double().sum()), float(norms.cpu().double().square().sum())
+    sums, norms = torch.stack([sums, norms]).cpu().double()
+    return float(sums.sum()), float(norms.square().sum())

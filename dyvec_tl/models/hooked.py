@@ -18,6 +18,10 @@ _FUSED = (
     "GPT2LMHeadModel",
     *(f"{n}ForCausalLM" for n in ("Llama", "Qwen2", "Qwen3", "Mistral")),
 )
+_UNKNOWN_FLAGS = (
+    *("scale_attn_by_inverse_layer_idx", "parallel_attn_mlp", "rotary_adjacent_pairs"),
+    *("post_embedding_ln", "use_normalization_before_and_after", "num_experts"),
+)
 _FAMILIES: dict[tuple[str, bool], Any] = {("standard", False): "gpt2", ("rotary", True): "llama"}
 
 
@@ -44,6 +48,12 @@ class Hooked(TransformerLensAdapter):
         is_known = cfg.original_architecture in _FUSED and cfg.normalization_type is not None
         if not is_known or is_capped or cfg.attn_only or kind not in _FAMILIES:
             raise NotImplementedError(f"it is a {cfg.original_architecture}")
+        if flag := next((name for name in _UNKNOWN_FLAGS if getattr(cfg, name, False)), None):
+            raise NotImplementedError(f"it has {flag}")
+        if not cfg.use_attn_scale or abs(cfg.attn_scale**2 - cfg.d_head) > 1e-3:
+            raise NotImplementedError("its attention scores are scaled in another way")
+        if cfg.gated_mlp and cfg.rotary_dim != cfg.d_head:
+            raise NotImplementedError("it rotates only a part of each head")
         first = self.blocks[0].attn
 
         def rotation(positions: Tensor) -> tuple[Tensor, Tensor]:

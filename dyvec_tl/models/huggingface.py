@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from dyvec_tl.models.adapter import Adapter, Layout, Model, Past
 from dyvec_tl.models.inspection import Location
 from dyvec_tl.models.patching import shadowing, without_user_hooks
 from dyvec_tl.models.weights import Weights
+from dyvec_tl.prompts.tokens import load_tokenizer
 from dyvec_tl.sites import ATTENTION, SITES, Site
 
 _FINAL_NORM = r"norm|ln_f|norm_f|final_layer_?norm"
@@ -50,7 +51,7 @@ class HuggingFace(Adapter):
     @property
     def tokenizer(self) -> Any:
         if self._tokenizer is None:
-            self._tokenizer = _load_tokenizer(self.name)
+            self._tokenizer = load_tokenizer(self.name)
         return self._tokenizer
 
     @property
@@ -88,7 +89,7 @@ class HuggingFace(Adapter):
             "embed": [self._inner.get_input_embeddings().weight],
             "unembed": [self.unembedding],
         }
-        for layer, block in enumerate(self.blocks):
+        for layer, (_, block) in enumerate(map(_unwrapped, self.blocks)):
             for name, pattern in {"attention": ATTENTION, "mlp": "mlp"}.items():
                 modules = map(block.get_submodule, _matching(block, pattern)[:1])
                 weights = [weight for module in modules for weight in module.parameters()]
@@ -99,15 +100,19 @@ class HuggingFace(Adapter):
         return parts.read_weights(self._inner, self.n_heads, self.d_head)
 
     def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
-        block, found = self.blocks[layer], {}
+        (_, block), found = _unwrapped(self.blocks[layer]), {}
         for name, pattern in _PROJECTIONS.items():
             for path in _matching(block, rf"{ATTENTION}\.({pattern})"):
                 found[name] = block.get_submodule(path), block.get_submodule(path)
         return found
 
     def candidates(self, site: Site, layer: int) -> list[Location]:
-        paths = _matching(self.blocks[layer], "|".join(f"({p})" for p in SITES[site].modules))
-        return [Location(f"{layer}.{path}".rstrip("."), may_scale=True) for path in paths]
+        inside, block = _unwrapped(self.blocks[layer])
+        paths = _matching(block, "|".join(f"({p})" for p in SITES[site].modules))
+        # The block's output is the wrapper's, with whatever the wrapper adds.
+        return [
+            Location(f"{layer}.{inside}{p}" if p else str(layer), may_scale=True) for p in paths
+        ]
 
     @contextmanager
     def hooks_at(
@@ -154,6 +159,13 @@ def _edit_first(function: Any, scale: float, _: nn.Module, *values: Any) -> Any:
     return (edited, *rest) if isinstance(value, tuple | list) else edited
 
 
+def _unwrapped(block: nn.Module) -> tuple[str, nn.Module]:
+    """The block inside any wrappers, such as repeng's, and the start of its modules' paths."""
+    inner = ((path, m) for path, m in block.named_modules() if _matching(m, ATTENTION))
+    path, module = next(inner, ("", block))
+    return path and f"{path}.", module
+
+
 def _matching(module: nn.Module, pattern: str) -> list[str]:
     return [path for path, _ in module.named_modules() if re.fullmatch(pattern, path)]
 
@@ -173,18 +185,3 @@ def _without_peft(model: Model) -> Any:
             "Adapters on weights, such as LoRA, do work."
         )
     return model.get_base_model()
-
-
-@lru_cache(maxsize=8)
-def _load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    missing = f"No tokenizer is found for the model {name!r}; pass tokenizer=."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise ValueError(missing) from error
-    # For a folder with no tokenizer's files, transformers makes one with no vocabulary.
-    if not tokenizer("a b", add_special_tokens=False)["input_ids"] or len(tokenizer) < 16:
-        raise ValueError(missing)
-    return tokenizer

@@ -54,6 +54,7 @@ class Inspected(Protocol):
     d_model: int
     d_vocab: int
     context: int
+    autocasts: bool
 
     def candidates(self, site: Site, layer: int) -> list[Location]: ...
     def hooks_at(self, site: Site, places: Any) -> Any: ...
@@ -84,6 +85,8 @@ def _inspect(adapter: Inspected) -> Inspection:
     tokens = (torch.arange(1, length + 1, device=adapter.device) * 7919) % ordinary
     with ExitStack() as stack:
         stack.enter_context(without_user_hooks(adapter.modules))
+        if adapter.autocasts:  # Its rounding would hide the sites, and change the fingerprint.
+            stack.enter_context(torch.autocast(adapter.device.type, enabled=False))
         for site, by_layer in candidates.items():
             places = [(at, partial(note, site, at)) for options in by_layer for at in options]
             stack.enter_context(adapter.hooks_at(site, places))
@@ -124,7 +127,7 @@ class _BlockRecord:
         distinct = {tensor.numpy().tobytes(): tensor for tensor in self.seen if tensor.any()}
         distinct.pop(without.numpy().tobytes(), None)
         if not distinct:
-            return torch.zeros(1, len(without))
+            return torch.zeros_like(without)[None]
         seen = torch.stack(list(distinct.values()))
         one_after_another = (seen[:, None] - seen).flatten(0, 1)
         side_by_side = self.seen[-1] - self.seen[0] - seen
@@ -179,7 +182,7 @@ def _best_match(changes: Tensor, act: Tensor, may_scale: bool) -> tuple[float, f
     """The multiple of ``act`` that is nearest to one of the ``changes``, and its relative error."""
     if not act.any():
         return 1.0, 0.0
-    scales = changes @ act / act.square().sum() if may_scale else torch.ones(len(changes))
+    scales = changes @ act / act.square().sum() if may_scale else torch.ones_like(changes[:, 0])
     errors = (changes - scales[:, None] * act).norm(dim=1) / (scales.abs() * act.norm())
     error, best = errors.nan_to_num(nan=torch.inf).min(0)
     # A change and its opposite are both there. Rounding alone moves a scale of 1 a little.

@@ -1,6 +1,8 @@
 """Hashes that change when a model's function does."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 
 _SCALARS = (bool, int, float, str, type(None))
 _SAMPLES = 251
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # These say where a model is, or what it is doing now, and not what it computes.
 _INCIDENTAL = frozenset(
     [
@@ -19,6 +22,7 @@ _INCIDENTAL = frozenset(
         *("_output_capturing_hooks_installed", "_adapters_disabled"),
     ]
 )
+_KNOWN = ("torch.", "transformers.", "transformer_lens.", "peft.", "accelerate.")
 _PROBE_TEXT = "Q: The naïve  fox's 12,345 Übungen, 好\nA: unbelievably\tso.\n\n"
 
 _tokenizers: WeakKeyDictionary[Any, tuple[int, str]] = WeakKeyDictionary()
@@ -51,6 +55,26 @@ def describe(modules: Sequence[nn.Module], config: Mapping[str, Any]) -> str:
     return repr((sorted(_plain_items(config), key=lambda item: item[0]), parts))
 
 
+def is_foreign(module: nn.Module) -> bool:
+    """Whether a module runs code that we don't know, whose attributes may not show what it does."""
+    return _is_foreign(type(module), type(module).forward)
+
+
+@cache
+def _is_foreign(*code: Any) -> bool:
+    # A function's globals name its real home, which functools.wraps would hide.
+    homes = (getattr(part, "__globals__", {}).get("__name__", part.__module__) for part in code)
+    return not all(home.startswith(_KNOWN) for home in homes)
+
+
+def has_foreign_attention(roots: Sequence[nn.Module]) -> bool:
+    """Whether the model's attention function is one that a user registered."""
+    from transformers import AttentionInterface
+
+    names = {getattr(vars(root).get("config"), "_attn_implementation", None) for root in roots}
+    return any(_is_foreign(AttentionInterface()[n]) for n in names if n in AttentionInterface())
+
+
 def state_of(
     modules: Sequence[nn.Module], parameters: Sequence[Tensor], config: Mapping[str, Any]
 ) -> str:
@@ -59,14 +83,44 @@ def state_of(
     torch counts no version for an edit through ``.data``, so a sample of each weight is hashed too.
     That is left out on other devices than the CPU, where reading it would wait for the device.
     """
+    buffers = [b for module in modules for b in module._buffers.values() if b is not None]
     versions = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in parameters]
+    versions += [(0, 0 if b.is_inference() else b._version) for b in buffers]
     samples = [_sample(weight) for weight in parameters if weight.is_cpu]
     return digest([torch.cat(samples)] if samples else [], f"{versions}{describe(modules, config)}")
 
 
 def sample_digest(parameters: Sequence[Tensor]) -> str:
     """A hash of a sample of each weight, wherever it is."""
-    return digest([torch.cat([_sample(weight).cpu() for weight in parameters])])
+    return digest(_gathered(map(_sample, parameters)))
+
+
+def content_digest(tensors: Sequence[Tensor]) -> str:
+    """A hash that changes with any one bit. Tensors on a GPU are summed there, and not copied."""
+
+    def summed(tensor: Tensor) -> Tensor:
+        bits = _in_memory_order(tensor).flatten().view(_INTEGERS[tensor.element_size()])
+        return torch.stack([part.sum() for part in bits.split(2**24)])
+
+    elsewhere = [tensor for tensor in tensors if not tensor.is_cpu and tensor.numel()]
+    sums = [*_gathered(map(summed, elsewhere)), *_gathered(map(_sample, elsewhere))]
+    return digest([*(_in_memory_order(t) for t in tensors if t.is_cpu), *sums])
+
+
+def _gathered(parts: Iterable[Tensor]) -> list[Tensor]:
+    """The parts of each device as one tensor, so that reading them waits for it only once."""
+    by_device = defaultdict(list)
+    for part in parts:
+        by_device[part.device].append(part)
+    return [torch.cat(found) for found in by_device.values()]
+
+
+def _in_memory_order(weight: Tensor) -> Tensor:
+    """A view in which a transposed weight is contiguous, and so needn't be copied."""
+    weight = weight.detach()
+    if weight.is_contiguous():
+        return weight
+    return weight.permute(sorted(range(weight.ndim), key=weight.stride, reverse=True))
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
@@ -85,10 +139,8 @@ def tokenizer_digest(tokenizer: Any) -> str:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    """Some values, evenly spaced in memory, so that a transposed weight needn't be copied."""
-    weight = weight.detach()
-    if not weight.is_contiguous():
-        weight = weight.permute(sorted(range(weight.ndim), key=weight.stride, reverse=True))
+    """Some values, evenly spaced in memory."""
+    weight = _in_memory_order(weight)
     if not weight.is_contiguous():
         weight = weight[:: len(weight) // 16 + 1]
     return weight.flatten()[:: weight.numel() // _SAMPLES + 1].float()

@@ -23,6 +23,8 @@ def read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
     """The weights of a model in the GPT-2 or the Llama family."""
     kind, body = model.config.model_type, model.base_model
     if kind == "gpt2":
+        if not model.config.scale_attn_weights or model.config.scale_attn_by_inverse_layer_idx:
+            raise NotImplementedError("its attention scores are scaled in another way")
         return Weights(
             "gpt2",
             n_heads,
@@ -39,6 +41,8 @@ def read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
     rotary = unwrapped(body.rotary_emb)
     if rotary.rope_type in ("dynamic", "longrope"):
         raise NotImplementedError("its rotary angles depend on the prompt's length")
+    if 2 * len(rotary.inv_freq) != d_head:
+        raise NotImplementedError("it rotates only a part of each head")
 
     def rotation(positions: Tensor) -> tuple[Tensor, Tensor]:
         angles = (positions[:, None] * rotary.inv_freq.float()).repeat(1, 2)
@@ -125,7 +129,9 @@ def unembedding_with(head: Any, product: Callable[..., Tensor]) -> AbstractConte
     head = unwrapped(head)
     if type(head) is not nn.Linear:  # It is quantised or adapted, and has to do its own product.
         return nullcontext()
-    return shadowing(head, "forward", lambda states: product(states, head.weight, head.bias))
+    # accelerate's own forward moves the states to the head's device, and then calls this one.
+    name = "_old_forward" if "_old_forward" in vars(head) else "forward"
+    return shadowing(head, name, lambda states: product(states, head.weight, head.bias))
 
 
 def resume(

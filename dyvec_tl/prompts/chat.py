@@ -4,6 +4,7 @@ A template's generation prompt needn't end where its answers begin: it may leave
 open, or leave out a space. So the place of an answer is read off a finished conversation.
 """
 
+import datetime
 import textwrap
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,6 +19,9 @@ Turn = tuple[str, str]
 
 # Private-use characters, which show where the template puts each kind of text.
 _INPUT, _ANSWER, _INSTRUCTION, _SHOWN_INPUT, _SHOWN_ANSWER = map(chr, range(0x10FFF0, 0x10FFF5))
+
+# Some templates write today's date. A vector must get the same prompt on every day.
+_DATE = datetime.date(2024, 7, 26)
 
 _NO_CHAT = "Leave the chat option off."
 _NO_INSTRUCTION = "Leave the instruction out, or write it into the template before {input}."
@@ -129,7 +133,10 @@ class Chat:
         messages = [{"role": role, "content": self._vocabulary.hide(text)} for role, text in turns]
         try:
             return self._vocabulary.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generation_prompt
+                messages,
+                tokenize=False,
+                add_generation_prompt=generation_prompt,
+                strftime_now=_DATE.strftime,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)

@@ -8,7 +8,15 @@ from typing import Any
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.prompts.chat import Chat
 from dyvec_tl.prompts.template import Template
-from dyvec_tl.prompts.tokens import HIDDEN, Span, Tokens, Vocabulary, nested_pairs, shared_start
+from dyvec_tl.prompts.tokens import (
+    HIDDEN,
+    Span,
+    Tokens,
+    Vocabulary,
+    nested_pairs,
+    opens_with_bos,
+    shared_start,
+)
 from dyvec_tl.tasks.examples import Example
 
 MAX_PROMPT_LENGTH = 5_000_000
@@ -31,7 +39,9 @@ class Encoder:
         self._vocabulary = Vocabulary(tokenizer)
         self._chat = Chat(self._vocabulary, template) if template.chat else None
         first = tokenizer.convert_tokens_to_ids(_FIRST_TOKEN)
-        if first is None or tokenizer.convert_ids_to_tokens(first) != _FIRST_TOKEN:
+        has_first = first is not None and tokenizer.convert_ids_to_tokens(first) == _FIRST_TOKEN
+        may_open = template.own_opening and first != tokenizer.bos_token_id
+        if not has_first or (may_open and opens_with_bos(tokenizer)):
             first = tokenizer.bos_token_id
         self._first: Tokens = () if first is None else (first,)
         self._ends = set(self._vocabulary.special.values()) - {tokenizer.unk_token_id}
@@ -49,10 +59,10 @@ class Encoder:
         return tokens
 
     def answer(self, query: str, output: str, ended: bool = False) -> Tokens:
-        """The tokens of ``output`` as they follow the prompt, and if ``ended`` the next one too."""
+        """The tokens of ``output`` as they follow the prompt, with its end if ``ended``."""
         [tokens] = self._answers(self._prompt_text(query), [output])
         _require_tokens(output, tokens)
-        return tokens + self._ending[:1] if ended else tokens
+        return tokens + self._ending[: self._end_length] if ended else tokens
 
     def labels(self, query: str, labels: Sequence[str]) -> list[Tokens]:
         """Each label's tokens. Queries with the same result get the same list, so don't edit it.
@@ -97,7 +107,8 @@ class Encoder:
         length = next((i for i, token in enumerate(tokens) if token in self._ends), len(tokens))
         text = self._vocabulary.decode(tokens[:length])
         stop = self._input_stop if field == "input" else self._output_stop
-        answer = text.split("\n")[0].split(stop or "\n")[0]
+        line = text if self.template.multiline and field == "output" else text.split("\n")[0]
+        answer = line.split(stop)[0] if stop else line
         return answer.strip(), answer != text or length < len(tokens)
 
     def unreachable(self, query: str, output: str) -> str | None:
@@ -106,8 +117,8 @@ class Encoder:
         The reason is a clause, such as "it holds a newline, where an answer ends".
         """
         wanted = output.strip()
-        if "\n" in wanted:
-            return "it holds a newline, where an answer ends"
+        if "\n" in wanted and not self.template.multiline:
+            return "it holds a newline, where an answer ends unless the template is multiline"
         if self._output_stop and self._output_stop in wanted:
             return f"it holds {self._output_stop!r}, where the template ends an answer"
         [tokens] = self._answers(self._prompt_text(query), [wanted])
@@ -225,11 +236,18 @@ class Encoder:
         return (self.tokenizer.eos_token_id,)
 
     @cached_property
+    def _end_length(self) -> int:
+        """How many of the ending's tokens it takes to end an answer of several lines."""
+        lengths = range(1, len(self._ending) + 1) if self.template.multiline else ()
+        return next((n for n in lengths if self.read(self._ending[:n])[1]), 1)
+
+    @cached_property
     def _output_stop(self) -> str:
-        """The text that ends an output, besides a newline or a special token."""
+        """The text that ends an output, besides a special token or a one-line answer's newline."""
+        ending = self.template.ending
         if self._chat:
-            return _first_line(self._vocabulary.split(self._chat.after_answer)[0])
-        return _first_line(self.template.ending)
+            ending = self._vocabulary.split(self._chat.after_answer)[0]
+        return ending if self.template.multiline else _first_line(ending)
 
     @cached_property
     def _input_stop(self) -> str:

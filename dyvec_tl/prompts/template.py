@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 from dyvec_tl.tasks.examples import Example
 
@@ -16,19 +17,31 @@ class Template:
         separator: What follows each demonstration.
         instruction: Text before the first example, or the system message of a chat.
         chat: Write each example as two turns of the model's chat template. The user says
-            ``format`` up to ``{output}``, and the assistant says the output.
+            ``format`` up to ``{output}``, and the assistant says the output. ``Template.turns``
+            puts nothing but the input and the output in the turns.
+        multiline: An answer may have several lines. It ends with its turn or, outside a chat, with
+            the separator.
+        own_opening: Open with the tokenizer's BOS token if the tokenizer always does. Otherwise
+            ``<|endoftext|>`` comes first wherever there is one, as in vector files 1 and 2.
     """
 
     format: str = "Q: {input}\nA: {output}"
     separator: str = "\n\n"
     instruction: str = ""
     chat: bool = False
+    multiline: bool = False
+    own_opening: bool = field(default=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if re.findall(r"\{(input|output)\}", self.format) != ["input", "output"]:
             raise ValueError(
                 f"The template {self.format!r} must hold {{input}} and then {{output}}, once each."
             )
+
+    @classmethod
+    def turns(cls, instruction: str = "", *, multiline: bool = False) -> Self:
+        """A chat in which the user says just the input, and the assistant just the output."""
+        return cls("{input}{output}", instruction=instruction, chat=True, multiline=multiline)
 
     def render(self, query: str, demonstrations: Sequence[Example] = ()) -> str:
         """The prompt's text, without a first token or chat markup."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, pairwise, takewhile
 from typing import Any, NamedTuple
 
@@ -78,6 +78,36 @@ class Vocabulary:
             list(texts), add_special_tokens=False, split_special_tokens=not special, verbose=False
         )
         return list(map(tuple, encoded["input_ids"]))
+
+
+def opens_with_bos(tokenizer: Any) -> bool:
+    """Whether the tokenizer, as it was published, begins each text with its BOS token.
+
+    TransformerLens makes every tokenizer do so, which is why the saved one is asked.
+    """
+    if tokenizer("a")["input_ids"][:1] != [tokenizer.bos_token_id]:
+        return False
+    try:
+        saved = load_tokenizer(tokenizer.name_or_path)
+    except ValueError:
+        return True
+    is_changed = saved.bos_token != tokenizer.bos_token
+    return is_changed or saved("a")["input_ids"][:1] == [saved.bos_token_id]
+
+
+@lru_cache(maxsize=8)
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    missing = f"No tokenizer is found for the model {name!r}; pass tokenizer=."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(missing) from error
+    # For a folder with no tokenizer's files, transformers makes one with no vocabulary.
+    if not tokenizer("a b", add_special_tokens=False)["input_ids"] or len(tokenizer) < 16:
+        raise ValueError(missing)
+    return tokenizer
 
 
 def shared_start(sequences: Sequence[Tokens]) -> Tokens:

@@ -71,7 +71,7 @@ class Problem:
         self, generator: torch.Generator, *lead: int
     ) -> Float[Tensor, "*lead layer segment"]:
         """Noise in [0, 1). It is drawn on the CPU, so a seed means the same on every device."""
-        return torch.rand(*lead, *self.shape, generator=generator).to(self.device)
+        return torch.rand(*lead, *self.shape, generator=generator, device="cpu").to(self.device)
 
 
 class Step(NamedTuple):

@@ -1,5 +1,6 @@
 """REINFORCE (Williams, 1992) with many masks a step, and variance reduction."""
 
+import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
@@ -36,7 +37,7 @@ class Reinforce:
         decay: Lower the rate to zero over the steps.
         warm_up: The share of the steps, at the start, that backpropagate through one drawn mask.
             REINFORCE goes on from there, and the search ends on one of its steps. If the loss has
-            no gradient, REINFORCE takes them all.
+            no gradient, REINFORCE takes them all, with a warning.
     """
 
     steps: int = 28
@@ -96,9 +97,18 @@ class Reinforce:
                 mask = (problem.uniform(generator, len(runs)) < probs).float()
             try:
                 losses, gradient = straight_through(problem, probs, mask, runs)
-            except RuntimeError:  # If the cause isn't the gradient, REINFORCE will meet it too.
-                return step, runs
-            if not gradient.nan_to_num_(0, 0, 0).any():
+            except (
+                RuntimeError
+            ) as error:  # If the cause isn't the gradient, REINFORCE meets it too.
+                fault = str(error).split("\n")[0]
+            else:
+                fault = "" if gradient.nan_to_num_(0, 0, 0).any() else "the gradient is zero"
+            if fault:
+                warnings.warn(
+                    f"The search's warm-up stopped after {step} of {steps} steps, and REINFORCE "
+                    f"takes the rest, which may find a worse mask. The cause: {fault}",
+                    stacklevel=2,
+                )
                 return step, runs
             yield Step(runs, probs, mask, losses, candidate=is_start)
             size = gradient.square().mean((1, 2), keepdim=True).sqrt()

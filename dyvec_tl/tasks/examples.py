@@ -4,7 +4,7 @@ import random
 import warnings
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from dyvec_tl.errors import NotApplicableError
 
@@ -16,6 +16,23 @@ class Example(NamedTuple):
 
     input: str
     output: str
+
+
+class Output(str):
+    """An output, with any other answers that count as right, and one that it is contrasted with."""
+
+    others: tuple[str, ...]
+    negative: str | None
+
+    def __new__(cls, text: str, others: Iterable[str] = (), negative: str | None = None) -> Self:
+        output = super().__new__(cls, text)
+        output.others, output.negative = tuple(others), negative
+        return output
+
+
+def accepted(output: str) -> list[str]:
+    """Every answer that counts as right."""
+    return [text.strip() for text in (output, *getattr(output, "others", ()))]
 
 
 class Shots(tuple[Example, ...]):
@@ -44,10 +61,13 @@ class Shots(tuple[Example, ...]):
 
 
 def as_examples(pairs: Pairs) -> list[Example]:
-    """Check that every row is a pair of texts with an answer."""
+    """Check that every row is a pair of texts with an answer. An output may list several."""
     examples = []
     for number, pair in enumerate(pairs, 1):
         is_pair = isinstance(pair, Sequence) and not isinstance(pair, str) and len(pair) == 2
+        if is_pair and isinstance(pair[1], list | tuple) and pair[1]:
+            is_pair = all(isinstance(text, str) for text in pair[1])
+            pair = (pair[0], Output(pair[1][0], pair[1][1:])) if is_pair else pair
         if not is_pair or not all(isinstance(text, str) for text in pair):
             raise ValueError(
                 f"Example {number} is {pair!r:.80}; it must be an (input, output) pair of strings."
@@ -56,6 +76,25 @@ def as_examples(pairs: Pairs) -> list[Example]:
             raise ValueError(f"Example {number} ({pair[0]!r:.60}) has an empty output.")
         examples.append(Example(*pair))
     return examples
+
+
+def as_triples(pairs: Pairs) -> list[tuple[str, str, str]]:
+    """Each prompt with its positive and its negative completion."""
+    triples: list[Any] = []
+    for number, row in enumerate(pairs, 1):
+        parts: list[Any] = (
+            list(row) if isinstance(row, Sequence) and not isinstance(row, str) else []
+        )
+        parts += [getattr(parts[1], "negative", None)] if len(parts) == 2 else []
+        if len(parts) != 3 or not all(isinstance(text, str) for text in parts):
+            raise ValueError(
+                f"Pair {number} is {row!r:.80}; it must be three strings: a prompt, "
+                "its positive completion and its negative one."
+            )
+        triples.append(tuple(parts))
+    if not triples:
+        raise ValueError("There are no pairs to contrast.")
+    return triples
 
 
 def _check_labels(labels: Iterable[str], shots: Sequence[Example]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from dyvec_tl.tasks.examples import Example
 from dyvec_tl.tasks.labels import is_placeholder, number_of, whole_number
+from dyvec_tl.tasks.layouts import reshaped
 from dyvec_tl.tasks.sources import Part
 from dyvec_tl.tasks.splits import warn_of_unread
 from dyvec_tl.tasks.tables import (
@@ -26,16 +27,23 @@ from dyvec_tl.tasks.unused import warn_of_unused_columns
 
 def read_held_out(
     name: str,
+    first: Table,
     parts: Sequence[Part],
     train: Sequence[Example],
     columns: Columns,
     options: ReadOptions,
     dropped: Counter[str],
 ) -> list[Example] | None:
-    """The rows of the first part that has outputs, or ``None`` if there is no such part."""
+    """The rows of the first part that has outputs, or ``None`` if there is no such part.
+
+    Args:
+        first: The training table, as it was before any layout reshaped it.
+    """
     for number, part in enumerate(parts, 1):
-        table, left_out = part.read(), Counter[str]()
-        rows = _read_like(table, train, columns, options, left_out)
+        table, left_out, rows = part.read(), Counter[str](), None
+        if not _lacks_answers(table, first):
+            table, plain = reshaped(table, options)
+            rows = _read_like(table, train, columns, plain, left_out)
         if rows is not None:
             warn_of_unread(name, [later.name for later in parts[number:]], [])
             dropped.update(left_out)
@@ -47,6 +55,13 @@ def read_held_out(
             stacklevel=3,
         )
     return None
+
+
+def _lacks_answers(table: Table, first: Table) -> bool:
+    """Whether a multiple-choice table has the training table's options, but not its answers."""
+    lacking = set(map(plain_name, first.names or ())) - set(map(plain_name, table.names or ()))
+    is_answer = any(name.startswith(("answer", "label", "correct", "gold")) for name in lacking)
+    return first.is_lettered and table.names is not None and is_answer
 
 
 def _read_like(

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dyvec_tl.files import StrPath
@@ -16,8 +17,9 @@ from dyvec_tl.tasks.labels import (
     spelled_one_way,
     warn_of_totals,
 )
+from dyvec_tl.tasks.layouts import reshaped
 from dyvec_tl.tasks.sources import DEMO_TASKS, Part, find_parts, source_files
-from dyvec_tl.tasks.tables import Column, Columns, ReadOptions, read_examples
+from dyvec_tl.tasks.tables import Column, Columns, ReadOptions, Table, read_examples
 from dyvec_tl.tasks.task import Task, looks_like_classification, split_rows, warn_of_overlap
 from dyvec_tl.tasks.unused import warn_of_unused_columns
 
@@ -30,6 +32,8 @@ def load_task(
     data_dir: StrPath | None = None,
     input_column: Column | Sequence[Column] = (),
     output_column: Column | None = None,
+    choices_column: Column | Sequence[Column] = (),
+    answer_form: str | None = None,
     header: bool = True,
     label_map: Mapping[Any, str] | None = None,
     classification: bool | None = None,
@@ -46,6 +50,10 @@ def load_task(
             The default is ``DYVEC_DATA``.
         input_column: A name, or a number from 1. Several are joined with a space.
         output_column: A name, or a number from 1.
+        choices_column: The column that lists a question's options, or a column for each option.
+            The options become lettered lines of the input, and the output becomes a letter.
+        answer_form: How the file names the right option, if that is ambiguous: ``"letter"``,
+            ``"text"``, ``"index-0"`` or ``"index-1"``.
         header: Whether a CSV, TSV or sheet has a row of column names.
         label_map: New words for outputs, such as ``{0: "negative", 1: "positive"}``.
         classification: Whether the outputs are a fixed set of labels. The default is to infer it.
@@ -53,19 +61,23 @@ def load_task(
         config: A hub data set's configuration.
         split_seed: Decides which rows of a single table are held out as test rows.
     """
-    inputs = [input_column] if isinstance(input_column, str | int) else input_column
-    options = ReadOptions(inputs, output_column, header, encoding, delimiter, sheet)
+    inputs, listed = (
+        [c] if isinstance(c, str | int) else c for c in (input_column, choices_column)
+    )
+    options = ReadOptions(
+        inputs, output_column, header, encoding, delimiter, sheet, listed or (), answer_form
+    )
     dropped: Counter[str] = Counter()
     name = str(source) if isinstance(source, str | os.PathLike) else type(source).__name__
     try:
         parts = find_parts(source, name, options, data_dir, config, dropped)
-        splits, columns = _read(name, parts, options, dropped)
+        splits, columns, table = _read(name, parts, options, dropped)
     except OSError as error:
         raise ValueError(f"Can't read the task {name!r}: {error}") from error
     splits = relabelled(splits, label_map or {})
     as_classes = spelled_one_way(splits)
     if classification is None:
-        classification = looks_like_classification(as_classes[0])
+        classification = table.is_lettered or looks_like_classification(as_classes[0])
     rows, *held_out = as_classes if classification else splits
     if held_out:
         train, test = rows, held_out[0]
@@ -81,18 +93,19 @@ def load_task(
             f"{name}: left out {incomplete} rows with no input or no output.", stacklevel=2
         )
     labels = labels_of(name, [*train, *test]) if classification else None
-    return Task(name, train, test, labels, columns.described, dict(+dropped))
+    return Task(name, train, test, labels, columns.described, dict(+dropped), table.instruction)
 
 
 def _read(
     name: str, parts: Sequence[Part], options: ReadOptions, dropped: Counter[str]
-) -> tuple[Splits, Columns]:
+) -> tuple[Splits, Columns, Table]:
     """One list of rows to split, or the training and the test rows."""
-    table = parts[0].read()
-    train, columns = read_examples(table, options, dropped)
+    table, plain = reshaped(first := parts[0].read(), options)
+    train, columns = read_examples(table, plain, dropped)
     if not train:
         raise ValueError(f"{table.source} has no row with both an input and an output.")
-    warn_of_unused_columns(table, columns, options)
+    warn_of_unused_columns(table, columns, plain)
     warn_of_totals(table.source, train)
-    test = read_held_out(name, parts[1:], train, columns, options, dropped)
-    return [train] if test is None else [train, test], columns
+    first = replace(first, is_lettered=table.is_lettered)
+    test = read_held_out(name, first, parts[1:], train, columns, options, dropped)
+    return [train] if test is None else [train, test], columns, table

@@ -6,9 +6,10 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from dyvec_tl.tasks.examples import Example
+from dyvec_tl.tasks.examples import Example, Output
 
 MAX_CELL_LENGTH = 1_000_000
 HEADER_SEARCH_ROWS = 50
@@ -18,7 +19,7 @@ USUAL_NAMES = {
     "output": ("output", "label", "answer", "target"),
 }
 INDEX_NAME = re.compile(r"(|id|idx|index|no|row|unnamed\d*|indexlevel\d+|(row|example|item)id)")
-_MAX_TITLE_ROWS = 3
+MAX_TITLE_ROWS = 3
 
 Column = str | int
 
@@ -33,15 +34,24 @@ class ReadOptions:
     encoding: str = "utf-8"
     delimiter: str | None = None
     sheet: str | None = None
+    choices_column: Sequence[Column] = ()
+    answer_form: str | None = None
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of cells. ``names`` is ``None`` where any header is still among the rows."""
+    """Rows of cells. ``names`` is ``None`` where any header is still among the rows.
+
+    Attributes:
+        instruction: The task in words, if the source gives that.
+        is_lettered: Whether each output is the letter of an option.
+    """
 
     source: str
     rows: Sequence[Sequence[Any]]
     names: Sequence[str] | None = None
+    instruction: str = ""
+    is_lettered: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,10 @@ def cell_text(cell: Any) -> str:
     if isinstance(cell, str):
         return unicodedata.normalize("NFC", cell).strip()
     if isinstance(cell, bytes | list | tuple | dict) or getattr(cell, "ndim", None):
-        raise ValueError(f"holds {cell!r:.40}, which is not text")
+        raise ValueError(
+            f"holds {cell!r:.40}, which is not text. Name other columns with --input-column and "
+            "--output-column, or a list of options with --choices-column"
+        )
     if cell is None or cell != cell:
         return ""
     if isinstance(cell, bool):
@@ -93,7 +106,7 @@ def find_columns(table: Table, options: ReadOptions) -> Columns:
             return Columns(["1", "2"], [0], 1)
         return _choose(table.source, [str(n + 1) for n in range(width)], options)
     # A title may fill two cells. Far down, though, "question, answer" is a row of antonyms.
-    named = [n for n in wide[: _MAX_TITLE_ROWS + 1] if is_header(head[n], options)]
+    named = [n for n in wide[: MAX_TITLE_ROWS + 1] if is_header(head[n], options)]
     start = (named or wide)[0]
     if start != wide[0]:
         warnings.warn(
@@ -116,20 +129,45 @@ def read_examples(
         except ValueError as error:
             raise ValueError(f"{table.source}, row {number}: {error}.") from None
         if not example.input or not example.output:
-            if any(cell not in (None, "") and str(cell).strip() for cell in row):
+            if any(cell is not None and str(cell).strip() for cell in row):
                 dropped["no output" if example.input else "no input"] += 1
         elif example == header and columns.first_row:
             dropped["the header again"] += 1
         else:
             examples.append(example)
     is_unusual = columns.first_row and plain_name(header[1]) not in USUAL_NAMES["output"]
+    doubt = None
     if is_unusual and any(example.output == header[1] for example in examples):
+        doubt = f"the header's {header[1]!r} is also an output"
+    elif is_unusual and _may_be_data(header, options):
+        doubt = f"took {header} for the header"
+    if doubt:
         warnings.warn(
-            f"{table.source}: the header's {header[1]!r} is also an output. If that row is data, "
-            "pass --no-header.",
-            stacklevel=2,
+            f"{table.source}: {doubt}. If that row is data, pass --no-header.", stacklevel=2
         )
     return examples, columns
+
+
+def _may_be_data(header: tuple[str, str], options: ReadOptions) -> bool:
+    """Whether the columns were given by number, or their names are two forms of one word."""
+    text, output = map(plain_name, header)
+    given = [*options.input_column, options.output_column]
+    is_by_number = all(str(column).isdecimal() for column in given)
+    return (is_by_number and text not in USUAL_NAMES["input"]) or output[:-2] == text[:-1] != ""
+
+
+def output_text(cell: Any) -> str:
+    """An output cell as text. A list holds all the answers that count as right."""
+    if isinstance(cell, Output):
+        return cell
+    if not is_list(cell):
+        return cell_text(cell)
+    first, *others = [text for text in map(cell_text, cell) if text] or [""]
+    return Output(first, others)
+
+
+def is_list(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) or getattr(cell, "ndim", None) == 1
 
 
 def _example(row: Sequence[Any], columns: Columns, width: int) -> Example:
@@ -141,7 +179,7 @@ def _example(row: Sequence[Any], columns: Columns, width: int) -> Example:
     if len(row) < width:
         row = [*row, *[""] * width]
     first, *more = columns.inputs
-    text, output = cell_text(row[first]), cell_text(row[columns.output])
+    text, output = cell_text(row[first]), output_text(row[columns.output])
     for column in more:
         text = f"{text} {cell_text(row[column])}".strip()
     if (longest := max(len(text), len(output))) > MAX_CELL_LENGTH:
@@ -157,22 +195,26 @@ def is_header(row: Sequence[str], options: ReadOptions) -> bool:
     return all(names & {*USUAL_NAMES[role], *map(plain_name, asked[role])} for role in USUAL_NAMES)
 
 
+def find_column(source: str, names: Sequence[str], column: Column) -> int:
+    """The place of a column that is given by its name, or by its number from 1."""
+    exact = [i for i, name in enumerate(names) if name == column]
+    loose = [i for i, name in enumerate(map(plain_name, names)) if name == plain_name(column) != ""]
+    if len(found := exact or loose) == 1:
+        return found[0]
+    if not found and str(column).isdecimal() and 1 <= int(column) <= len(names):
+        return int(column) - 1
+    problem = "several columns called" if found else "no column"
+    listed = ", ".join(repr(name[:30]) for name in names[:12])
+    raise ValueError(
+        f"{source} has {problem} {column!r}. Give one of {listed}, or its number from 1."
+    )
+
+
 def _choose(source: str, names: Sequence[str], options: ReadOptions, first_row: int = 0) -> Columns:
     plain = list(map(plain_name, names))
     listed = ", ".join(repr(name[:30]) for name in names[:12])
 
-    def locate(column: Column) -> int:
-        exact = [i for i, name in enumerate(names) if name == column]
-        loose = [i for i, name in enumerate(plain) if name and name == plain_name(column)]
-        if len(found := exact or loose) == 1:
-            return found[0]
-        if not found and str(column).isdecimal() and 1 <= int(column) <= len(names):
-            return int(column) - 1
-        problem = "several columns called" if found else "no column"
-        raise ValueError(
-            f"{source} has {problem} {column!r}. Give one of {listed}, or its number from 1."
-        )
-
+    locate = partial(find_column, source, names)
     chosen = {
         "input": list(map(locate, options.input_column)),
         "output": [] if options.output_column is None else [locate(options.output_column)],

@@ -24,6 +24,7 @@ class Task:
         labels: The classes of a classification task, or ``None`` for open answers.
         columns: The names of the input and the output column.
         dropped: How many rows were left out, for each reason.
+        instruction: The task in words, if its file gives that. The instruction baseline uses it.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Task:
     labels: tuple[str, ...] | None = None
     columns: tuple[str, str] = ("input", "output")
     dropped: Mapping[str, int] = field(default_factory=dict)
+    instruction: str = ""
 
     def sample(self, n: int = 8, seed: int = 0) -> Shots:
         """Draw ``n`` training rows, spread evenly over the classes (Appendix B)."""

@@ -16,7 +16,7 @@ _MIN_CLASHING = 0.1  # Clashes in a smaller share of the rows are just noise.
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]")
 _ID = re.compile(r"(.*[\W_])?(?i:id)|.*[a-z]I[Dd]")
 _CONTEXT = re.compile(
-    r"(passage|context|paragraph|premise|hypothesis|instruction|prompt|title|choice|option|ending"
+    r"([a-e]|passage|context|paragraph|premise|hypothesis|instruction|prompt|title|choice|option|ending"
     rf"|{'|'.join(USUAL_NAMES['input'])})(s|\d+|[a-e]|pair)?"
 )
 
@@ -59,6 +59,11 @@ def warn_of_unused_columns(
             warn(
                 f"the column {name!r} marks rows as {sorted(values)}, but they are read as one "
                 "table. To keep that split, save a train and a test file in a folder."
+            )
+        elif not name.strip() and n > min(used) and values:
+            warn(
+                f"column {n + 1} has no name and isn't read, but holds {min(values)[:40]!r}. If a "
+                "cell has spilled into it, put quotes around that cell."
             )
         elif INDEX_NAME.fullmatch(plain_name(name)) or _ID.fullmatch(name):
             continue

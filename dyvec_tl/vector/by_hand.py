@@ -1,13 +1,16 @@
-"""Making an intervention by hand, and giving each row of a batch its own."""
+"""Interventions that need no search, and giving each row of a batch its own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from dyvec_tl.engine.extraction import Reader
+from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.interventions.applying import applying
 from dyvec_tl.interventions.edits import Edit, Scalar, check_values
 from dyvec_tl.interventions.positions import Positions
@@ -16,8 +19,9 @@ from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.options import Steer
 from dyvec_tl.prompts import Template
 from dyvec_tl.sites import Site
-from dyvec_tl.tasks.examples import Pairs, Shots
+from dyvec_tl.tasks.examples import Pairs, Shots, as_triples
 from dyvec_tl.vector.intervention import Intervention
+from dyvec_tl.vector.origin import Origin
 
 
 def intervention(
@@ -58,6 +62,42 @@ def intervention(
     return Intervention(
         [edit], template or Template(), Shots(shots, labels), Fingerprint.of(adapter)
     )
+
+
+def contrast(
+    model: Model,
+    pairs: Pairs,
+    layers: Sequence[int] | None = None,
+    *,
+    template: Template | None = None,
+    store: StoreOption = True,
+    tokenizer: Any = None,
+) -> Intervention:
+    """Contrastive activation addition (Rimsky et al., 2024), which needs no labels and no search.
+
+    The vector is the mean difference between the blocks' outputs at the last token of each positive
+    completion and of its negative one. It is added at the prompt's last token and at each generated
+    token. Scale it, as in ``2 * vector`` or ``-vector``, to change its strength.
+
+    Args:
+        pairs: ``(prompt, positive, negative)`` triples, or the rows of a contrastive file.
+        layers: The blocks to add it to. The default is the middle one.
+        template: Writes each prompt as an input, and each completion as its output.
+    """
+    adapter, triples = adapt(model, tokenizer), as_triples(pairs)
+    count = adapter.n_layers
+    given: Any = [count // 2] if layers is None else layers
+    chosen = list(given) if isinstance(given, Iterable) else [given]
+    if not chosen or not all(isinstance(n, Integral) and -count <= int(n) < count for n in chosen):
+        raise ValueError(f"layers={layers!r} must list some of the blocks 0 to {count - 1}.")
+    reader = Reader(adapter, template, ModelStore(store, adapter))
+    ends = reader.completions([(text, one) for text, *both in triples for one in both], "block")
+    mask = torch.zeros(count, 1, device="cpu")
+    mask[list(map(int, chosen))] = 1
+    edit = Edit("block", mask, (ends[::2] - ends[1::2]).mean(0).cpu(), 1, 1, "all")
+    settings = {"layers": mask.nonzero()[:, 0].tolist(), "pairs": len(triples)}
+    origin, found = Origin.of(text for text, *_ in triples), Fingerprint.of(adapter)
+    return Intervention([edit], reader.encoder.template, Shots(), found, settings, origin)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
 from dyvec_tl.vector import container, file, hub
 from dyvec_tl.vector.intervention import Intervention
+from dyvec_tl.vector.origin import Origin
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +58,7 @@ class DyVec(Intervention):
     fit_seconds: float | None = None
     config: FitConfig | None = None
     answer_latents: Float[Tensor, "layer d"] | None = field(default_factory=lambda: None)
+    origin: Origin = field(default_factory=Origin)
 
     def __post_init__(self) -> None:
         given = vars(self)
@@ -69,7 +71,9 @@ class DyVec(Intervention):
         # The edit alone keeps its parts, and they are read from it as in any intervention.
         edit = Edit(**{part.name: given.pop(part.name) for part in dataclasses.fields(Edit)})
         check_values(*edit.tensors.values())
-        super().__init__([edit], self.template, self.shots, self.fingerprint)
+        hashes, tasks = self.search.get("input_hashes", "").split(), self.search.get("tasks", ())
+        origin = self.origin | Origin(tuple(hashes), tuple(tasks))
+        super().__init__([edit], self.template, self.shots, self.fingerprint, origin=origin)
         if self.probs.shape != self.mask.shape:
             raise ValueError(f"The probs have shape {list(self.probs.shape)}, unlike the mask.")
 
@@ -77,6 +81,12 @@ class DyVec(Intervention):
     def shots_per_prompt(self) -> int | None:
         """The size of the groups that its shots were read in, if they were."""
         return self.config.shots_per_prompt if self.config else None
+
+    @property
+    def read_shots(self) -> Shots:
+        """The shots that its latents were read from: all but any that the fit held out."""
+        held = set(self.search.get("held_out_shots", ()))
+        return Shots([shot for n, shot in enumerate(self.shots) if n not in held], self.labels)
 
     def transfer(
         self, model: Model, shots: Pairs, *, store: StoreOption = True, tokenizer: Any = None
@@ -88,13 +98,16 @@ class DyVec(Intervention):
         reader = Reader(adapter, self.template, ModelStore(store, adapter))
         has_answers = self.answer_latents is not None
         latents = reader.rotations(others, self.site, self.shots_per_prompt, has_answers).mean(0)
-        parts = dict(zip(("latents", "answer_latents"), latents, strict=False))
-        return dataclasses.replace(self._edited(), shots=others, **parts)
+        changes: dict[str, Any] = dict(zip(("latents", "answer_latents"), latents, strict=False))
+        changes["origin"] = self.origin | Origin.of(text for text, _ in self.shots)
+        return dataclasses.replace(self._edited("held_out_shots"), shots=others, **changes)
 
     def summary(self) -> dict[str, str]:
         """Its main facts, as text."""
         facts = super().summary() | {"search": f"{self.search.get('name')}, seed {self.seed}"}
         facts |= self.config.summary() if self.config else {}
+        if self.search.get("edited"):
+            facts["edited"] = "It was changed after its fit, which the search's settings describe."
         if more := self.search.get("more_data"):
             facts["more data"] = f"{more['train']} rows, {more['unlabelled']} unlabelled inputs"
         if held_out := self.search.get("held_out"):
@@ -121,9 +134,11 @@ class DyVec(Intervention):
             self if is_same else self._edited(), **vars(edit), probs=probs, **changes
         )
 
-    def _edited(self) -> Self:
-        """Without the held-out accuracy, which was that of the vector as it was fitted."""
-        record = {name: value for name, value in self.search.items() if name != "held_out"}
+    def _edited(self, *outdated: str) -> Self:
+        """Without the search's results, which were those of the vector as it was fitted."""
+        dropped = {"held_out", "score", "chosen_step", *outdated}
+        record = {name: value for name, value in self.search.items() if name not in dropped}
+        record["edited"] = True
         return dataclasses.replace(self, search=record)
 
 
@@ -143,7 +158,7 @@ def read_vector(source: StrPath, revision: str | None = None) -> tuple[Intervent
     with container.naming_damage(path):
         stored, edits = file.parse(contents)
         context: dict[str, Any] = {"template": stored.template, "fingerprint": stored.fingerprint}
-        context["shots"] = Shots(stored.shots, stored.labels)
+        context |= {"shots": Shots(stored.shots, stored.labels), "origin": stored.origin}
         if stored.fit is None:
             return Intervention(edits, **context, settings=stored.settings), contents.version
         (edit,) = edits
@@ -156,4 +171,5 @@ def describe_held_out(found: dict[str, Any]) -> str:
     rows, accuracy = found["rows"], found["accuracy"]
     if found["labelled"]:
         return f"{accuracy:.0%} against ICL's {found['icl_accuracy']:.0%}, on {rows} held-out rows"
-    return f"it gives ICL's answer to {round(accuracy * rows)} of {rows} held-out queries"
+    whose = "queries that the model itself wrote" if found.get("model_written") else "queries"
+    return f"it gives ICL's answer to {round(accuracy * rows)} of {rows} held-out {whose}"

@@ -14,6 +14,7 @@ from dyvec_tl.options import Steer
 from dyvec_tl.prompts import Template
 from dyvec_tl.search.base import Curve
 from dyvec_tl.vector import container
+from dyvec_tl.vector.origin import Origin
 
 FORMAT_VERSION = 3
 
@@ -44,6 +45,7 @@ class Settings(_Model):
     shots: list[tuple[str, str]]
     fingerprint: Fingerprint
     settings: dict[str, Any] = {}
+    origin: Origin = Origin()
     fit: _Fit | None = None
 
 
@@ -67,6 +69,10 @@ def parse(contents: container.Contents) -> tuple[Settings, list[Edit]]:
     if contents.version == 1:  # One edit, whose settings and the fit's stood beside the others.
         fields |= {"edits": [dict(fields)], "fit": dict(fields)}
         tensors = {f"edits.0.{name}": tensors[name] for name in ("mask", "latents")}
+    if contents.version < 3:
+        for holder in (fields, (fields.get("fit") or {}).get("config")):
+            if holder:
+                holder["template"] = holder["template"] | {"own_opening": False}
     settings = Settings(**fields)
     edits = []
     for n, edit in enumerate(settings.edits):

@@ -30,7 +30,7 @@ def locate(source: StrPath, file_name: str, revision: str | None) -> Path:
     pinned = {} if revision is None else {"revision": revision}
     try:
         return Path(huggingface_hub.hf_hub_download(source, file_name, **pinned))  # type: ignore[call-overload]
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The hub's HTTP client has errors of its own, of no common kind.
         # The hub's errors give the status on their first line, and the reason further down.
         reason = textwrap.shorten(str(error), 600)
         raise ValueError(f"{source} is neither a file nor a {what} on the hub: {reason}") from error

@@ -23,6 +23,7 @@ from dyvec_tl.prompts import Template
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Shots
 from dyvec_tl.vector import display, file, hub
+from dyvec_tl.vector.origin import Origin
 from dyvec_tl.vector.steering import Steering
 
 
@@ -67,6 +68,7 @@ class Intervention(Steering):
     Attributes:
         shots: The examples that it was made from, which carry its labels.
         settings: What its method chose, such as a layer.
+        origin: What it and its parts were trained on, so that ``evaluate`` can warn of a leak.
     """
 
     edits: tuple[Edit, ...]
@@ -74,6 +76,7 @@ class Intervention(Steering):
     shots: Shots
     fingerprint: Fingerprint
     settings: Mapping[str, Any]
+    origin: Origin
 
     site: Any = _Part()
     mask: Any = _Part()
@@ -92,7 +95,9 @@ class Intervention(Steering):
         shots: Shots,
         fingerprint: Fingerprint,
         settings: Mapping[str, Any] | None = None,
+        origin: Origin | None = None,
     ) -> None:
+        vars(self)["origin"] = origin or Origin()
         vars(self).update(edits=tuple(edits), template=template, shots=shots)
         vars(self).update(fingerprint=fingerprint, settings=dict(settings or {}))
         if not self.edits:
@@ -155,7 +160,7 @@ class Intervention(Steering):
 
     def with_edits(self, edits: Iterable[Edit]) -> "Intervention":
         """Other edits, for the same model, template, labels and shots."""
-        return Intervention(edits, self.template, self.shots, self.fingerprint)
+        return Intervention(edits, self.template, self.shots, self.fingerprint, origin=self.origin)
 
     def at(self, site: Site) -> "Intervention":
         """Only its edits at one site."""
@@ -210,7 +215,9 @@ class Intervention(Steering):
                 f"These interventions are for different models, {self.fingerprint.name} and "
                 f"{other.fingerprint.name}: {reason}. To add them all the same, rebind one."
             )
-        return self.with_edits(self.edits + other.edits)
+        origin = self.origin | other.origin | Origin.of(text for text, _ in other.shots)
+        edits = self.edits + other.edits
+        return Intervention(edits, self.template, self.shots, self.fingerprint, origin=origin)
 
     def __radd__(self, other: int) -> "Intervention":
         """So that ``sum`` works."""
@@ -236,7 +243,7 @@ class Intervention(Steering):
         return file.Settings(**parts)
 
     def _copy(self, edits: Iterable[Edit], **changes: Any) -> Self:
-        names = ("template", "shots", "fingerprint", "settings")
+        names = ("template", "shots", "fingerprint", "settings", "origin")
         kept: dict[str, Any] = {name: vars(self)[name] for name in names}
         return type(self)(edits, **kept | changes)
 

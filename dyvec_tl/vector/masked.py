@@ -23,6 +23,7 @@ from dyvec_tl.prompts import Span, Template, Tokens
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
 from dyvec_tl.vector import display
+from dyvec_tl.vector.origin import Origin
 from dyvec_tl.vector.steering import Steering
 
 
@@ -80,7 +81,7 @@ class MaskedICL(Steering):
         check_values(mask := torch.as_tensor(mask))
         return self.with_edits([dataclasses.replace(self.edits[0], mask=mask)])
 
-    def with_edits(self, edits: Iterable[HeadMask]) -> Self:
+    def with_edits(self, edits: Iterable[Any]) -> Self:
         """The same prompts, with a changed copy of its one edit."""
         return self._copy(edits, probs=None)
 
@@ -143,6 +144,7 @@ def masked_icl(
         template=encoder.template,
         shots=shots,
         fingerprint=Fingerprint.of(adapter),
+        origin=Origin(),
         probs=None,
         _shown=(prompt, encoder.spans([prompt], shots)[0]),
     )

@@ -29,6 +29,7 @@ from dyvec_tl.tasks.examples import Pairs, Shots
 from dyvec_tl.vector import container, display, hub
 from dyvec_tl.vector.dyvec import DyVec
 from dyvec_tl.vector.masked import MaskedICL, masked_icl
+from dyvec_tl.vector.origin import Origin
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -169,7 +170,7 @@ class SharedMap:
         self.check(adapter := adapt(model, tokenizer))
         options: dict[str, Any] = {"rest": rest or self.rest, "template": template or self.template}
         method = masked_icl(adapter, shots, self.mask, labels=labels, store=store, **options)
-        return method._copy(method.edits, probs=self.probs)
+        return method._copy(method.edits, probs=self.probs, origin=Origin(tasks=self.tasks))
 
     def top(self, size: float) -> Self:
         """The map with its ``size`` likeliest positions, or below 1 that fraction of them all."""
@@ -275,9 +276,11 @@ def load_map(
     except ValueError as error:
         names = ", ".join(path.stem for path in shipped.values())
         raise ValueError(f"{error} Maps ship for {names}.") from error
-    _, text, tensors = container.read(path, container.MAP, range(1, FORMAT_VERSION + 1))
+    version, text, tensors = container.read(path, container.MAP, range(1, FORMAT_VERSION + 1))
     with container.naming_damage(path):
         settings = dict(_Settings.model_validate_json(text))
+        if version == 1:
+            settings["template"] = dataclasses.replace(settings["template"], own_opening=False)
         found = SharedMap(tensors["mask"], tensors["probs"], **settings)
     if kind not in (None, found.kind):
         raise ValueError(f"{source} is a map of the kind {found.kind!r}, not {kind!r}.")

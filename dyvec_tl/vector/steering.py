@@ -19,6 +19,7 @@ from dyvec_tl.prompts import Template, in_groups
 from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example, Shots
 from dyvec_tl.vector import display
+from dyvec_tl.vector.origin import Origin
 
 
 class Steering(ABC):
@@ -28,6 +29,7 @@ class Steering(ABC):
     template: Template
     shots: Shots
     fingerprint: Fingerprint
+    origin: Origin
     mask: Any
 
     @property
@@ -44,6 +46,11 @@ class Steering(ABC):
     def shots_per_prompt(self) -> int | None:
         """The size of the groups that its shots were read in, if they were."""
         return None
+
+    @property
+    def read_shots(self) -> Shots:
+        """The shots that its latents were read from."""
+        return self.shots
 
     @property
     def prompt_shots(self) -> Shots:

@@ -1,7 +1,7 @@
 """Scoring the arms of a test on the same rows, with 95% intervals."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ import dyvec_tl as dv
 
 Rows = Iterable[Sequence[str]]
 Results = Sequence[dv.Evaluation]
+Steered = dv.Intervention | dv.MaskedICL
+Metric = str | Callable[[str, str], float]
+"""A ``score`` of ``dv.evaluate``."""
 
 
 class Estimate(NamedTuple):
@@ -35,35 +38,39 @@ def examples(rows: Rows) -> list[dv.Example]:
     return found
 
 
-def rows_or_shots(vector: dv.Intervention, rows: Rows | None) -> list[dv.Example]:
+def rows_or_shots(vector: Steered, rows: Rows | None) -> list[dv.Example]:
+    if rows is None and isinstance(vector, dv.MaskedICL):
+        raise ValueError("Masked ICL has its shots in its prompt, so pass other rows to run it on.")
     if rows is None and not vector.shots:
         raise ValueError("This intervention holds no shots, so pass rows to run it on.")
     return examples(vector.shots if rows is None else rows)
 
 
-def zero_shot(vector: dv.Intervention) -> dv.Prompted:
+def zero_shot(vector: Steered) -> dv.Prompted:
     return dv.Prompted(vector.template, vector.labels)
 
 
-def few_shot(vector: dv.Intervention, edits: dv.Intervention | None = None) -> dv.Prompted:
+def few_shot(vector: Steered, edits: Steered | None = None) -> dv.Prompted:
     """Its shots in the prompt, with or without edits at the last token."""
     return dv.Prompted(vector.template, vector.labels, tuple(vector.prompt_shots), edits)
 
 
-def scorer_for(adapter: dv.Adapter, vector: dv.Intervention, rows: Rows) -> dv.Scorer:
+def scorer_for(adapter: dv.Adapter, vector: Steered, rows: Rows) -> dv.Scorer:
     return dv.Scorer(adapter, rows, template=vector.template, labels=vector.labels)
 
 
 def score(
-    adapter: dv.Adapter, arms: Mapping[Any, Sequence[Any]], rows: Rows
+    adapter: dv.Adapter, arms: Mapping[Any, Sequence[Any]], rows: Rows, *metrics: Metric
 ) -> dict[Any, list[dv.Evaluation]]:
-    """Each draw of each arm. Draws that are equal run once."""
+    """Each draw of each arm, whose ``score`` is the first metric. Draws that are equal run once."""
     numbers: dict[Any, int] = {}
     for draws in arms.values():
         for method in draws:
             numbers.setdefault(method, len(numbers))
     methods = dict(enumerate(numbers))
-    results = dv.evaluate_each(adapter, methods, examples(rows), stop_when_wrong=True)
+    results = dv.evaluate_each(
+        adapter, methods, examples(rows), stop_when_wrong=True, score=metrics
+    )
     return {arm: [results[numbers[method]] for method in draws] for arm, draws in arms.items()}
 
 
@@ -79,10 +86,28 @@ def accuracy(draws: Results, *, sampled: bool = True) -> Estimate:
 
 
 def difference(draws: Results, other: dv.Evaluation, *, sampled: bool = True) -> Estimate:
-    """The draws' mean accuracy less the other's, paired by row."""
-    gaps = [draw.minus(other) for draw in draws]
+    """The draws' mean accuracy minus the other's, paired by row."""
+    gaps = [draw.by("accuracy").minus(other.by("accuracy")) for draw in draws]
     value, low, high = _over_draws([Estimate(gap.value, *gap.interval) for gap in gaps], sampled)
     return Estimate(value, max(low, -1.0), min(high, 1.0))
+
+
+def values(
+    draws: Results, other: dv.Evaluation, *, sampled: bool = True, rival: bool = False
+) -> dict[str, Any]:
+    """The columns for the metric: its mean, and its difference from the other's.
+
+    Args:
+        rival: The other might be just one more of these draws. The difference's interval then
+            covers a single further draw, and not only the draws' mean.
+    """
+    own = _over_draws([Estimate(draw.score, *draw.score_interval) for draw in draws], sampled)
+    if other.score_name == "accuracy":
+        own = accuracy(draws, sampled=sampled)
+    gaps = [Estimate(gap.value, *gap.interval) for gap in (draw.minus(other) for draw in draws)]
+    gap = _over_draws(gaps, sampled * (math.sqrt(1 + len(draws)) if rival else 1))
+    gap = Estimate(0.0, 0.0, 0.0) if len(draws) == 1 and draws[0] is other else gap
+    return {"metric": other.score_name} | own.columns("value") | gap.columns("value_difference")
 
 
 def mean(values: Float[Tensor, "draw row"]) -> Estimate:
@@ -91,7 +116,7 @@ def mean(values: Float[Tensor, "draw row"]) -> Estimate:
     for draw in values.tolist():
         centre, margin = fmean(draw), margin_of(draw)
         each.append(Estimate(centre, centre - margin, centre + margin))
-    return _over_draws(each, sampled=True)
+    return _over_draws(each, 1)
 
 
 def margin_of(values: Sequence[float]) -> float:
@@ -102,7 +127,10 @@ def margin_of(values: Sequence[float]) -> float:
 
 
 def arm_table(
-    results: Mapping[str, Results], against: Mapping[str, str], fixed: Collection[str] = ()
+    results: Mapping[str, Results],
+    against: Mapping[str, str],
+    fixed: Collection[str] = (),
+    rivals: Collection[str] = (),
 ) -> pd.DataFrame:
     """A row for each arm, with its difference from the arm that ``against`` names for it."""
     table = []
@@ -114,15 +142,21 @@ def arm_table(
             | accuracy(draws, sampled=sampled).columns("accuracy", "")
             | {"draws": len(draws), "against": other}
             | (Estimate(0.0, 0.0, 0.0) if arm == other else gap).columns("difference")
+            | values(draws, results[other][0], sampled=sampled, rival=arm in rivals)
         )
     return pd.DataFrame(table)
 
 
-def _over_draws(each: Sequence[Estimate], sampled: bool) -> Estimate:
+def _over_draws(each: Sequence[Estimate], weight: float) -> Estimate:
     """The rows' margin and the draws' are added in quadrature, so neither hides the other."""
     if len(each) == 1:
         return each[0]
     value, low, high = map(fmean, zip(*each, strict=True))
-    margin = margin_of([draw.value for draw in each]) if sampled else 0.0
+    margin = weight * margin_of([draw.value for draw in each])
     below, above = math.hypot(value - low, margin), math.hypot(high - value, margin)
     return Estimate(value, value - below, value + above)
+
+
+def sign_of(metric: Metric) -> int:
+    """-1 for a metric in which lower is better, and otherwise 1."""
+    return -1 if metric in ("kl", "loss") else 1

@@ -6,7 +6,7 @@ import torch
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
-from interp.analyses.arms import Rows, rows_or_shots, scorer_for
+from interp.analyses.arms import Rows, Steered, rows_or_shots, scorer_for
 from interp.analyses.positions import Map, check, mask_of
 
 
@@ -14,13 +14,13 @@ from interp.analyses.positions import Map, check, mask_of
 @torch.enable_grad()
 def attribution_map(
     model: Any,
-    vector: dv.Intervention,
+    vector: Steered,
     rows: Rows | None = None,
     *,
     steps: int = 5,
     tokenizer: Any = None,
 ) -> Map:
-    """Each position's share of the fall in cross-entropy, from zero-shot to the whole vector.
+    """How many nats each position takes off the cross-entropy, from no gates to the vector's.
 
     A position that helps scores above 0, as in ``knockout_map``, and one outside the mask scores 0.
     The scores add up to the whole fall, more nearly with more ``steps``.
@@ -31,7 +31,7 @@ def attribution_map(
     """
     check_count("steps", steps)
     adapter = dv.adapt(model, tokenizer)
-    check(vector, adapter)
+    check(vector, adapter, takes_readers=True)
     mask = mask_of(vector)
     scorer = scorer_for(adapter, vector, rows_or_shots(vector, rows))
     scores = torch.zeros_like(mask)

@@ -24,6 +24,7 @@ def controls(
     *,
     draws: int = 5,
     seed: int = 0,
+    metric: arms.Metric = "accuracy",
     tokenizer: Any = None,
 ) -> pd.DataFrame:
     """Accuracy with the vector's gates and strategy, and other latents.
@@ -40,6 +41,7 @@ def controls(
     Args:
         others: The tasks for ``"other-task"``, which is their mean. The default is the demo tasks.
         draws: How many draws of noise to average.
+        metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
     check_count("draws", draws, 2)
     adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
@@ -57,4 +59,5 @@ def controls(
     against = dict.fromkeys(methods, "own")
     if "reread" in methods:
         against |= dict.fromkeys(_READ_ARMS, "reread")
-    return arms.arm_table(arms.score(adapter, methods, rows), against, fixed=["other-task"])
+    results, rivals = arms.score(adapter, methods, rows, metric), ["noise"] * ("reread" in methods)
+    return arms.arm_table(results, against, fixed=["other-task"], rivals=rivals)

@@ -10,10 +10,19 @@ from torch import Tensor
 
 import dyvec_tl as dv
 from interp.analyses import arms
-from interp.analyses.positions import Mapped, common_columns, mask_of, sites_of, widen
+from interp.analyses.positions import (
+    Mapped,
+    common_columns,
+    mask_of,
+    shuffled_within_layers,
+    sites_of,
+    widen,
+)
 from interp.analyses.sources import as_tasks
 
 _LENGTH, _SEQUENCES = 50, 4
+_INDUCTION = 0.2  # A head with a higher induction score counts as an induction head.
+_SHUFFLES = 999
 
 
 @torch.no_grad()
@@ -49,6 +58,47 @@ def head_scores(
         for layer in range(adapter.n_layers)
         for head in range(adapter.n_heads)
     )
+
+
+@torch.no_grad()
+def compare_heads(
+    model: Any,
+    readers: Mapped,
+    vector: Mapped | None = None,
+    *,
+    seed: int = 0,
+    tokenizer: Any = None,
+) -> pd.DataFrame:
+    """Whether a map's heads are induction heads, or the heads of another map.
+
+    There is a row for each ``kind`` of head, with how many ``heads`` are of that kind, and how many
+    of those are ``shared`` with ``readers``. ``chance`` and ``p_value`` come from shuffling the map
+    within each layer. ``share_of_map`` is how much of ``readers`` the shared heads make up.
+
+    Args:
+        readers: Reading heads, or any other map of heads.
+        vector: A vector or a map at the ``"aha"`` site, to compare with as well.
+    """
+    adapter, generator = dv.adapt(model, tokenizer), torch.Generator().manual_seed(seed)
+
+    def heads_of(given: Mapped) -> Tensor:
+        if (gates := chosen_heads(given)) is None:
+            raise ValueError("The vector chooses no heads, as one at 'aha' does.")
+        given.check(adapter)
+        return (gates >= 0.5).float()
+
+    own, kinds = heads_of(readers), {} if vector is None else {"vector heads": heads_of(vector)}
+    induction = torch.stack([_induction(adapter, generator) for _ in range(_SEQUENCES)]).mean(0)
+    kinds["induction heads"] = (induction > _INDUCTION).float()
+    shuffles = torch.stack([shuffled_within_layers(own, generator) for _ in range(_SHUFFLES)])
+    table = []
+    for kind, heads in kinds.items():
+        shared, null = int((own * heads).sum()), (shuffles * heads).sum((1, 2))
+        p_value = (1 + int((null >= shared).sum())) / (1 + _SHUFFLES)
+        share = shared / max(1, int(own.sum()))
+        table.append((kind, int(heads.sum()), shared, float(null.mean()), p_value, share))
+    columns = ["kind", "heads", "shared", "chance", "p_value", "share_of_map"]
+    return pd.DataFrame(table, columns=columns)
 
 
 def _induction(adapter: dv.Adapter, generator: torch.Generator) -> Float[Tensor, "layer head"]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 import dyvec_tl as dv
-from interp.analyses.arms import Rows, rows_or_shots, scorer_for
+from interp.analyses.arms import Rows, Steered, rows_or_shots, scorer_for
 from interp.analyses.positions import Map, check, mask_of
 
 _AT_ONCE = 256  # Each holds a mask, and a fine map has thousands of positions.
@@ -15,7 +15,7 @@ _AT_ONCE = 256  # Each holds a mask, and a fine map has thousands of positions.
 @torch.no_grad()
 def knockout_map(
     model: Any,
-    vector: dv.Intervention,
+    vector: Steered,
     rows: Rows | None = None,
     *,
     mode: Literal["removed", "alone"] = "removed",
@@ -30,18 +30,18 @@ def knockout_map(
     if mode not in ("removed", "alone"):
         raise ValueError(f"mode={mode!r} is unknown; choose 'removed' or 'alone'.")
     adapter = dv.adapt(model, tokenizer)
-    check(vector, adapter)
+    check(vector, adapter, takes_readers=True)
     mask = mask_of(vector)
     scorer = scorer_for(adapter, vector, rows_or_shots(vector, rows))
 
-    def changed(position: int) -> dv.Intervention:
+    def changed(position: int) -> Steered:
         only = torch.zeros_like(mask)
         only.view(-1)[position] = 1
         if mode == "removed":
             return vector.gated(1 - only)
         return vector.with_edits(replace(edit, mask=only) for edit in vector.edits)
 
-    before = scorer([vector if mode == "removed" else None]).mean().cpu()
+    before = scorer([vector if mode == "removed" else vector.gated(0 * mask)]).mean().cpu()
     tested = mask.flatten().nonzero()[:, 0] if mode == "removed" else torch.arange(mask.numel())
     changes = torch.zeros(mask.numel())
     for positions in tested.split(_AT_ONCE):

@@ -1,6 +1,7 @@
 """The logit lens: which tokens the injected segments promote directly."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -8,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
-from dyvec_tl.checks import check_count
+from dyvec_tl.checks import check_choice, check_count
 from interp.analyses.arms import Rows, rows_or_shots
 from interp.analyses.positions import check, plain, sites_of, widen
 from interp.analyses.sources import with_noise
@@ -25,6 +26,7 @@ def logit_lens(
     top: int = 5,
     *,
     rows: Rows | None = None,
+    at: Literal["prompt", "answer"] = "prompt",
     seed: int = 0,
     tokenizer: Any = None,
 ) -> pd.DataFrame:
@@ -36,6 +38,9 @@ def logit_lens(
 
     Any direction promotes some tokens. ``noise_logit`` is the mean logit at the same rank for
     Gaussian latents of the same lengths, and ``noise_high`` is the highest of its 19 draws.
+
+    Args:
+        at: ``"answer"`` reads what is injected at generated tokens, such as the answer latents.
     """
     adapter = dv.adapt(model, tokenizer)
     check(vector, adapter)
@@ -45,6 +50,7 @@ def logit_lens(
     if "aha" in sites_of(vector):
         _require_linear_heads(adapter, prompts[0])
     finals = torch.stack([_final_state(adapter, vector, tokens) for tokens in prompts])
+    vector = _injected_at(vector, at)
     noises = [with_noise(vector, generator) for _ in range(_NOISE_DRAWS)]
     written, unembedding = _written(adapter, [vector, *noises]), adapter.unembedding.float()
     table = []
@@ -57,6 +63,19 @@ def logit_lens(
             numbers = map(float, (real, noise.mean(), noise.max()))
             table.append((layer, rank + 1, adapter.tokenizer.decode([token]), token, *numbers))
     return pd.DataFrame(table, columns=_COLUMNS)
+
+
+def _injected_at(vector: dv.Intervention, at: str) -> dv.Intervention:
+    check_choice("at", at, Literal["prompt", "answer"])
+
+    def there(edit: dv.Edit) -> dv.Edit:
+        latents = (
+            edit.latents if at == "prompt" or edit.answer_latents is None else edit.answer_latents
+        )
+        mask = edit.mask * (edit.steer in (at, "all"))
+        return replace(edit, mask=mask, latents=latents, answer_latents=None)
+
+    return vector.with_edits(map(there, vector.edits))
 
 
 def _final_state(

@@ -1,6 +1,6 @@
 """What a vector holds, by layer and segment, and how its search went."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -41,8 +41,9 @@ def search_curves(vector: Mapped) -> pd.DataFrame:
     """
     rows = []
     kept_step = vector.search.get("chosen_step") if isinstance(vector, dv.DyVec) else None
-    for curve in vector.history if isinstance(vector, dv.DyVec | dv.SharedMap) else ():
-        chosen = (curve.alpha, curve.beta) == (vector.alpha, vector.beta)
+    given: Any = vector
+    for curve in getattr(vector, "history", ()):
+        chosen = (curve.alpha, curve.beta) == (given.alpha, given.beta)
         for step, (loss, size) in enumerate(zip(curve.losses, curve.sizes, strict=True)):
             kept = chosen and step == kept_step
             rows.append((curve.alpha, curve.beta, step, loss, size, chosen, kept))
@@ -52,4 +53,6 @@ def search_curves(vector: Mapped) -> pd.DataFrame:
 def _kinds(vector: Mapped) -> tuple[Kind, ...]:
     if isinstance(vector, dv.SharedMap):
         return "mask", "probs"
+    if isinstance(vector, dv.MaskedICL):
+        return ("mask",) if vector.probs is None else ("mask", "probs")
     return ("mask", "probs", "norms") if isinstance(vector, dv.DyVec) else ("mask", "norms")

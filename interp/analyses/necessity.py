@@ -1,6 +1,6 @@
 """Whether in-context learning needs a vector's positions (Yin and Steinhardt, 2025)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pandas as pd
@@ -14,51 +14,56 @@ from interp.analyses.positions import (
     check,
     is_whole_layers,
     mask_of,
-    shuffled_within_layers,
+    moved_within_layers,
     sites_of,
 )
+
+Ablating = Callable[[Mapping[str, Map]], Any]
+"""From a mask for each site to few-shot ICL with those positions ablated."""
 
 
 @torch.no_grad()
 def necessity(
     model: Any,
-    vector: dv.Intervention,
+    vector: arms.Steered,
     rows: arms.Rows,
     reference: Iterable[dv.Task] | None = None,
     *,
     draws: int = 5,
     seed: int = 0,
+    metric: arms.Metric = "accuracy",
     tokenizer: Any = None,
 ) -> pd.DataFrame:
     """Few-shot accuracy when the last token's activations are set to their mean over other tasks.
 
-    The arms ablate nothing (``"intact"``), the vector's positions (``"chosen"``), and its map
-    shuffled within each layer (``"shuffled"``). That can't move a map of whole layers, which also
-    gets ``"other-layers"``. A soft gate ablates in part. ``difference`` is from ``"chosen"``.
+    The arms ablate nothing (``"intact"``), the vector's positions (``"chosen"``), and as many
+    other positions of the same layers (``"shuffled"``). That can't move a map of whole layers,
+    which also gets ``"other-layers"``. A soft gate ablates in part. ``difference`` is from
+    ``"chosen"``.
+
+    For masked ICL, an ablation hides the demonstrations from those heads, and from no others.
 
     Args:
         reference: The tasks to take the mean over. The default is the demo tasks. The vector's own
             is left out, since its mean is the vector's latents.
         draws: How many shuffled maps to average.
+        metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
     check_count("draws", draws, 2)
     adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
-    check(vector, adapter)
+    check(vector, adapter, takes_readers=True)
     if not vector.shots:
         raise ValueError("Necessity needs few-shot prompts; give dv.intervention its shots=.")
-    tasks = sources.other_tasks(reference, [*vector.shots, *rows], "reference")
-    each = [sources.read(adapter, vector, sources.shots_like(vector, task, seed)) for task in tasks]
     masks = {site: mask_of(vector.at(site)) for site in sites_of(vector)}
-    means = {site: torch.stack([latents[site] for latents in each]).mean(0) for site in masks}
-    steer: Any = "all" if any(edit.steer == "all" for edit in vector.edits) else "prompt"
     generator = torch.Generator().manual_seed(seed)
-
-    def ablating(chosen: Mapping[str, Map]) -> dv.Prompted:
-        edits = [dv.Edit(site, mask, means[site], 0, 1, steer) for site, mask in chosen.items()]
-        return arms.few_shot(vector, vector.with_edits(edits))
+    if isinstance(vector, dv.MaskedICL):
+        ablating = _blinding(adapter, vector)
+    else:
+        tasks = sources.other_tasks(reference, [*vector.shots, *rows], "reference")
+        ablating = _setting_to_mean(adapter, vector, tasks, seed)
 
     def shuffled() -> dict[str, Map]:
-        return {site: shuffled_within_layers(mask, generator) for site, mask in masks.items()}
+        return {site: moved_within_layers(mask, generator) for site, mask in masks.items()}
 
     methods = {
         "intact": [arms.few_shot(vector)],
@@ -71,4 +76,28 @@ def necessity(
             ablating({site: mask.roll(shift, 0) for site, mask in masks.items()})
             for shift in shifts.tolist()
         ]
-    return arms.arm_table(arms.score(adapter, methods, rows), dict.fromkeys(methods, "chosen"))
+    results, against = arms.score(adapter, methods, rows, metric), dict.fromkeys(methods, "chosen")
+    return arms.arm_table(results, against, rivals=["shuffled", "other-layers"])
+
+
+def _blinding(adapter: dv.Adapter, method: dv.MaskedICL) -> Ablating:
+    icl = dv.masked_icl(adapter, method.shots, mask_of(method), template=method.template)
+    return lambda chosen: icl.replace(mask=1 - chosen["aha"])
+
+
+def _setting_to_mean(
+    adapter: dv.Adapter, vector: dv.Intervention, tasks: list[dv.Task], seed: int
+) -> Ablating:
+    each = [sources.read(adapter, vector, sources.shots_like(vector, task, seed)) for task in tasks]
+    means = {site: torch.stack([latents[site] for latents in each]).mean(0) for site in each[0]}
+    steers = {edit.steer for edit in vector.edits}
+    steer: Any = steers.pop() if len(steers) == 1 else "all"
+
+    def ablating(chosen: Mapping[str, Map]) -> dv.Prompted:
+        edits = [
+            dv.Edit(site, mask, means[site][0], 0, 1, steer, *means[site][1:])
+            for site, mask in chosen.items()
+        ]
+        return arms.few_shot(vector, vector.with_edits(edits))
+
+    return ablating

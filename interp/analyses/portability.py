@@ -27,16 +27,19 @@ def portability(
     rows: arms.Rows,
     templates: Iterable[dv.Template | str] | None = None,
     *,
+    metric: arms.Metric = "accuracy",
     tokenizer: Any = None,
 ) -> pd.DataFrame:
     """The same edits under other templates, beside ICL and zero-shot under each.
 
-    ``own`` marks the vector's template, which comes first. ``gain`` is the accuracy less
-    zero-shot's. ICL is NaN for an intervention that holds no shots.
+    ``own`` marks the vector's template, which comes first. ``gain`` is the accuracy minus
+    zero-shot's, and ``value_difference`` is the same for the metric.
+    ICL is NaN for an intervention that holds no shots.
 
     Args:
         templates: A format alone keeps the vector's separator, instruction and chat setting. The
             default is six model-written formats, one of them a sentence.
+        metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
     adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
     check(vector, adapter)
@@ -46,7 +49,7 @@ def portability(
         methods: dict[str, list[Any]] = {"vector": [moved], "zero-shot": [arms.zero_shot(moved)]}
         if vector.shots:
             methods["icl"] = [arms.few_shot(moved)]
-        results = arms.score(adapter, methods, rows)
+        results = arms.score(adapter, methods, rows, metric)
         unknown = arms.Estimate(math.nan, math.nan, math.nan)
         icl = arms.accuracy(results["icl"]) if vector.shots else unknown
         table.append(
@@ -55,6 +58,7 @@ def portability(
             | icl.columns("icl_accuracy", "icl_")
             | arms.accuracy(results["zero-shot"]).columns("zero_shot_accuracy", "zero_shot_")
             | arms.difference(results["vector"], results["zero-shot"][0]).columns("gain")
+            | arms.values(results["vector"], results["zero-shot"][0])
         )
     return pd.DataFrame(table)
 

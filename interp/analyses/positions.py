@@ -1,6 +1,7 @@
 """An intervention's positions: reading, ranking and shuffling them."""
 
 import math
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -9,12 +10,12 @@ from torch import Tensor
 
 import dyvec_tl as dv
 
-Mapped = dv.Intervention | dv.SharedMap
+Mapped = dv.Intervention | dv.MaskedICL | dv.SharedMap
 Map = Float[Tensor, "layer segment"]
 
 
 def sites_of(vector: Mapped) -> list[str]:
-    if isinstance(vector, dv.SharedMap):
+    if isinstance(vector, dv.SharedMap | dv.MaskedICL):
         return [vector.site]
     if not isinstance(vector, dv.Intervention):
         raise ValueError(f"Got a {type(vector).__name__}, where an intervention is needed.")
@@ -44,12 +45,23 @@ def latents_of(vector: dv.Intervention) -> Float[Tensor, "layer d"]:
     return torch.stack([plain(edit.beta * edit.latents) for edit in vector.edits]).sum(0)
 
 
-def check(vector: dv.Intervention, adapter: dv.Adapter) -> None:
-    """Refuse what isn't an intervention for this model."""
+def check(vector: Mapped, adapter: dv.Adapter, *, takes_readers: bool = False) -> None:
+    """Refuse what isn't an intervention for this model or, if it ``takes_readers``, masked ICL."""
     if isinstance(vector, dv.SharedMap):
-        raise ValueError("A shared map has no latents. Pass shared.vector(model, shots) instead.")
+        make = "vector" if vector.kind == "vector" else "masked_icl"
+        raise ValueError(f"A shared map has no shots. Pass shared.{make}(model, shots) instead.")
+    if isinstance(vector, dv.MaskedICL) and not takes_readers:
+        raise dv.NotApplicableError("This analysis is for vectors, and masked ICL has no latents.")
     sites_of(vector)
     vector.check(adapter)
+
+
+def for_task(adapter: dv.Adapter, given: Mapped, task: dv.Task, seed: int) -> Any:
+    """A shared map's method for 8 of the task's training rows. Anything else stays as it is."""
+    if not isinstance(given, dv.SharedMap):
+        return given
+    make = given.vector if given.kind == "vector" else given.masked_icl
+    return make(adapter, task.sample(min(8, len(task.train)), seed))
 
 
 def unit_of(vector: Mapped) -> str:
@@ -77,11 +89,12 @@ def segment_norms(latents: Float[Tensor, "layer d"], segments: int) -> Map:
     return rearrange(plain(latents), pattern, segment=segments).norm(dim=-1)
 
 
-def noise_like(edit: dv.Edit, generator: torch.Generator) -> Float[Tensor, "layer d"]:
-    """Gaussian latents, in which each position is as long as it is in the edit's."""
-    segments = edit.mask.shape[1]
-    noise = torch.randn(edit.latents.shape, generator=generator)
-    scale = segment_norms(edit.latents, segments) / segment_norms(noise, segments)
+def noise_like(
+    latents: Float[Tensor, "layer d"], segments: int, generator: torch.Generator
+) -> Float[Tensor, "layer d"]:
+    """Gaussian latents, in which each position is as long as it is in these."""
+    noise = torch.randn(latents.shape, generator=generator)
+    scale = segment_norms(latents, segments) / segment_norms(noise, segments)
     return noise * widen(scale, noise.shape[1])
 
 
@@ -98,12 +111,19 @@ def ranked(scores: list[Map], generator: torch.Generator) -> Int[Tensor, " posit
 
 def own_order(vector: Mapped, generator: torch.Generator) -> Int[Tensor, " position"]:
     """Its positions by their gates, and then by its search's probabilities."""
-    probs = [vector.probs] if isinstance(vector, dv.DyVec | dv.SharedMap) else []
-    return ranked([mask_of(vector), *probs], generator)
+    probs = getattr(vector, "probs", None)
+    return ranked([mask_of(vector), *([] if probs is None else [probs])], generator)
 
 
 def shuffled_within_layers(mask: Map, generator: torch.Generator) -> Map:
     return mask.gather(1, torch.rand(mask.shape, generator=generator).argsort())
+
+
+def moved_within_layers(mask: Map, generator: torch.Generator) -> Map:
+    """A shuffle of each layer that takes its gates to unused positions, as far as it has any."""
+    used, noise = (mask > 0).float(), torch.rand(2, *mask.shape, generator=generator)
+    sources, targets = (noise[0] - used).argsort(), (noise[1] + used).argsort()
+    return torch.empty_like(mask).scatter(1, targets, mask.gather(1, sources))
 
 
 def is_whole_layers(mask: Map) -> bool:

@@ -13,8 +13,8 @@ from torch import Tensor
 import dyvec_tl as dv
 from interp.analyses.positions import noise_like, plain, sites_of, widen
 
-Latents = Mapping[str, Float[Tensor, "layer d"]]
-"""For each site."""
+Latents = Mapping[str, Float[Tensor, "part layer d"]]
+"""For each site: the latents, and then the answer latents if the vector has any there."""
 
 _DEMO_TASKS = ("demo-antonym", "demo-capitalize", "demo-present-past", "demo-sentiment")
 _SAME_TASK = 0.8  # The share of their common inputs on which two tasks give the same output.
@@ -33,7 +33,7 @@ def other_tasks(
 ) -> list[dv.Task]:
     """The tasks, or else the demo tasks, less any that answers as the ``own`` rows do."""
     tasks = list(map(dv.load_task, _DEMO_TASKS)) if given is None else as_tasks(given, name)
-    same = [task for task in tasks if _is_same_task(task, own)]
+    same = [task for task in tasks if is_same_task(task, own)]
     if given is None:  # Another data set of the same labels shares no inputs, but is no control.
         outputs = {row.output.casefold() for row in own}
         same += [task for task in tasks if task.labels and outputs <= set(task.labels)]
@@ -45,7 +45,7 @@ def other_tasks(
     return [task for task in tasks if task not in same]
 
 
-def shots_like(vector: dv.Intervention, task: dv.Task, seed: int) -> dv.Shots:
+def shots_like(vector: dv.Intervention | dv.MaskedICL, task: dv.Task, seed: int) -> dv.Shots:
     """As many of the task's rows as the vector has shots, or 8 if it has none."""
     return task.sample(min(max(len(vector.shots) or 8, 2), len(task.train)), seed)
 
@@ -70,8 +70,15 @@ def read(
         "store": store,
     }
     options["prompts"] = _prompts(source, shots if source == "zero-shot" else shots[:size], rng)
+    answering = {edit.site for edit in vector.edits if edit.answer_latents is not None}
+
+    def mean(site: str, at: Any) -> Tensor:
+        return plain(dv.extract_latents(adapter, shots, site, at=at, **options).mean(0))
+
     return {
-        site: plain(dv.extract_latents(adapter, shots, site, **options).mean(0))
+        site: torch.stack(
+            [mean(site, at) for at in ("prompt", "answer")[: 1 + (site in answering)]]
+        )
         for site in sites_of(vector)
     }
 
@@ -87,16 +94,31 @@ def control(
     """The vector's gates and strategy, with the latents of ``source``."""
     if source == "noise":
         return with_noise(vector, torch.Generator().manual_seed(seed))
-    shots = shots_like(vector, other, seed) if other and source == "other-task" else vector.shots
+    shots = (
+        shots_like(vector, other, seed) if other and source == "other-task" else vector.read_shots
+    )
     return with_latents(vector, read(adapter, vector, shots, source, seed, store))
 
 
 def with_noise(vector: dv.Intervention, generator: torch.Generator) -> dv.Intervention:
-    return vector.with_edits(replace(e, latents=noise_like(e, generator)) for e in vector.edits)
+    def noisy(edit: dv.Edit) -> dv.Edit:
+        parts = [noise_like(part, edit.mask.shape[1], generator) for part in _parts(edit)]
+        return _with_parts(edit, parts)
+
+    return vector.with_edits(map(noisy, vector.edits))
 
 
 def with_latents(vector: dv.Intervention, latents: Latents) -> dv.Intervention:
-    return vector.with_edits(replace(edit, latents=latents[edit.site]) for edit in vector.edits)
+    return vector.with_edits(_with_parts(edit, list(latents[edit.site])) for edit in vector.edits)
+
+
+def _parts(edit: dv.Edit) -> list[Tensor]:
+    return [plain(part) for part in (edit.latents, edit.answer_latents) if part is not None]
+
+
+def _with_parts(edit: dv.Edit, parts: Sequence[Tensor]) -> dv.Edit:
+    answer = None if edit.answer_latents is None else parts[1]
+    return replace(edit, latents=parts[0], answer_latents=answer)
 
 
 def reread(adapter: dv.Adapter, vector: dv.Intervention) -> dict[str, list[dv.Intervention]]:
@@ -107,11 +129,12 @@ def reread(adapter: dv.Adapter, vector: dv.Intervention) -> dict[str, list[dv.In
     """
     if len(vector.shots) < 2:
         return {}
-    latents = read(adapter, vector, vector.shots)
+    latents = read(adapter, vector, vector.read_shots)
     for edit in vector.edits:
-        gates, own = widen(plain(edit.mask), edit.latents.shape[1]), plain(edit.latents)
-        if (gates * (latents[edit.site] - own)).norm() > _SAME_LATENTS * (gates * own).norm():
-            return {"reread": [with_latents(vector, latents)]}
+        gates = widen(plain(edit.mask), edit.latents.shape[1])
+        for own, read_anew in zip(_parts(edit), latents[edit.site], strict=False):
+            if (gates * (read_anew - own)).norm() > _SAME_LATENTS * (gates * own).norm():
+                return {"reread": [with_latents(vector, latents)]}
     return {}
 
 
@@ -139,7 +162,7 @@ def _mislabelled(shots: Sequence[dv.Example], rng: random.Random) -> list[dv.Exa
     return dealt
 
 
-def _is_same_task(task: dv.Task, own: Sequence[dv.Example]) -> bool:
+def is_same_task(task: dv.Task, own: Sequence[dv.Example]) -> bool:
     rows = {*task.train, *task.test}
     inputs = {row.input for row in rows}
     common = {row for row in own if row.input in inputs}

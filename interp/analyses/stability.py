@@ -11,9 +11,19 @@ import dyvec_tl as dv
 from dyvec_tl.checks import check_count
 from interp.analyses import arms, sources
 from interp.analyses.overlaps import compare_masks
-from interp.analyses.positions import Map, check, common_columns, mask_of, own_order, unit_of, widen
+from interp.analyses.positions import (
+    Map,
+    Mapped,
+    check,
+    common_columns,
+    for_task,
+    mask_of,
+    own_order,
+    unit_of,
+    widen,
+)
 
-Fit = Callable[[dv.Shots, int], dv.Intervention]
+Fit = Callable[[dv.Shots, int], arms.Steered]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,7 +42,7 @@ class Stability:
     accuracies: pd.DataFrame
     pairs: pd.DataFrame | None
     share: Map | None
-    refits: dict[str, dv.Intervention]
+    refits: dict[str, arms.Steered]
     unit: str = "segment"
 
     def __repr__(self) -> str:
@@ -47,7 +57,7 @@ class Stability:
 
 def stability(
     model: Any,
-    vector: dv.Intervention,
+    vector: Mapped,
     task: dv.Task,
     rows: arms.Rows | None = None,
     *,
@@ -55,56 +65,66 @@ def stability(
     fit: Fit | None = None,
     draws: int = 3,
     seed: int = 0,
+    metric: arms.Metric = "accuracy",
     tokenizer: Any = None,
 ) -> Stability:
     """Read the latents again from other shots, and search again for the map.
 
     Args:
+        vector: A vector, masked ICL, or a shared map, which gets 8 training rows as its shots.
         rows: The default is the task's test rows.
         refits: How many more fits. Each has a new seed, and every other one, from the first, has
             new shots. The default is 2, or 0 if there is no fit to repeat.
         fit: Makes a vector from shots and a seed. The default repeats the vector's ``config``.
-        draws: How many other sets of shots to read latents from.
+        draws: How many other sets of shots to read latents from, or to give masked ICL.
+        metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
     if not isinstance(task, dv.Task):
         raise ValueError(f"task must be a dv.Task to draw shots from, not {task!r:.60}.")
     adapter, rows = dv.adapt(model, tokenizer), arms.examples(task.test if rows is None else rows)
-    check(vector, adapter)
-    fit = fit or own_fit(adapter, vector)
+    method = for_task(adapter, vector, task, seed)
+    check(method, adapter, takes_readers=True)
+    fit = fit or own_fit(adapter, method)
     refits = (2 if fit else 0) if refits is None else refits
     check_count("refits", refits, 0)
     check_count("draws", draws, 2)
     if refits and fit is None:
         raise ValueError("This vector holds no fit that can be repeated. Pass fit=, or refits=0.")
 
-    fresh = _fresh_shots(vector, task, max(draws, refits), seed)
-    first_seed = 1 + seed + (vector.seed if isinstance(vector, dv.DyVec) else 0)
-    again: dict[str, dv.Intervention] = {}
+    fresh = _fresh_shots(method, task, max(draws, refits), seed)
+    first_seed, again = 1 + seed + getattr(method, "seed", 0), {}
     for number in range(refits):
         assert fit is not None
-        keeps_shots = number % 2 == 1 and bool(vector.shots)
+        keeps_shots = number % 2 == 1 and bool(method.shots)
         name = f"seed {first_seed + number}, {'same' if keeps_shots else 'new'} shots"
-        again[name] = fit(vector.shots if keeps_shots else fresh[number], first_seed + number)
+        again[name] = fit(method.shots if keeps_shots else fresh[number], first_seed + number)
 
-    methods = {"own": [vector], **sources.reread(adapter, vector)}
-    latents = [sources.read(adapter, vector, shots) for shots in fresh[:draws]]
-    methods["other-shots"] = [sources.with_latents(vector, each) for each in latents]
+    methods = {"own": [method]}
+    if isinstance(method, dv.Intervention):
+        methods |= sources.reread(adapter, method)
+    methods["other-shots"] = [_with_shots(adapter, method, shots) for shots in fresh[:draws]]
     methods |= {name: [refit] for name, refit in again.items()}
     against = dict.fromkeys(methods, "own")
     if "reread" in methods:
         against["other-shots"] = "reread"
-    accuracies = arms.arm_table(arms.score(adapter, methods, rows), against)
+    accuracies = arms.arm_table(arms.score(adapter, methods, rows, metric), against)
     if not again:
         return Stability(accuracies, None, None, again)
-    named = {"own": vector, **again}
+    named = {"own": method, **again}
     masks = _at_equal_size(named, torch.Generator().manual_seed(seed))
     columns = common_columns(*masks.values())
     share = torch.stack([widen(mask, columns) for mask in masks.values()]).mean(0)
-    unit = unit_of(vector) if columns == vector.segments else "segment"
+    unit = unit_of(method) if columns == method.segments else "segment"
     return Stability(accuracies, compare_masks(named, masks, seed), share, again, unit)
 
 
-def own_fit(adapter: dv.Adapter, vector: dv.Intervention) -> Fit | None:
+def _with_shots(adapter: dv.Adapter, method: arms.Steered, shots: dv.Shots) -> arms.Steered:
+    if isinstance(method, dv.Intervention):
+        return sources.with_latents(method, sources.read(adapter, method, shots))
+    return dv.masked_icl(adapter, shots, method.mask, rest=method.rest, template=method.template)
+
+
+def own_fit(adapter: dv.Adapter, vector: arms.Steered) -> Fit | None:
     """The vector's fit, if its record is enough to repeat it."""
     config = vector.config if isinstance(vector, dv.DyVec) else None
     if config is None or config.needs:
@@ -114,16 +134,14 @@ def own_fit(adapter: dv.Adapter, vector: dv.Intervention) -> Fit | None:
     )
 
 
-def _fresh_shots(vector: dv.Intervention, task: dv.Task, count: int, seed: int) -> list[dv.Shots]:
+def _fresh_shots(vector: arms.Steered, task: dv.Task, count: int, seed: int) -> list[dv.Shots]:
     """Draws that aren't the vector's own, which one of these seeds may well have given."""
     drawn = [sources.shots_like(vector, task, seed + n) for n in range(1, count + 2)]
     drawn.sort(key=lambda shots: set(shots) == set(vector.shots))
     return [dv.Shots(list(shots), vector.labels) for shots in drawn[:count]]
 
 
-def _at_equal_size(
-    named: Mapping[str, dv.Intervention], generator: torch.Generator
-) -> dict[str, Map]:
+def _at_equal_size(named: Mapping[str, arms.Steered], generator: torch.Generator) -> dict[str, Map]:
     """Each one's first positions, as a binary map. Soft gates count for their sum."""
     fraction = min(float(mask_of(vector).mean()) for vector in named.values())
     masks = {}

@@ -1,149 +1,315 @@
-"""What the tests show, in sentences. A claim is shown only if its 95% intervals exclude zero."""
+"""What the tests show, in sentences, each of which names the two things that it compares.
 
-from collections.abc import Mapping
+``docs/evidence.md`` gives the rule for each verdict.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 import dyvec_tl as dv
-from interp.analyses.arms import difference
+from interp.analyses import arms
 from interp.analyses.positions import mask_of
 from interp.analyses.stability import Stability
 
+SHOWN, CONTRADICTED, NOT_SHOWN, NOT_TESTED = "shown", "contradicted", "not shown", "not tested"
+_DENSE = 0.75  # The share of all positions above which a map has nowhere else to lie.
+# A difference has to pass this much, plus this share of the gain over zero-shot, to count.
+_SMALLEST, _SMALLEST_SHARE = 0.01, 0.05
+_NATS = ("log-prob", "logit-difference", "kl", "loss")
+_SHARES = ("accuracy", "first-token", "token-f1", "json")
+_METRICS = {
+    "log-prob": "the answer's log-probability",
+    "logit-difference": "the logit difference",
+    "kl": "the KL divergence from ICL",
+    "first-token": "first-token accuracy",
+    "token-f1": "token F1",
+    "json": "JSON equality",
+}
 _CONTROLS = {
-    "other-task": "other tasks' latents",
-    "noise": "noise",
-    "zero-shot": "zero-shot latents",
+    "other-task": "Other tasks' latents",
+    "noise": "Noise",
+    "zero-shot": "Zero-shot latents",
 }
 
-Reading = tuple[bool | None, str]
-"""Whether the claim is shown, or ``None`` if it wasn't tested; and the evidence."""
+Reading = tuple[str, str]
+"""A verdict, and the evidence for it."""
 
 
 class Finding(NamedTuple):
     claim: str
     verdict: str
     evidence: str
+    test: str
 
 
-def read_findings(
-    vector: dv.Intervention, results: Mapping[str, Any], skipped: Mapping[str, str]
-) -> list[Finding]:
-    claims: list[tuple[str, str, Any]] = [
-        ("The vector beats zero-shot.", "evaluate", _works),
-        ("Its positions beat random ones.", "faithfulness", lambda t: _positions(t, vector)),
-        ("In-context learning needs its positions.", "necessity", _necessary),
-        ("Its latents carry the task.", "controls", _latents),
-        ("Its latents depend on the shots' labels being right.", "controls", _labels),
-        ("It helps under each other template that was tried.", "portability", _portable),
-        ("Another fit finds a like map.", "stability", _stable),
-        ("It harms ordinary text.", "strength_sweep", _harmful),
-    ]
-    findings = []
-    for claim, analysis, read in claims:
-        shown, evidence = (
-            (None, skipped[analysis]) if analysis in skipped else read(results[analysis])
+class _UntestedError(Exception):
+    """Why a claim has no verdict."""
+
+
+class Findings:
+    """Reads one audit's results."""
+
+    def __init__(
+        self,
+        vector: arms.Steered,
+        task: dv.Task,
+        results: Mapping[str, Any],
+        skipped: Mapping[str, str],
+    ) -> None:
+        self.vector, self.task, self.results, self.skipped = vector, task, results, skipped
+        self.name = "masked ICL" if isinstance(vector, dv.MaskedICL) else "the vector"
+        found = results["evaluate"]
+        self.metric = [*found["vector"].scores][-1]
+        self.scored = {name: result.by(self.metric) for name, result in found.items()}
+
+    def all(self) -> list[Finding]:
+        name, on = _opening(self.name), f"on {_METRICS.get(self.metric, self.metric)}"
+        claims: dict[str, tuple[str, Callable[[], Reading]]] = {
+            "gain": (f"{name} beats zero-shot {on}.", self._gain),
+            "positions": (f"The map's positions beat random ones {on}.", self._positions),
+            "necessity": (
+                f"In-context learning needs the map's positions more than others, {on}.",
+                self._necessity,
+            ),
+            "latents": (f"The task's own latents beat control latents {on}.", self._latents),
+            "labels": (
+                f"Latents from the right labels beat those from shuffled ones {on}.",
+                self._labels,
+            ),
+            "templates": (
+                f"{name} beats the unsteered model {on} under each other template that was tried.",
+                self._templates,
+            ),
+            "stability": (
+                "Refitting selects more of the same positions than chance does.",
+                self._stable,
+            ),
+            "harm": (f"{name} harms ordinary text, compared with the unsteered model.", self._harm),
+        }
+        return [Finding(claim, *_attempt(read), test) for test, (claim, read) in claims.items()]
+
+    def _gain(self) -> Reading:
+        own, zero_shot = self.scored["vector"], self.scored["zero-shot"]
+        self._require_varied_rows()
+        gaps = {
+            other: arms.values([own], result)
+            for other, result in self.scored.items()
+            if other != "vector"
+        }
+        evidence = " ".join(
+            self._compared(self.name, other, row, own.accuracy, self.scored[other].accuracy)
+            for other, row in gaps.items()
         )
-        verdict = "not tested" if shown is None else "shown" if shown else "not shown"
-        findings.append(Finding(claim, verdict, evidence))
-    return findings
+        verdict = self._decide([(gaps["zero-shot"], 1)])
+        if verdict != SHOWN:
+            return verdict, evidence
+        if doubt := self._doubt(own):
+            return NOT_SHOWN, f"{evidence} {doubt}"
+        if self.metric in _NATS and not arms.difference([own], zero_shot).low > 0:
+            evidence += (
+                f" This doesn't show that {self.name} does the task: its accuracy isn't clearly "
+                "above zero-shot's."
+            )
+        return SHOWN, evidence
+
+    def _doubt(self, own: dv.Evaluation) -> str | None:
+        """A way to gain on zero-shot without the task, which the results don't rule out."""
+        if own.collapsed is not None:
+            return f"But {self.name} gives nearly every row the label {own.collapsed!r}."
+        if own.labels and not _separates_labels(own):
+            return "But its scores aren't shown to favour each row's label over other rows' labels."
+        controls = self._table("controls") if "controls" in self.results else pd.DataFrame()
+        if "reread" in controls.index and self._decide([(controls.loc["noise"], -1)]) != SHOWN:
+            return "But noise of the same length isn't shown to gain less than its latents do."
+        return None
+
+    def _positions(self) -> Reading:
+        self._require_sparse()
+        table, size = self._table("placement"), int(mask_of(self.vector).count_nonzero())
+        other = table.loc["elsewhere"]
+        evidence = self._against(f"{size} other positions at random", "the map's", other, table)
+        return self._if_it_gains(self._decide([(other, -1)]), evidence)
+
+    def _necessity(self) -> Reading:
+        table = self._table("necessity")
+        self._require_sparse()
+        self._require_varied_rows()
+        is_layers = "other-layers" in table.index
+        intact, control = (
+            table.loc["intact"],
+            table.loc["other-layers" if is_layers else "shuffled"],
+        )
+        others = "other layers" if is_layers else "other positions of the same layers"
+        ablated = "ICL with the map's positions ablated"
+        evidence = self._against("intact ICL", ablated, intact, table)
+        evidence += " " + self._against(f"ICL with {others} ablated", ablated, control, table)
+        return self._decide([(intact, 1), (control, 1)], "ICL"), evidence
+
+    def _latents(self) -> Reading:
+        table = self._own_latents()
+        tried = {name: table.loc[arm] for arm, name in _CONTROLS.items()}
+        said = [self._against(name, "the task's own", row, table) for name, row in tried.items()]
+        return self._if_it_gains(self._decide((row, -1) for row in tried.values()), " ".join(said))
+
+    def _labels(self) -> Reading:
+        table, known = self._own_latents(), {*self.task.train, *self.task.test}
+        inputs = {row.input for row in known}
+        if wrong := [
+            shot for shot in self.vector.shots if shot.input in inputs and shot not in known
+        ]:
+            raise _UntestedError(
+                f"The task gives other outputs than {len(wrong)} of the shots have."
+            )
+        row = table.loc["shuffled-labels"]
+        evidence = self._against("latents from one shuffle", "the right labels'", row, table)
+        return self._if_it_gains(self._decide([(row, -1)]), evidence)
+
+    def _templates(self) -> Reading:
+        table = self._result("portability")
+        self._require_varied_rows()
+        others = table[~table["own"]]
+        verdicts = [self._decide([(row, 1)]) for _, row in others.iterrows()]
+        evidence = (
+            f"{_opening(self.name)} beats the unsteered model under {verdicts.count(SHOWN)} of "
+            f"{len(others)} templates, and loses to it under {verdicts.count(CONTRADICTED)}. Its "
+            f"accuracy there is {_span(others['accuracy'])}, against the unsteered model's "
+            f"{_span(others['zero_shot_accuracy'])}"
+        )
+        if others["icl_accuracy"].notna().all():
+            evidence += f" and ICL's {_span(others['icl_accuracy'])}"
+        verdict = self._decide((row, 1) for _, row in others.iterrows())
+        return self._if_it_gains(verdict, evidence + ".")
+
+    def _stable(self) -> Reading:
+        result: Stability = self._result("stability")
+        table = result.accuracies.set_index("arm")
+        frozen = self._against("other shots", "these shots", table.loc["other-shots"], table)
+        frozen = f"Under the same gates, {frozen[0].lower()}{frozen[1:]}"
+        if (pairs := result.pairs) is None:
+            return NOT_TESTED, f"The search wasn't run again. {frozen}"
+        self._require_sparse()
+        passed = int((pairs["p_value"] < 0.05).sum())
+        return SHOWN if passed == len(pairs) else NOT_SHOWN, (
+            f"The {len(result.refits) + 1} fits' maps have a mean Jaccard overlap of "
+            f"{pairs['overlap'].mean():.2f}, against {pairs['chance_within_layers'].mean():.2f} "
+            f"for maps shuffled within layers. {passed} of {len(pairs)} pairs are above "
+            f"chance. {frozen}"
+        )
+
+    def _harm(self) -> Reading:
+        row = self._result("strength_sweep").set_index("strength").loc[1.0]
+        low, high = row["harm_low"], row["harm_high"]
+        return _verdict([(low, high)], _SMALLEST), (
+            f"In mid-sentence, the next word's loss with {self.name} minus its loss without is "
+            f"{row['harm']:+.2f} nats [{low:+.2f}, {high:+.2f}]."
+        )
+
+    def _if_it_gains(self, verdict: str, evidence: str) -> Reading:
+        """To beat a control says little, if the method is no better than no method."""
+        self._require_varied_rows()
+        if verdict == SHOWN and self._gain()[0] != SHOWN:
+            return NOT_SHOWN, f"{evidence} But {self.name} isn't shown to beat zero-shot."
+        return verdict, evidence
+
+    def _decide(self, rows: Iterable[tuple[Any, int]], gainer: str = "vector") -> str:
+        """The verdict on differences that each support the claim if they have their sign."""
+        gain = abs(self.scored[gainer].score - self.scored["zero-shot"].score)
+        signed = [(row, sign * arms.sign_of(self.metric)) for row, sign in rows]
+        ends = [
+            (s * row["value_difference_low"], s * row["value_difference_high"]) for row, s in signed
+        ]
+        return _verdict(ends, _SMALLEST + _SMALLEST_SHARE * gain)
+
+    def _against(self, first: str, second: str, row: pd.Series, table: pd.DataFrame) -> str:
+        accuracies = row["accuracy"], table.loc[row["against"], "accuracy"]
+        return self._compared(first, second, row, *accuracies)
+
+    def _compared(self, first: str, second: str, row: Any, ours: float, theirs: float) -> str:
+        gap = describe_gap(self.metric, row)
+        accuracy = f"with accuracy {ours:.0%} against {theirs:.0%}"
+        return f"{_opening(first)} minus {second}: {gap}, {accuracy}."
+
+    def _result(self, analysis: str) -> Any:
+        if analysis in self.skipped:
+            raise _UntestedError(self.skipped[analysis])
+        return self.results[analysis]
+
+    def _table(self, analysis: str) -> pd.DataFrame:
+        return self._result(analysis).set_index("arm")
+
+    def _own_latents(self) -> pd.DataFrame:
+        table = self._table("controls")
+        if "shuffled-labels" not in table.index:
+            raise _UntestedError("The vector holds no shots to read control latents from.")
+        if "reread" in table.index:
+            raise _UntestedError(
+                "The vector's latents aren't its shots' mean activations, so latents that are read "
+                "from other prompts are no like-for-like control for them."
+            )
+        return table
+
+    def _require_sparse(self) -> None:
+        if "placement" in self.skipped:
+            raise _UntestedError(self.skipped["placement"])
+
+    def _require_varied_rows(self) -> None:
+        if len({row.output for row in self.task.test}) == 1:
+            raise _UntestedError(
+                "All the test rows have the same label, so a constant answer would pass. Raise the "
+                "limit, or shuffle the rows."
+            )
 
 
-def _works(results: Mapping[str, dv.Evaluation]) -> Reading:
-    own = results["vector"]
-    gaps = {name: difference([own], other) for name, other in results.items() if other is not own}
-    against = " and ".join(f"{_points(*gap)} against {name}" for name, gap in gaps.items())
-    evidence = f"It gets {own.accuracy:.0%} of {own.n} rows right: {against}."
-    if own.collapsed is not None:
-        return False, f"{evidence} But it gives nearly every row the label {own.collapsed!r}."
-    return gaps["zero-shot"].low > 0, evidence
-
-
-def _positions(table: pd.DataFrame, vector: dv.Intervention) -> Reading:
+def too_dense(vector: arms.Steered) -> str | None:
+    """Why no test of where the map lies could mean anything, if that is so."""
     mask = mask_of(vector)
-    if mask.min() == mask.max():
-        return None, "Every position has the same gate, so there is no other map of its size."
-    size = int(mask.count_nonzero())
-    at_size = table[table["size"] == size].set_index("ranking")
-    random, norms = at_size.loc["random"], at_size.loc["norms"]
-    return random["difference_high"] < 0, (
-        f"With the same gates, {size} in all, random positions score {_gap(random)} against its "
-        f"own, and those with the longest latents {_gap(norms)}."
+    if not (used := int(mask.count_nonzero())):
+        return "The map is empty, so there is no other map of its size."
+    if used <= _DENSE * mask.numel():
+        return None
+    return (
+        f"The map is dense: it uses {used:,} of {mask.numel():,} positions, so it has nowhere else "
+        "to lie, and even gates that were fitted to noise would pass. Fit with a budget, or "
+        "use a shared map."
     )
 
 
-def _necessary(table: pd.DataFrame) -> Reading:
-    arms = table.set_index("arm")
-    intact, chosen = arms.loc["intact"], arms.loc["chosen"]
-    is_layers = "other-layers" in arms.index
-    control = arms.loc["other-layers" if is_layers else "shuffled"]
-    name = "other layers" if is_layers else "maps shuffled within each layer"
-    return intact["difference_low"] > 0 and control["difference_low"] > 0, (
-        f"Ablating them takes ICL from {intact['accuracy']:.0%} to {chosen['accuracy']:.0%}. "
-        f"Ablating {name} leaves {control['accuracy']:.0%}, or {_gap(control)} against that."
-    )
+def describe_gap(metric: str, row: Any) -> str:
+    value, low, high = (row[f"value_difference{end}"] for end in ("", "_low", "_high"))
+    if metric in _SHARES:
+        return f"{100 * value:+.0f} points [{100 * low:+.0f}, {100 * high:+.0f}]"
+    return f"{value:+.2f}{' nats' * (metric in _NATS)} [{low:+.2f}, {high:+.2f}]"
 
 
-def _latents(table: pd.DataFrame) -> Reading:
-    arms = table.set_index("arm")
-    tried = {name: arms.loc[arm] for arm, name in _CONTROLS.items() if arm in arms.index}
-    gaps = "; ".join(f"{name}, {_gap(arm)}" for name, arm in tried.items())
-    evidence = f"Under the same gates, against the task's own: {gaps}."
-    if "reread" in arms.index:
-        evidence += (
-            " Its latents aren't its shots' mean activations, so those read from prompts are set "
-            f"against that mean, which scores {arms.loc['reread', 'accuracy']:.0%}."
-        )
-    return all(arm["difference_high"] < 0 for arm in tried.values()), evidence
+def _attempt(read: Callable[[], Reading]) -> Reading:
+    try:
+        return read()
+    except _UntestedError as reason:
+        return NOT_TESTED, str(reason)
 
 
-def _labels(table: pd.DataFrame) -> Reading:
-    arms = table.set_index("arm")
-    if "shuffled-labels" not in arms.index:
-        return None, "The vector holds no shots whose labels could be shuffled."
-    arm = arms.loc["shuffled-labels"]
-    return arm["difference_high"] < 0, f"Latents from one shuffle of them score {_gap(arm)}."
+def _verdict(intervals: Iterable[tuple[float, float]], margin: float) -> str:
+    ends = np.sort(list(intervals), axis=1)
+    if (ends[:, 1] < -margin).any():
+        return CONTRADICTED
+    return SHOWN if (ends[:, 0] > margin).all() else NOT_SHOWN
 
 
-def _portable(table: pd.DataFrame) -> Reading:
-    others = table[~table["own"]]
-    helped = int((others["gain_low"] > 0).sum())
-    evidence = f"It beats zero-shot under {helped} of {len(others)}, and scores "
-    evidence += _span(others["accuracy"])
-    if others["icl_accuracy"].notna().all():
-        evidence += f" where ICL scores {_span(others['icl_accuracy'])}"
-    return helped == len(others), evidence + "."
+def _separates_labels(result: dv.Evaluation) -> bool:
+    """Whether each row's own label scores higher than it does on other rows, as no bias can."""
+    assert result.labels
+    scores = np.array(result.label_log_probs)
+    scores -= scores.mean(1, keepdims=True)
+    scores -= scores.mean(0)
+    own = scores[range(result.n), [result.labels.index(row.output) for row in result.rows]]
+    return bool(own.mean() - arms.margin_of(own.tolist()) > 1e-4)
 
 
-def _stable(result: Stability) -> Reading:
-    shots = result.accuracies.set_index("arm").loc["other-shots"]
-    frozen = f"Other shots' latents, under the same gates, score {_gap(shots)}."
-    if result.pairs is None:
-        return None, f"The search wasn't run again. {frozen}"
-    pairs = result.pairs
-    passed = int((pairs["p_value"] < 0.05).sum())
-    return passed == len(pairs), (
-        f"Over {len(result.refits) + 1} fits, the maps' mean overlap is "
-        f"{pairs['overlap'].mean():.2f}, where 1 is the same map and shuffles within layers give "
-        f"{pairs['chance_within_layers'].mean():.2f}. Pairs above chance: {passed} of "
-        f"{len(pairs)}. {frozen}"
-    )
-
-
-def _harmful(table: pd.DataFrame) -> Reading:
-    row = table.set_index("strength").loc[1.0]
-    return row["harm_low"] > 0, (
-        f"Applied in mid-sentence, it moves the next word's loss by {row['harm']:+.2f} nats "
-        f"[{row['harm_low']:+.2f}, {row['harm_high']:+.2f}]."
-    )
-
-
-def _gap(arm: pd.Series) -> str:
-    return _points(arm["difference"], arm["difference_low"], arm["difference_high"])
-
-
-def _points(value: float, low: float, high: float) -> str:
-    return f"{100 * value:+.0f} points [{100 * low:+.0f}, {100 * high:+.0f}]"
+def _opening(name: str) -> str:
+    return name[0].upper() + name[1:]
 
 
 def _span(accuracies: pd.Series) -> str:

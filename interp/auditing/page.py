@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 
-import dyvec_tl as dv
+from dyvec_tl.terminal import printable
 from interp.analyses.heads import chosen_heads
 from interp.analyses.positions import sites_of
 from interp.analyses.stability import Stability
@@ -18,6 +18,7 @@ from interp.plots.evidence import (
     plot_controls,
     plot_faithfulness,
     plot_necessity,
+    plot_placement,
     plot_portability,
     plot_stability,
     plot_strength,
@@ -32,16 +33,21 @@ _SECTIONS = {
         "Only each ranking's first positions are injected: the vector's own, those with the "
         "longest latents, or random ones. After MIB (Mueller et al., 2025).",
     ),
+    "placement": (
+        "Placement",
+        "The same gates on positions that the map doesn't use, drawn at random five times.",
+    ),
     "necessity": (
         "Necessity",
         "In few-shot prompts, the last token's activations at the chosen positions are set to "
-        "their mean over other tasks. After Yin and Steinhardt (2025).",
+        "their mean over other tasks, and reading heads are blinded to the demonstrations. "
+        "After Yin and Steinhardt (2025).",
     ),
     "controls": ("Controls", "The gates stay as they are, and only the latents change."),
     "attribution_map": (
         "Attribution",
-        "Each position's share of the fall in loss, by integrated gradients over the gates. It is "
-        "an estimate, and has no interval. After EAP-IG (Hanna et al., 2024).",
+        "How many nats each position takes off the loss, by integrated gradients over the gates. "
+        "It is an estimate, and has no interval. After EAP-IG (Hanna et al., 2024).",
     ),
     "stability": (
         "Stability",
@@ -78,7 +84,9 @@ class Section(NamedTuple):
 
 def render(audit: Any) -> str:
     """The page of an ``Audit``."""
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=printable
+    )
     source = (files("interp.auditing") / "page.html.jinja").read_text("utf-8")
     return environment.from_string(source).render(
         task=PurePath(audit.task.name).name,
@@ -92,7 +100,7 @@ def _sections(audit: Any) -> Iterator[Section]:
     vector = audit.vector
     maps = [plot_map(vector.at(site), title=site.upper()) for site in sites_of(vector)]
     facts = pd.DataFrame(vector.summary().items(), columns=["setting", "value"])
-    yield Section("The map", "Dark is injected.", list(map(_encoded, maps)), [facts])
+    yield Section("The map", "Dark positions are in the mask.", list(map(_encoded, maps)), [facts])
     for name, (title, text) in _SECTIONS.items():
         if name in audit.skipped:
             yield Section(title, f"Not run. {audit.skipped[name]}", [], [])
@@ -102,13 +110,14 @@ def _sections(audit: Any) -> Iterator[Section]:
             yield Section(title, text, [_encoded(_figure(name, result, vector))], _tables(result))
 
 
-def _figure(name: str, result: Any, vector: dv.Intervention) -> Figure:
+def _figure(name: str, result: Any, vector: Any) -> Figure:
     if name == "attribution_map":
-        return plot_map(result, "fall in loss", within=vector)
+        return plot_map(result, "fall in loss (nats)", within=vector)
     if name == "head_scores":
         return plot_heads(result, None if chosen_heads(vector) is None else vector)
     plots: dict[str, Any] = {
         "faithfulness": plot_faithfulness,
+        "placement": plot_placement,
         "necessity": plot_necessity,
         "controls": plot_controls,
         "stability": plot_stability,
@@ -127,7 +136,7 @@ def _tables(result: Any) -> list[pd.DataFrame]:
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return "" if pd.isna(value) else f"{value:.3f}"
-    return str(value).replace("\n", r"\n")
+    return str(value)
 
 
 def _encoded(figure: Figure) -> str:

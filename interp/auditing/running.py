@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
@@ -12,18 +13,20 @@ import pandas as pd
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
 from dyvec_tl.files import StrPath, atomic_write
+from dyvec_tl.terminal import printable
 from interp.analyses import arms, sources
 from interp.analyses.attribution import attribution_map
 from interp.analyses.controls import controls
-from interp.analyses.faithfulness import faithfulness
-from interp.analyses.heads import head_scores
+from interp.analyses.faithfulness import faithfulness, placement
+from interp.analyses.heads import compare_heads, head_scores
 from interp.analyses.lens import logit_lens
 from interp.analyses.necessity import necessity
 from interp.analyses.portability import portability
-from interp.analyses.positions import Mapped, check, mask_of, sites_of
+from interp.analyses.positions import Mapped, check, for_task, mask_of, sites_of
 from interp.analyses.stability import own_fit, stability
 from interp.analyses.strength import strength_sweep
-from interp.auditing.findings import read_findings
+from interp.auditing import notes
+from interp.auditing.findings import Findings, too_dense
 from interp.auditing.page import render
 
 # Fewer than each analysis's own defaults, since an audit runs them all.
@@ -42,10 +45,10 @@ class Audit:
     Attributes:
         results: What each analysis returned, under its name in ``interp``.
         skipped: Why each of the others doesn't apply.
-        notes: What to bear in mind, with every warning that the tests gave.
+        notes: What to bear in mind. The first says whether the model can do the task at all.
     """
 
-    vector: dv.Intervention
+    vector: arms.Steered
     task: dv.Task
     results: dict[str, Any]
     skipped: dict[str, str]
@@ -53,8 +56,11 @@ class Audit:
 
     @property
     def findings(self) -> pd.DataFrame:
-        """Each ``claim``, its ``verdict`` from the intervals, and the ``evidence`` in words."""
-        return pd.DataFrame(read_findings(self.vector, self.results, self.skipped))
+        """Each ``claim``, its ``verdict``, the ``evidence`` in words, and a short ``test`` name.
+
+        A verdict is ``"shown"``, ``"contradicted"``, ``"not shown"`` or ``"not tested"``.
+        """
+        return pd.DataFrame(Findings(self.vector, self.task, self.results, self.skipped).all())
 
     def to_html(self) -> str:
         """One page, which needs no other file and no network."""
@@ -69,7 +75,7 @@ class Audit:
         lines = [
             f"{r.verdict.capitalize()}: {r.claim} {r.evidence}" for r in self.findings.itertuples()
         ]
-        return "\n".join([*lines, *self.notes])
+        return "\n".join(map(printable, [*self.notes[:1], *lines, *self.notes[1:]]))
 
 
 def audit(
@@ -81,85 +87,114 @@ def audit(
     others: Iterable[dv.Task] | None = None,
     refits: int | None = None,
     seed: int = 0,
+    metric: arms.Metric = "log-prob",
     on_step: Callable[[str], object] | None = None,
     tokenizer: Any = None,
 ) -> Audit:
     """Run every test of a map on the task's test rows.
 
     Args:
-        vector: Any intervention, or a shared map, which takes its latents from 8 training rows.
+        vector: Any intervention, masked ICL, or a shared map, which gets 8 training rows as shots.
         limit: Use only the first so many test rows.
         others: Other tasks, for necessity and the controls. The default is the demo tasks.
         refits: How many more fits to test the map's stability on. The default is 1, or 0 if the
             vector holds no fit to repeat.
+        metric: What the verdicts rest on: any ``score`` of ``dv.evaluate``.
         on_step: Called with each analysis's name, before it runs.
     """
     if not isinstance(task, dv.Task):
         raise ValueError(f"task must be a dv.Task, as dv.load_task gives, not {task!r:.60}.")
     if limit is not None:
         check_count("limit", limit)
-    adapter, task = dv.adapt(model, tokenizer), replace(task, test=task.test[:limit])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        if isinstance(vector, dv.SharedMap):
-            vector = vector.vector(adapter, task.sample(min(8, len(task.train)), seed))
-        check(vector, adapter)
-        own_rows = [*vector.shots, *task.train, *arms.examples(task.test)]
-        tasks = sources.other_tasks(others, own_rows, "others")
-        refits = _refits(adapter, vector, refits)
-        results, skipped = {}, _inapplicable(vector)
-        for name, step in _steps(adapter, vector, task, tasks, refits, seed).items():
-            if name in skipped:
-                continue
-            if on_step:
-                on_step(name)
-            try:
-                results[name] = step()
-            except dv.NotApplicableError as reason:
-                skipped[name] = str(reason)
-    said = [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
-    notes = dict.fromkeys([*_notes(vector, task, tasks), *said])
-    return Audit(vector, task, results, skipped, tuple(notes))
+    adapter, whole = dv.adapt(model, tokenizer), task
+    task, announce = replace(task, test=task.test[:limit]), on_step or (lambda _: None)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        method = for_task(adapter, vector, task, seed)
+        check(method, adapter, takes_readers=True)
+        own_rows, tasks = [*method.shots, *task.train, *arms.examples(task.test)], []
+        if isinstance(method, dv.Intervention):
+            tasks = sources.other_tasks(others, own_rows, "others")
+        refits = _refits(adapter, method, refits)
+        announce("evaluate")
+        results: dict[str, Any] = {"evaluate": _evaluate(adapter, method, task.test, metric)}
+    is_able, opening = notes.ability(results["evaluate"])
+    if not is_able:  # Said at once, so that the user needn't wait for the rest.
+        warnings.warn(opening, stacklevel=2)
+    skipped = _inapplicable(method)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as later:
+        for name, step in _steps(adapter, method, task, tasks, refits, seed, metric).items():
+            if name not in skipped:
+                announce(name)
+                try:
+                    results[name] = step()
+                except dv.NotApplicableError as reason:
+                    skipped[name] = str(reason)
+    said = [str(one.message) for one in caught + later if issubclass(one.category, UserWarning)]
+    learned_on = method.origin.tasks
+    remarks = [*notes.on_results(results), *notes.on_tasks(learned_on, whole, task, tasks), *said]
+    return Audit(method, task, results, skipped, tuple(dict.fromkeys([opening, *remarks])))
+
+
+def _evaluate(
+    adapter: dv.Adapter, vector: arms.Steered, rows: list[dv.Example], metric: arms.Metric
+) -> dict[str, dv.Evaluation]:
+    scores = ["accuracy", metric]
+    prompts = {"zero-shot": arms.zero_shot(vector)}
+    prompts |= {"ICL": arms.few_shot(vector)} if vector.shots else {}
+    own = dv.evaluate(adapter, vector, rows, score=scores)  # It warns of a collapse onto one label.
+    return {"vector": own} | dv.evaluate_each(
+        adapter, prompts, rows, stop_when_wrong=True, score=scores
+    )
 
 
 def _steps(
     adapter: dv.Adapter,
-    vector: dv.Intervention,
+    vector: Any,
     task: dv.Task,
     others: list[dv.Task],
     refits: int,
     seed: int,
+    metric: arms.Metric,
 ) -> dict[str, Callable[[], Any]]:
     rows = task.test
-    given = adapter, vector, rows
-
-    def evaluate() -> dict[str, dv.Evaluation]:
-        prompts = {"zero-shot": arms.zero_shot(vector)}
-        prompts |= {"ICL": arms.few_shot(vector)} if vector.shots else {}
-        own = dv.evaluate(*given)  # It warns of a vector that has collapsed onto one label.
-        return {"vector": own} | dv.evaluate_each(adapter, prompts, rows, stop_when_wrong=True)
-
-    return {
-        "evaluate": evaluate,
-        "faithfulness": lambda: faithfulness(*given, _sizes(vector), draws=4, seed=seed),
-        "necessity": lambda: necessity(*given, others, seed=seed),
-        "controls": lambda: controls(*given, others, seed=seed),
+    given, how = (adapter, vector, rows), dict[str, Any](seed=seed, metric=metric)
+    steps: dict[str, Callable[[], Any]] = {
+        "faithfulness": lambda: faithfulness(*given, _sizes(vector), draws=2, **how),
+        "placement": lambda: placement(*given, **how),
+        "necessity": lambda: necessity(*given, others, **how),
+        "controls": lambda: controls(*given, others, **how),
         "attribution_map": lambda: attribution_map(*given),
-        "portability": lambda: portability(*given, _FORMATS),
-        "strength_sweep": lambda: strength_sweep(*given, _STRENGTHS),
+        "portability": lambda: portability(*given, _FORMATS, metric=metric),
+        "strength_sweep": lambda: strength_sweep(*given, _STRENGTHS, metric=metric),
         "logit_lens": lambda: logit_lens(adapter, vector, rows=rows[:4], seed=seed),
         "head_scores": lambda: head_scores(adapter, [task], template=vector.template, seed=seed),
-        "stability": lambda: stability(adapter, vector, task, refits=refits, seed=seed),
+        "stability": lambda: stability(adapter, vector, task, refits=refits, **how),
     }
+    if isinstance(vector, dv.MaskedICL):
+        steps["compare_heads"] = lambda: compare_heads(
+            adapter, vector, _shipped(adapter), seed=seed
+        )
+    return steps
 
 
-def _sizes(vector: dv.Intervention) -> list[int]:
+def _shipped(adapter: dv.Adapter) -> dv.SharedMap | None:
+    """The model's map for vectors, if one ships."""
+    with suppress(ValueError):
+        (found := dv.load_map(PurePath(adapter.name).name, kind="vector")).check(adapter)
+        return found
+    return None
+
+
+def _sizes(vector: arms.Steered) -> list[int]:
+    """No size is more than about three times the last."""
     mask = mask_of(vector)
-    used = int(mask.count_nonzero())
-    return [0, math.ceil(used / 4), math.ceil(used / 2), used, mask.numel()]
+    used, total = max(1, int(mask.count_nonzero())), mask.numel()
+    steps = max(1, min(4, round(math.log(total / used, 2.5))))
+    above = [round(used * (total / used) ** (n / steps)) for n in range(steps + 1)]
+    return [0, math.ceil(used / 3), *above]
 
 
-def _refits(adapter: dv.Adapter, vector: dv.Intervention, given: int | None) -> int:
+def _refits(adapter: dv.Adapter, vector: arms.Steered, given: int | None) -> int:
     can_refit = own_fit(adapter, vector) is not None
     if given is None:
         return int(can_refit)
@@ -169,32 +204,13 @@ def _refits(adapter: dv.Adapter, vector: dv.Intervention, given: int | None) -> 
     return given
 
 
-def _inapplicable(vector: dv.Intervention) -> dict[str, str]:
+def _inapplicable(vector: arms.Steered) -> dict[str, str]:
     skipped: dict[str, str] = {}
     if len(sites_of(vector)) > 1:
         reason = "The vector edits several sites, so it has no one map to rank."
-        skipped |= dict.fromkeys(("faithfulness", "attribution_map"), reason)
+        skipped |= dict.fromkeys(("faithfulness", "placement", "attribution_map"), reason)
+    elif dense := too_dense(vector):
+        skipped["placement"] = dense
     if not vector.shots:
         skipped["necessity"] = "The vector holds no shots to make few-shot prompts from."
     return skipped
-
-
-def _notes(vector: dv.Intervention, task: dv.Task, others: list[dv.Task]) -> list[str]:
-    names = ", ".join(PurePath(other.name).name for other in others)
-    notes = [f"The other tasks, for necessity and the controls, are {names}."]
-    if any(one.name.startswith("demo-") for one in (task, *others)):
-        notes.append("The demo tasks are model-written.")
-    learned_on = vector.search.get("tasks", ()) if isinstance(vector, dv.DyVec) else ()
-    if seen := [name for name in learned_on if _plain_name(name) == _plain_name(task.name)]:
-        notes.insert(
-            0,
-            f"The shared map was learned on {seen[0]}, among other tasks, so this audit doesn't "
-            "show that it carries over to a new one.",
-        )
-    elif learned_on:
-        notes.append("The shared map was learned on no task of this name.")
-    return notes
-
-
-def _plain_name(task: str) -> str:
-    return PurePath(task).stem.removeprefix("demo-")

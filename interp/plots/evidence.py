@@ -10,27 +10,46 @@ from interp.analyses.stability import Stability
 from interp.plots.grid import Grid
 from interp.plots.intervals import (
     ACCURACY,
+    VALUE,
     accuracy_upwards,
     draw_accuracies,
     draw_band,
     draw_points,
+    metric_label,
     name_rows,
 )
 from interp.plots.maps import draw_grid
 from interp.plots.readings import draw_overlaps
 from interp.plots.style import Ax, Figure, drawable, panels
 
+_NAMES = {
+    "own": "the vector",
+    "norms": "longest latents",
+    "random": "random positions",
+    "intact": "nothing ablated",
+    "chosen": "the map's positions",
+    "shuffled": "others in the same layers",
+    "other-layers": "other layers",
+    "reread": "the shots' mean latents",
+    "other-task": "other tasks' latents",
+    "zero-shot": "zero-shot latents",
+    "shuffled-labels": "latents from shuffled labels",
+    "unsteered": "no vector",
+    "other-shots": "other shots, same gates",
+}
+_RESTS = {"hidden": "other heads get nothing", "mean": "other heads get the mean effect"}
 _LEVELS = {"zero_shot": ("zero-shot", ":"), "icl": ("ICL", "--")}
 
 
 def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``faithfulness``: accuracy and loss by size, with each ranking's area in the legend."""
+    """``faithfulness``: accuracy, and the metric or else the loss, by size."""
     figure, (accuracy, *losses) = panels(ax, 10, 4, 2)
     _draw_rankings(accuracy, table, ACCURACY)
     accuracy_upwards(accuracy)
     for axes in losses:
-        _draw_rankings(axes, table, ("loss", "loss_low", "loss_high"))
-        axes.set_ylabel("cross-entropy (95% interval)")
+        label = metric_label(table)
+        _draw_rankings(axes, table, VALUE if label else ("loss", "loss_low", "loss_high"))
+        axes.set_ylabel(label or "cross-entropy (nats)")
     if ax is None:
         figure.legend(*accuracy.get_legend_handles_labels(), loc="outside upper center", ncols=5)
     else:
@@ -38,14 +57,35 @@ def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
     return figure
 
 
+def plot_decomposition(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
+    """``decompose``: accuracy against the number of reading heads, for each kind of rest."""
+    label = metric_label(table)
+    figure, all_axes = panels(ax, 10 if label else 6.4, 4, 2 if label else 1)
+    curves = {_RESTS[rest]: curve for rest, curve in table.groupby("rest", sort=False)}
+    for axes, columns in zip(all_axes, (ACCURACY, VALUE), strict=False):
+        _draw_by_size(axes, table, curves, columns)
+        axes.set(xlabel="heads that read the demonstrations", ylabel=label)
+    accuracy_upwards(all_axes[0])
+    if ax is None:
+        figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    else:
+        all_axes[0].legend(fontsize="small")
+    return figure
+
+
 def plot_necessity(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
     """``necessity``: few-shot accuracy under each ablation."""
-    return _plot_arms(table, "ablation of ICL", ax)
+    return _plot_arms(table, "ablated in ICL", ax)
+
+
+def plot_placement(table: pd.DataFrame) -> Figure:
+    names = {"own": "the map's positions", "elsewhere": "other positions"}
+    return _plot_arms(table.assign(arm=table["arm"].map(names)), "gates on", None)
 
 
 def plot_controls(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
     """``controls``: accuracy with each kind of latents."""
-    return _plot_arms(table, "latents", ax)
+    return _plot_arms(table, "injected", ax)
 
 
 def plot_portability(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
@@ -56,7 +96,7 @@ def plot_portability(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
         columns = [f"{prefix}_{column}" for column in ACCURACY]
         if table[columns[0]].notna().any():
             draw_points(axes, table, columns, number, 0.22 * (number - 1), name)
-    names = table["template"] + table["own"].map({True: " (own)", False: ""})
+    names = table["template"] + table["own"].map({True: " (fitted with)", False: ""})
     name_rows(axes, names, "template")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return figure
@@ -64,11 +104,15 @@ def plot_portability(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
 
 def plot_strength(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
     """``strength_sweep``: accuracy on the task, and harm to ordinary text."""
-    figure, all_axes = panels(ax, 9, 3.4, 2)
+    label = metric_label(table)
+    figure, all_axes = panels(ax, 12 if label else 9, 3.6, 3 if label else 2)
     table = table.sort_values("strength")
     draw_band(all_axes[0], table, "strength", ACCURACY)
     accuracy_upwards(all_axes[0])
-    for axes in all_axes[1:]:
+    if label and len(all_axes) == 3:
+        draw_band(all_axes[1], table, "strength", VALUE)
+        all_axes[1].set_ylabel(label)
+    for axes in all_axes[1:][-1:]:
         draw_band(axes, table, "strength", ("harm", "harm_low", "harm_high"), 5)
         axes.set_ylabel("rise in loss on ordinary text (nats)")
     for axes in all_axes:
@@ -87,7 +131,7 @@ def plot_stability(result: Stability, *, ax: Ax = None) -> Figure:
         layout = figure.subplot_mosaic("ab;cc", height_ratios=(3, 0.6 + 0.3 * len(result.pairs)))
         ax = list(layout.values())
     figure, all_axes = panels(ax, 0, 0, 3)
-    draw_accuracies(all_axes[0], table, table["arm"], "run")
+    draw_accuracies(all_axes[0], table, [_NAMES.get(arm, arm) for arm in table["arm"]], "run")
     for axes in all_axes[1:2]:
         image = draw_grid(axes, Grid.of(result.share, unit=result.unit))
         figure.colorbar(image, ax=axes, label="share of the maps")
@@ -97,24 +141,39 @@ def plot_stability(result: Stability, *, ax: Ax = None) -> Figure:
 
 
 def _plot_arms(table: pd.DataFrame, kind: str, ax: Ax) -> Figure:
-    figure, (axes, *_) = panels(ax, 6.5, 1 + 0.35 * len(table))
-    pairs = zip(table["arm"], table["draws"], strict=True)
+    label, height = metric_label(table), 1.1 + 0.35 * len(table)
+    count = 3 if ax is not None else 2 if label else 1
+    figure, (axes, *others) = panels(ax, 10 if label else 7, height, count, sharey=True)
+    pairs = zip((_NAMES.get(arm, arm) for arm in table["arm"]), table["draws"], strict=True)
     names = [arm if draws == 1 else f"{arm} (mean of {draws})" for arm, draws in pairs]
     draw_accuracies(axes, table, names, kind)
+    for beside in others[:1] if label else ():
+        draw_points(beside, table, VALUE, 1)
+        beside.set(xlabel=label, ylim=axes.get_ylim())
+        beside.grid(axis="x", color="0.92")
     return figure
 
 
 def _draw_rankings(axes: Axes, table: pd.DataFrame, columns: tuple[str, str, str]) -> None:
-    # The areas are over log(1 + size), so the axis is too.
-    placed = table.assign(place=table["size"].map(math.log1p))
-    for number, (ranking, curve) in enumerate(placed.groupby("ranking", sort=False)):
-        area = curve["area"].iloc[0]
-        label = drawable(ranking) + ("" if math.isnan(area) else f" (area {area:.0%})")
-        draw_band(axes, curve, "place", columns, number, label=label)
+    names = _NAMES | {"own": "the map's ranking"}
+    groups = table.groupby("ranking", sort=False)
+    _draw_by_size(axes, table, {names.get(name, name): curve for name, curve in groups}, columns)
+    axes.set_xlabel("positions kept")
+
+
+def _draw_by_size(
+    axes: Axes, table: pd.DataFrame, curves: dict[str, pd.DataFrame], columns: tuple[str, str, str]
+) -> None:
+    """The axis is log(1 + size), over which ``faithfulness`` takes its areas."""
+    for number, (name, curve) in enumerate(curves.items()):
+        placed = curve.assign(place=curve["size"].map(math.log1p))
+        draw_band(axes, placed, "place", columns, number, label=drawable(name))
     for prefix, (name, dashes) in _LEVELS.items():
         if not math.isnan(level := table[f"{prefix}_{columns[0]}"].iloc[0]):
             axes.axhline(level, color="0.3", linestyle=dashes, linewidth=1, label=name)
-    sizes = placed.drop_duplicates("size")
-    axes.set_xticks(sizes["place"], sizes["size"], fontsize="small")
+    sizes, ticks = sorted(set(table["size"]), reverse=True), list[int]()
+    for size in sizes:  # Labels that would touch are left out.
+        if not ticks or math.log1p(ticks[-1]) - math.log1p(size) > math.log1p(sizes[0]) / 14:
+            ticks.append(size)
+    axes.set_xticks(list(map(math.log1p, ticks)), list(map(str, ticks)), fontsize="small")
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("positions kept")

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-import dyvec_tl as dv
 from interp.analyses.positions import Map, Mapped, mask_of, plain, unit_of
 
 _MAX_COLUMNS = 48  # More than this read as a barcode. A vector's own view has the same limit.
@@ -28,7 +27,7 @@ class Grid:
 
     @classmethod
     def of(cls, values: Map | Mapped, within: Mapped | None = None, unit: str = "") -> Self:
-        if isinstance(values, dv.Intervention | dv.SharedMap):
+        if isinstance(values, Mapped):
             unit, values = unit or unit_of(values), mask_of(values)
         if not isinstance(values, Tensor) or values.ndim != 2:
             raise ValueError("A map must be a vector, a shared map or a [layer, segment] tensor.")

@@ -75,6 +75,7 @@ def _heat(grid: Grid, array: np.ndarray, label: str) -> go.Heatmap:
         zmin=low,
         zmax=high,
         colorbar={"title": _literal(label)},
+        showscale=label != "mask" or not np.isin(array, (0, 1)).all(),
         hoverongaps=False,
         hovertemplate=f"layer %{{y}}, {place} %{{x}}: %{{z:.3g}}<extra></extra>",
     )

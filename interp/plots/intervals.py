@@ -11,7 +11,24 @@ from matplotlib.ticker import PercentFormatter
 from interp.plots.style import MARKERS, PALETTE, drawable
 
 ACCURACY = ("accuracy", "low", "high")
+VALUE = ("value", "value_low", "value_high")
 _ACCURACY_RANGE = (-0.03, 1.03)
+_METRICS = {
+    "first-token": "first-token accuracy",
+    "log-prob": "log-probability of the answer (nats)",
+    "logit-difference": "logit difference (nats)",
+    "kl": "KL divergence from ICL (nats)",
+    "loss": "cross-entropy (nats)",
+    "token-f1": "token F1",
+    "json": "share of equal JSON",
+    "preference": "log-odds of the positive completion (nats)",
+}
+
+
+def metric_label(table: pd.DataFrame) -> str | None:
+    """The axis label of a table's ``value``, unless that only repeats its accuracy."""
+    name = table["metric"].iloc[0] if "metric" in table else "accuracy"
+    return None if name == "accuracy" else _METRICS.get(name, drawable(name))
 
 
 def draw_accuracies(axes: Axes, table: pd.DataFrame, names: Iterable[object], kind: str) -> None:

@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-import dyvec_tl as dv
 from interp.analyses.heads import chosen_heads
 from interp.analyses.positions import Map, Mapped
 from interp.analyses.sites import SiteComparison
@@ -31,7 +30,7 @@ def plot_map(
 ) -> Figure:
     """A vector's mask, or any (layer, segment) map, with each layer's total beside it.
 
-    Dark is injected. More than 48 segments are pooled, and the axis says so.
+    Dark is in the mask. More than 48 segments are pooled, and the axis says so.
 
     Args:
         within: The vector that the values are about. Positions outside its mask are hatched.
@@ -39,7 +38,7 @@ def plot_map(
     """
     grid = Grid.of(values, within, unit)
     figure, (main, *totals) = panels(ax, 7, 4, 2, sharey=True, width_ratios=(4, 1))
-    figure.colorbar(draw_grid(main, grid), ax=[*totals, main][0], label=drawable(label))
+    _draw_key(draw_grid(main, grid), [*totals, main][0], label)
     main.set_title(drawable(title))
     for axes in totals:
         axes.barh(range(len(grid.totals)), grid.totals, color=PALETTE[0])
@@ -63,7 +62,7 @@ def plot_sites(comparison: SiteComparison, layer: int | None = None, *, ax: Ax =
     gap, low, high = 100 * table.loc["sar - aha"]
     scores.set_title(f"SAR - AHA: {gap:+.0f} [{low:+.0f}, {high:+.0f}]")
     for axes, (site, vector) in zip(maps, comparison.vectors.items(), strict=False):
-        figure.colorbar(draw_grid(axes, Grid.of(vector)), ax=axes, label="mask")
+        _draw_key(draw_grid(axes, Grid.of(vector)), axes, "mask")
         axes.set_title(site.upper())
     for axes in maps[2:]:
         image = draw_grid(axes, Grid(comparison.spread[layer], "SAR segment"))
@@ -72,9 +71,7 @@ def plot_sites(comparison: SiteComparison, layer: int | None = None, *, ax: Ax =
     return figure
 
 
-def plot_heads(
-    scores: pd.DataFrame, vector: dv.Intervention | dv.SharedMap | None = None, *, ax: Ax = None
-) -> Figure:
+def plot_heads(scores: pd.DataFrame, vector: Mapped | None = None, *, ax: Ax = None) -> Figure:
     """``head_scores``, with the heads that a vector or a shared map chose outlined."""
     shape = scores["layer"].nunique(), scores["head"].nunique()
     chosen = torch.zeros(shape) if vector is None else chosen_heads(vector)
@@ -90,8 +87,21 @@ def plot_heads(
             style = {"fill": False, "edgecolor": PALETTE[5], "linewidth": 2, "clip_on": False}
             corner, weight = (head - 0.45, layer - 0.45), float(chosen[layer, head])
             axes.add_patch(Rectangle(corner, 0.9, 0.9, alpha=weight, **style))  # type: ignore[arg-type]
-        axes.set_title(name.capitalize() + ("" if vector is None else "; chosen heads outlined"))
+        axes.set_title(
+            name.capitalize() + ("" if vector is None else "; the map's heads are outlined")
+        )
     return figure
+
+
+def _draw_key(image: Any, axes: Axes, label: str) -> None:
+    """A colour bar, or two swatches for a binary map."""
+    if not np.isin(image.get_array().compressed(), (0, 1)).all() or label != "mask":
+        axes.figure.colorbar(image, ax=axes, label=drawable(label))
+        return
+    image.set_cmap(image.get_cmap().resampled(2))
+    key = axes.figure.colorbar(image, ax=axes, shrink=0.2, aspect=2, drawedges=True)
+    key.set_ticks([0.25, 0.75], labels=["not in the mask", "in the mask"])
+    key.ax.tick_params(length=0)
 
 
 def draw_grid(axes: Axes, grid: Grid) -> Any:

@@ -4,6 +4,7 @@ import gc
 import json
 import threading
 import time
+import warnings
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from interp.analyses import controls, faithfulness, necessity, portability, stre
 from interp.studies import protocol
 from interp.studies.jobs import Cell, Job
 from interp.studies.methods import Maker
+from interp.studies.records import fingerprint
 from interp.studies.reuse import Reuse
 
 _TRIAL_ROWS = 16
@@ -28,7 +30,7 @@ _ANALYSES: dict[str, Any] = {
     "strength_sweep": strength.strength_sweep,
 }
 # A fit hooks the model, so a worker's threads take turns with it.
-_lock = threading.Lock()
+_lock = threading.RLock()
 _loaded: dict[Any, tuple[Any, str]] = {}
 _fits: dict[Any, Reuse] = {}
 
@@ -42,7 +44,14 @@ def run_cell(job: Job) -> dict[str, Any]:
         except Exception as error:  # Whatever goes wrong, the other cells go on.
             return failure(job.cell, error)
     facts = {"model_digest": digest, "classification": bool(job.task.labels)}
+    facts["prompt_digest"] = _prompt_digest(model)
     return job.cell._asdict() | facts | outcome
+
+
+def run_cell_on_a_worker(job: Job) -> tuple[dict[str, Any], list[Warning]]:
+    """The record, and the warnings that the worker's own output would swallow."""
+    with _lock, warnings.catch_warnings(record=True) as caught:
+        return run_cell(job), [UserWarning(str(one.message)) for one in caught]
 
 
 def trial_seconds(job: Job) -> float:
@@ -77,8 +86,16 @@ def _model(job: Job) -> tuple[Any, str]:
         release_model()  # First, so that two large models are never in memory together.
         model = dv.load_model(job.cell.model, dtype=job.study.dtype, **job.placement)
         _loaded[key] = model, dv.model_digest(model)
-        _fits[key] = Reuse(_loaded[key][1], job.study.timed)
+        _fits[key] = Reuse(_loaded[key][1] + _prompt_digest(model), job.study.timed)
     return _loaded[key]
+
+
+def _prompt_digest(model: Any) -> str:
+    """How the model's prompts open and end, which a tokenizer's settings can change."""
+    encoder = dv.adapt(model).encoder()
+    tokenizer, shot = encoder.tokenizer, dv.Example("a", "b")
+    ends = tokenizer.eos_token_id, sorted(tokenizer.all_special_ids)
+    return fingerprint([encoder.prompt("a", [shot]), encoder.answer(*shot, ended=True), ends])
 
 
 def _run_arms(job: Job, model: Any) -> dict[str, Any]:
@@ -133,11 +150,14 @@ def _score(
         except dv.NotApplicableError as error:
             skipped[name] = str(error)
             continue
-        groups[name if study.timed else getattr(method, "demonstrations", ())][name] = method
+        is_apart = study.timed or (study.score and not isinstance(method, dv.Intervention))
+        groups[name if is_apart else getattr(method, "demonstrations", ())][name] = method
     results: dict[str, dv.Evaluation] = {}
     for group in groups.values():
         try:
-            results |= dv.evaluate_each(model, group, rows, stop_when_wrong=not study.timed)
+            results |= dv.evaluate_each(
+                model, group, rows, stop_when_wrong=not study.timed, score=study.score
+            )
         except dv.NotApplicableError as error:
             if next(iter(study.arms)) in group:
                 raise
@@ -146,7 +166,8 @@ def _score(
 
 
 def _analyse(job: Job, model: Any, vector: dv.DyVec) -> dict[str, list[dict[str, Any]]]:
-    tables = {name: _ANALYSES[name](model, vector, job.task.test) for name in job.analyses}
+    given, metric = (model, vector, job.task.test), job.study.score or "accuracy"
+    tables = {name: _ANALYSES[name](*given, metric=metric) for name in job.analyses}
     return {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
 
 
@@ -160,6 +181,8 @@ def _record(job: Job, result: dv.Evaluation, method: Any) -> dict[str, Any]:
         "prompt_tokens": result.prompt_tokens,
         "inference_seconds": result.inference_seconds if job.study.timed else None,
     }
+    if result.scores:
+        record["scores"] = result.scores[result.score_name]
     if isinstance(method, dv.DyVec):
         record |= {"alpha": method.alpha, "beta": method.beta, "segments": method.segments}
         record["positions"] = round(float(method.mask.sum()), 2)

@@ -2,12 +2,14 @@
 
 import logging
 import os
-from collections.abc import Generator, Sequence
-from contextlib import ExitStack
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any
+from unittest import mock
 
-from interp.studies.cells import failure, release_model, run_cell
+from interp.studies.cells import failure, release_model, run_cell_on_a_worker
 from interp.studies.jobs import Job
 
 
@@ -24,13 +26,15 @@ def run_on_cluster(
         client = stack.enter_context(Client(address, timeout=15, set_as_default=False))
         # One model at a time, so that no worker has to load a model twice.
         for _, group in groupby(jobs, key=lambda job: job.cell.model):
-            waiting = {client.submit(run_cell, job, pure=False): job for job in group}
+            waiting = {client.submit(run_cell_on_a_worker, job, pure=False): job for job in group}
             for future in as_completed(waiting, loop=client.loop):
                 job = waiting.pop(future)
                 try:
-                    record = future.result()
+                    record, said = future.result()
                 except Exception as error:  # The cell killed every worker that tried it.
-                    record = failure(job.cell, error)
+                    record, said = failure(job.cell, error), []
+                for warning in said:
+                    warnings.warn(warning, stacklevel=2)
                 # While a future is held, Dask computes it again if the worker that has it dies.
                 future.release()
                 yield job, record
@@ -38,12 +42,14 @@ def run_on_cluster(
             client.run(release_model, on_error="ignore")
 
 
-def local_cluster(workers: int) -> Any:
+@contextmanager
+def local_cluster(workers: int) -> Iterator[Any]:
     """Worker processes on loopback, with no dashboard, that share this machine's cores."""
     import dask
+    import dask.system
     from distributed import LocalCluster
 
-    threads = str(max(1, (os.cpu_count() or 1) // workers))
+    threads = str(max(1, dask.system.cpu_count() // workers))
     # Dask's own settings give each worker one thread, and have the allocator return memory to the
     # system at once, which slows every forward pass.
     environment = {
@@ -58,8 +64,11 @@ def local_cluster(workers: int) -> Any:
         "distributed.worker.http.routes": [],
         "distributed.worker.profile.enabled": False,
     }
-    with dask.config.set(settings):
-        return LocalCluster(
+    # Dask sets the workers' environment in this process, so that is put back afterwards.
+    with (
+        mock.patch.dict(os.environ),
+        dask.config.set(settings),
+        LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
             host="127.0.0.1",
@@ -67,4 +76,6 @@ def local_cluster(workers: int) -> Any:
             scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
             memory_limit=0,
             silence_logs=logging.ERROR,
-        )
+        ) as cluster,
+    ):
+        yield cluster

@@ -15,9 +15,10 @@ STUDIES = tuple(sorted(path.stem for path in _BUILTIN.glob("*.toml")))
 
 HEAD_MULTIPLE = re.compile(r"([1-9]\d*)?H(?:/([1-9]\d*))?")
 _Segments = PositiveInt | Annotated[str, Field(pattern=f"^(auto|{HEAD_MULTIPLE.pattern})$")]
-MAP_KEYS = ("site", "segments", "search", "steps", "template", "budget")
+MAP_KEYS = ("site", "segments", "search", "steps", "template", "budget", "answer_latents")
 """The settings that an arm with ``shared = true`` has a use for."""
 BASELINE_KEYS = {"lora": {"train"}, "probe": {"train"}, "free": {"train", "unlabelled"}}
+BASELINE_KEYS |= {"instruction": {"instruction"}, "contrast": {"layers"}}
 """The settings that a baseline's arm has a use for."""
 Analysis = Literal["faithfulness", "necessity", "controls", "portability", "strength_sweep"]
 _LATENTS = r"^(eqr|random-[1-9]\d*|partial|full|zero-shot|shuffled-labels|other-task|noise)$"
@@ -50,6 +51,8 @@ class Arm(FitSettings):
         frozen: Take the first arm's mask, with the arm's ``latents``, and don't search again.
         map: Use this shared map, named as ``start`` is, in place of a search.
         baseline: A baseline's name, in place of a vector.
+        instruction: The words for the ``"instruction"`` baseline. The default is the task's own.
+        layers: The blocks for the ``"contrast"`` baseline, whose shots need negative completions.
         shared: Use a map that is learned on the study's ``map_tasks``, in place of a search.
         paper: The paper's figure, for each number of shots that has one.
     """
@@ -61,6 +64,8 @@ class Arm(FitSettings):
     paper: dict[int, str] = Field({})
     frozen: bool = False
     map: str | None = None
+    instruction: str | None = None
+    layers: list[int] | None = None
 
     @property
     def fits(self) -> bool:
@@ -82,6 +87,8 @@ class Study(BaseModel):
         classification: Overrides the kind that is inferred for every task.
         analyses: Tests of the first arm's vector, by their names in ``interp``.
         protocol: ``"paper"`` decodes freely, balances ADE, and gives TV and FV their oracle layer.
+        score: Another score to report beside accuracy, by its name in ``dyvec_tl.evaluate``.
+        choices_column, answer_form: How to read multiple-choice ``tasks``, as in ``load_task``.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -101,10 +108,18 @@ class Study(BaseModel):
     classification: bool | None = None
     analyses: list[Analysis] = Field([])
     protocol: Literal["ours", "paper"] = "ours"
+    score: Literal["token-f1", "json", "log-prob", "logit-difference", "first-token"] | None = None
+    choices_column: str | list[str] | None = None
+    answer_form: str | None = None
 
     @property
     def cell_count(self) -> int:
         return len(self.models) * len(self.tasks) * len(self.shots) * self.seeds
+
+    def settings_of(self, arm: Arm) -> dict[str, Any]:
+        """The fit settings that an arm is given, by itself or by the study's ``fit``."""
+        given = [*self.fit, *arm]
+        return {k: v for k, v in given if v is not None and k in FitSettings.model_fields}
 
     # Stored studies pass through this too, so a new rule belongs in ``checks`` or ``limits``.
     @model_validator(mode="after")

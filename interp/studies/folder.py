@@ -81,12 +81,13 @@ class StudyFolder:
         # The cells' stamps hold the version that began the study, so the folder keeps it.
         inputs = inputs | {key: old.inputs[key] for key in old.inputs.keys() & {"version"}}
         notes = [*notes, *(note for note in old.notes if note.startswith(MIXED))]
-        if changed := list(conflicts(old.study, study, old.inputs, inputs)):
+        kept = _without_unrun_arms(old)
+        if changed := list(conflicts(kept, study, old.inputs, inputs)):
             raise ValueError(
                 f"{path} holds a study with other settings ({', '.join(changed)}). Repeat its "
                 "command, with more seeds, tasks or arms if you like, or choose another folder."
             )
-        return old, cls(path, grown(old.study, study), inputs, notes, dict(old.model_digests))
+        return old, cls(path, grown(kept, study), inputs, notes, dict(old.model_digests))
 
     def begin(self, old: Self | None) -> None:
         """Make it so. Version 1's cells are stamped anew first, which that version allows for."""
@@ -216,6 +217,16 @@ class StudyFolder:
         return (
             self.path / "cells" / f"model{model}-task{task}-shots{cell.shots}-seed{cell.seed}.json"
         )
+
+
+def _without_unrun_arms(folder: StudyFolder) -> Study:
+    """An arm that no cell has run, such as a mistyped one, may be mended or dropped."""
+    study, records = folder.study, folder.records().values()
+    run = {
+        name for record in records for part in ("arms", "skipped") for name in record.get(part, ())
+    }
+    arms = {name: arm for n, (name, arm) in enumerate(study.arms.items()) if not n or name in run}
+    return study.model_copy(update={"arms": arms}) if run else study
 
 
 def has_cells(folder: StrPath) -> bool:

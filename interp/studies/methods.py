@@ -10,7 +10,7 @@ import torch
 
 import dyvec_tl as dv
 from interp.analyses.sources import control
-from interp.studies.definition import HEAD_MULTIPLE, Arm, FitSettings
+from interp.studies.definition import HEAD_MULTIPLE, Arm
 from interp.studies.jobs import Job
 from interp.studies.reuse import Reuse
 
@@ -35,6 +35,11 @@ class Maker:
         return method, settings.get("fit_seconds", time.perf_counter() - start)
 
     def _method(self, arm: Arm) -> Any:
+        if arm.baseline == "instruction":
+            text = arm.instruction or self.job.task.instruction
+            return dv.baselines.by_name("instruction", self.model, self.first, text=text)
+        if arm.baseline == "contrast":
+            return dv.contrast(self.model, self.shots, arm.layers, template=self.first.template)
         if arm.baseline:
             return self._baseline(arm.baseline, self._more_data(arm.train, arm.unlabelled))
         if arm.frozen:
@@ -49,7 +54,10 @@ class Maker:
 
     def _baseline(self, name: str, more: dict[str, Any]) -> Any:
         first, model = self.first, self.model
-        rows = {"more_rows": more.get("train"), "unlabelled": more.get("unlabelled")}
+        rows: dict[str, Any] = {
+            "more_rows": more.get("train"),
+            "unlabelled": more.get("unlabelled"),
+        }
         make: Any = partial(
             dv.baselines.by_name, name, model, first, train=self.job.task.train, **rows
         )
@@ -65,15 +73,14 @@ class Maker:
             start, made = time.perf_counter(), make(store=self.store)
             settings = {**made.settings, "fit_seconds": time.perf_counter() - start}
             return dv.Intervention(
-                made.edits, made.template, made.shots, made.fingerprint, settings
+                made.edits, made.template, made.shots, made.fingerprint, settings, made.origin
             )
 
         given = first.template, first.shots_per_prompt, self.seed, more
         return self.reuse.vector(with_its_time, name, self.shots, labels, given)
 
     def _vector(self, arm: Arm) -> dv.DyVec:
-        options = {k: v for k, v in self.job.study.fit if v is not None}
-        options |= {k: v for k, v in arm if v is not None and k in FitSettings.model_fields}
+        options = self.job.study.settings_of(arm)
         more = self._more_data(options.pop("train", None), options.pop("unlabelled", None))
         changes, named = options.pop("config", {}), options.pop("start", None)
         start = self.job.maps[named] if named else None
@@ -91,8 +98,10 @@ class Maker:
             adapter, self.shots, seed=self.seed, start=start, **options, **more
         )
         config = config.replace(**changes)
-        latents = None if arm.latents == "eqr" else self._unsearched(config, arm.latents).latents
-        given: dict[str, Any] = {"config": config, "start": start, "latents": latents} | more
+        given: dict[str, Any] = {"config": config, "start": start} | more
+        if arm.latents != "eqr":
+            other = self._unsearched(config, arm.latents)
+            given |= {"latents": other.latents, "answer_latents": other.answer_latents}
         make = partial(dv.fit, self.model, self.shots, store=self.store, **given)
         return self.reuse.vector(make, "fit", self.shots, self.shots.labels, given)
 
@@ -113,7 +122,7 @@ class Maker:
         other = control(
             dv.adapt(self.model), vector, source, self.seed, self.job.other_task, self.store
         )
-        return vector.replace(latents=other.latents)
+        return vector.replace(latents=other.latents, answer_latents=other.answer_latents)
 
     def _unsearched(self, config: dv.FitConfig, source: str) -> dv.DyVec:
         """A vector of the config's shape with the latents of ``source``, for a search to run on."""
@@ -121,9 +130,12 @@ class Maker:
             "template": config.template,
             "shots_per_prompt": config.shots_per_prompt,
         }
-        own = dv.extract_latents(self.model, self.shots, config.site, store=self.store, **options)
-        mask = torch.ones(own.shape[1], 1 if config.segments == "auto" else config.segments)
-        made = dv.intervention(self.model, config.site, mask, own.mean(0))
+        read = partial(
+            dv.extract_latents, self.model, self.shots, config.site, store=self.store, **options
+        )
+        own, answer = read().mean(0), read(at="answer").mean(0) if config.answer_latents else None
+        mask = torch.ones(len(own), 1 if config.segments == "auto" else config.segments)
+        made = dv.intervention(self.model, config.site, mask, own, answer_latents=answer)
         context: dict[str, Any] = {
             "template": config.template,
             "shots": self.shots,

@@ -10,13 +10,23 @@ from typing import Any
 
 import dyvec_tl as dv
 from dyvec_tl.files import StrPath
-from interp.studies.checks import map_faults, missing_classes, overridden_defaults, unused_settings
+from interp.analyses.sources import is_same_task
+from interp.studies.checks import (
+    check_arms,
+    map_faults,
+    missing_classes,
+    overridden_defaults,
+    surprises,
+    unused_settings,
+)
 from interp.studies.definition import Study
 from interp.studies.folder import MIXED, StudyFolder, has_cells, protect_inputs
 from interp.studies.jobs import Cell, Job
 from interp.studies.limits import excesses
 from interp.studies.protocol import with_papers_rows
 from interp.studies.records import fingerprint, lacking
+
+_MORE_BASELINES = ("instruction", "contrast")
 
 
 @dataclass(frozen=True)
@@ -45,17 +55,39 @@ def plan(
     _check_settings(study, folder)
     protect_inputs(folder, [*study.tasks, *study.map_tasks])
     (tasks, notes), maps = _load_tasks(study, data_dir), _load_maps(study)
+    for name in study.tasks:
+        for found in maps.values():
+            check_arms(study, tasks[name], found)
+        own = [*tasks[name].train, *tasks[name].test]
+        for other in study.map_tasks:
+            if other != name and is_same_task(tasks[other], own):
+                _refuse(
+                    f"{name} has the rows of the map task {other}, so it isn't new to the map.",
+                    study,
+                    folder,
+                )
     inputs = {"version": version("dyvec-tl")}
-    inputs |= {f"rows of {n}": fingerprint([t.train, t.test, t.labels]) for n, t in tasks.items()}
+    inputs |= {f"rows of {n}": _rows_digest(task) for n, task in tasks.items()}
     for model, found in maps.items():
         for name, one in found.items():
-            parts = [one.mask.tolist(), one.site, one.alpha, one.beta, vars(one.template)]
+            template = vars(one.template).copy()
+            # Settings that released folders lack count only where they are on.
+            del template["own_opening"]
+            later = [template.pop("multiline"), one.answer_latents]
+            parts = [
+                one.mask.tolist(),
+                one.site,
+                one.alpha,
+                one.beta,
+                template,
+                *later * any(later),
+            ]
             inputs[f"map {name} for {model}"] = fingerprint(parts)
             source = name.replace("{model}", model)
             notes += [
                 f"The map {source} was learned on {task.name}, so that task isn't new to it."
                 for task in tasks.values()
-                if task.name in one.tasks and task.test
+                if task.test and Path(task.name).stem in {Path(seen).stem for seen in one.tasks}
             ]
     old, new = StudyFolder.planned(folder, study, inputs, list(dict.fromkeys(notes)))
     stored = old.records({name: len(task.test) for name, task in tasks.items()}) if old else {}
@@ -91,6 +123,14 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
+def _rows_digest(task: dv.Task) -> str:
+    more = [
+        vars(row.output) for row in (*task.train, *task.test) if isinstance(row.output, dv.Output)
+    ]
+    later = [more, task.instruction]
+    return fingerprint([task.train, task.test, task.labels, *later * any(later)])
+
+
 def _first_vector(folder: StudyFolder, cell: Cell, record: dict[str, Any]) -> dv.DyVec:
     vector = folder.vector(record, next(iter(folder.study.arms)))
     if not isinstance(vector, dv.DyVec):
@@ -114,24 +154,31 @@ def _load_maps(study: Study) -> dict[str, dict[str, dv.SharedMap]]:
 
 def _check_settings(study: Study, folder: StrPath) -> None:
     for name, arm in study.arms.items():
-        if arm.baseline and arm.baseline not in dv.baselines.NAMES:
-            raise ValueError(
-                f"The arm {name!r} needs one of the baselines {', '.join(dv.baselines.NAMES)}."
-            )
+        if arm.baseline and arm.baseline not in (names := [*dv.baselines.NAMES, *_MORE_BASELINES]):
+            raise ValueError(f"The arm {name!r} needs one of the baselines {', '.join(names)}.")
     for fault in (*excesses(study), *unused_settings(study), *map_faults(study)):
-        # The first release started such studies, and those may finish, but not grow.
-        if not (has_cells(folder) and StudyFolder.open(folder).study == study):
-            raise ValueError(fault)
-        warn(fault)
+        _refuse(fault, study, folder)
+    for surprise in surprises(study):
+        warn(surprise)
     # Not refused: leaving arms out of a sound study can bring this about.
     for key in overridden_defaults(study):
         warn(f"fit.{key} has no effect, since every arm that is fitted gives its own {key}.")
 
 
+def _refuse(fault: str, study: Study, folder: StrPath) -> None:
+    """An earlier release started such studies, and those may finish, but not grow."""
+    if not (has_cells(folder) and StudyFolder.open(folder).study == study):
+        raise ValueError(fault)
+    warn(fault)
+
+
 def _load_tasks(study: Study, data_dir: StrPath | None) -> tuple[dict[str, dv.Task], list[str]]:
     """All the tasks, with only the test rows in use, and the warnings that those rows gave."""
     load = partial(dv.load_task, data_dir=data_dir, classification=study.classification)
-    loaded = {name: load(name) for name in study.tasks}
+    loaded = {
+        name: load(name, choices_column=study.choices_column or (), answer_form=study.answer_form)
+        for name in study.tasks
+    }
     if study.protocol == "paper":
         loaded = {name: with_papers_rows(task) for name, task in loaded.items()}
     if data_dir and not any(Path(data_dir, name).expanduser().is_dir() for name in study.tasks):

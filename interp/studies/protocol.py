@@ -26,6 +26,6 @@ def as_in_the_paper(model: Any, method: Any, baseline: str | None, rows: list[dv
         return replace(method, labels=None)
     shots = dv.Shots(list(method.shots))
     free = dv.Intervention(
-        method.edits, method.template, shots, method.fingerprint, method.settings
+        method.edits, method.template, shots, method.fingerprint, method.settings, method.origin
     )
     return dv.baselines.oracle(model, free, rows) if baseline in ("tv", "tv-eqr", "fv") else free

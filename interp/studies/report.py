@@ -1,6 +1,7 @@
 """A study's report: one HTML page that needs no other file, and its tables as CSV and LaTeX."""
 
 import base64
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -77,6 +78,11 @@ def readable(summary: pd.DataFrame, against: str) -> pd.DataFrame:
         ends = "" if pd.isna(low) else f" [{number(low, 100, sign)}, {number(high, 100, sign)}]"
         return number(value, 100, sign) + ends
 
+    def score(row: dict[str, float], name: str, sign: str = "") -> str:
+        value, low, high = (row.get(name + end, math.nan) for end in ("", "_low", "_high"))
+        ends = "" if pd.isna(low) else f" [{low:{sign}.3f}, {high:{sign}.3f}]"
+        return "" if pd.isna(value) else f"{value:{sign}.3f}{ends}"
+
     rows = [
         {key: str(row[key]) for key in ("model", "kind", "task", "shots", "arm") if key in row}
         | {
@@ -84,6 +90,8 @@ def readable(summary: pd.DataFrame, against: str) -> pd.DataFrame:
             f"minus {against} [95%]": estimate(
                 row["difference"], row["difference_low"], row["difference_high"], "+"
             ),
+            "score [95%]": score(row, "score"),
+            f"score minus {against} [95%]": score(row, "score_difference", "+"),
             "balanced": number(row["balanced_accuracy"], 100),
             "collapsed": f"{row['collapsed']} of {row['cells']}",
             "fit (s)": number(row["fit_seconds"]),

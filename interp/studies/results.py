@@ -12,7 +12,7 @@ import pandas as pd
 import dyvec_tl as dv
 from dyvec_tl.files import StrPath
 from dyvec_tl.terminal import printable
-from interp.studies.checks import unused_settings
+from interp.studies.checks import surprises, unused_settings
 from interp.studies.definition import Study
 from interp.studies.folder import StudyFolder
 from interp.studies.jobs import Cell
@@ -44,14 +44,21 @@ class StudyResults:
         study, records = opened.study, list(opened.records().values())
         short = sum(any(lacking(record, study)) for record in records if "arms" in record)
         pending = study.cell_count - len(records) + short
-        notes = *opened.notes, *unused_settings(study), *_notes_on_cells(study, records)
+        notes = (
+            *opened.notes,
+            *unused_settings(study),
+            *surprises(study),
+            *_notes_on_cells(study, records),
+        )
         if short:
             notes += (f"{short} cells lack some arms or analyses. Repeat the study's command.",)
         return cls(study, records, pending, notes, opened)
 
     def cells(self) -> pd.DataFrame:
         """A row for each arm of each finished cell."""
-        return self._scores().drop(columns=["correct", "gain", "predictions"], errors="ignore")
+        return self._scores().drop(
+            columns=["correct", "gain", "predictions", "scores", "score_gain"], errors="ignore"
+        )
 
     def vectors(
         self, arm: str | None = None, **cell: Any
@@ -139,6 +146,14 @@ class StudyResults:
                 else [np.nan] * 3
             )
             row |= dict(zip(("difference", "difference_low", "difference_high"), gain, strict=True))
+            if "scores" in group:
+                names = ("score", "score_low", "score_high")
+                row |= dict(zip(names, _over_tasks(group, "scores"), strict=True))
+                gain = [np.nan] * 3
+                if row["arm"] != against and len(paired):
+                    gain = _over_tasks(paired, "score_gain")
+                names = ("score_difference", "score_difference_low", "score_difference_high")
+                row |= dict(zip(names, gain, strict=True))
             means = ["balanced_accuracy", "fit_seconds", "ms_per_row", "prompt_tokens"]
             row |= group[means].astype(float).groupby(group["task"]).mean().mean().to_dict()
             row["collapsed"] = int(group["collapsed"].sum())
@@ -183,6 +198,10 @@ class StudyResults:
                 row |= {"arm": name, "n": len(right), "accuracy": right.mean()} | arms[name]
                 row["ms_per_row"] = 1000 * (row.pop("inference_seconds") or np.nan) / len(right)
                 gain = right - correct[against] if against in correct else None
+                if "scores" in row:
+                    row |= {"scores": np.array(row["scores"]), "score": np.mean(row["scores"])}
+                    if gain is not None:
+                        row["score_gain"] = row["scores"] - arms[against]["scores"]
                 rows.append(row | {"correct": right, "gain": gain})
         return pd.DataFrame(rows)
 
@@ -216,6 +235,8 @@ def _notes_on_cells(study: Study, records: list[dict[str, Any]]) -> Iterator[str
     for model in study.models:
         if len({r.get("model_digest") for r in finished if r["model"] == model}) > 1:
             yield f"Some cells don't record which model {model!r} was, so it may have changed."
+    if study.score:
+        yield f"The score is {study.score}."
     if study.protocol == "paper":
         yield "Answers are decoded freely, and TV's and FV's layer is chosen on the test rows."
 

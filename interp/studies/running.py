@@ -44,6 +44,7 @@ def run_study(
     for name in study.tasks:
         store.write_rows(name, todo.tasks[name].test)
     digests = {c.model: r["model_digest"] for c, r in finished.items() if "model_digest" in r}
+    prompts = {c.model: r["prompt_digest"] for c, r in finished.items() if "prompt_digest" in r}
     unidentified = {cell.model for cell, record in finished.items() if "model_digest" not in record}
     for model in sorted(unidentified & {job.cell.model for job in to_run}):
         warn(
@@ -59,7 +60,7 @@ def run_study(
     try:
         number = 0
         for job, record in records:
-            _check_model(job, record, digests)
+            _check_model(job, record, digests, prompts)
             if job.identify_only:
                 continue
             if job.cell not in finished:
@@ -88,13 +89,18 @@ def estimated_seconds(todo: Plan) -> float:
         release_model()
 
 
-def _check_model(job: Job, record: dict[str, Any], digests: dict[str, str]) -> None:
+def _check_model(
+    job: Job, record: dict[str, Any], digests: dict[str, str], prompts: dict[str, str]
+) -> None:
     """Refuse a record from another model than that of the cells so far, which ``digests`` keeps."""
     model = job.cell.model
     if "error" in record:
         if job.identify_only:
             warn(f"Can't check that {model!r} is still the model that ran: {record['error']}")
-    elif digests.setdefault(model, record["model_digest"]) != record["model_digest"]:
+    elif any(
+        seen.setdefault(model, record[key]) != record[key]
+        for key, seen in {"model_digest": digests, "prompt_digest": prompts}.items()
+    ):
         raise ValueError(
             f"The model {model!r} isn't the one that ran this study's finished cells: its weights, "
             "dtype, configuration, adapters or tokenizer differ. Put that model back, on every "

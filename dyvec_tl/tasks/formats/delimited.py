@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from dyvec_tl.tasks.formats.text import read_text
+from dyvec_tl.tasks.layouts import is_known_header
 from dyvec_tl.tasks.tables import (
     HEADER_SEARCH_ROWS,
     MAX_CELL_LENGTH,
@@ -66,9 +67,9 @@ def _find_delimiter(path: Path, text: str, options: ReadOptions) -> str:
     for delimiter in _DELIMITERS:
         reader = csv.reader(text[:MAX_CELL_LENGTH].split("\n"), delimiter=delimiter)
         head = list(islice(reader, HEADER_SEARCH_ROWS))
-        has_header = False
+        has_header = any(map(is_known_header, head))
         with suppress(ValueError), warnings.catch_warnings(action="ignore"):
-            has_header = find_columns(Table("", head), options).first_row > 0
+            has_header |= find_columns(Table("", head), options).first_row > 0
         widths = Counter(len(row) for row in head if len(row) > 1)
         regular = max(widths.values(), default=0)
         ranks[delimiter] = has_header, regular, delimiter == "\t"

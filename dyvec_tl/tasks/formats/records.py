@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,20 @@ def _part(source: str, whole: Any, options: ReadOptions, is_line: bool = False) 
     if {"columns", "data"} <= lists.keys():  # pandas, orient="split"
         return Table(source, lists["data"], list(map(str, lists["columns"])))
     nested = [key for key, rows in lists.items() if _holds_rows(rows)]
+    if "Instances" in nested:  # Natural Instructions, whose other lists only explain the task.
+        nested = ["Instances"]
     if len(nested) > 1:
-        raise ValueError(f"{source} has several lists of rows, {nested}. Name them train and test.")
+        raise ValueError(
+            f"{source} has several lists of rows, {nested}. Name the one to draw shots from train, "
+            "and the one to score on test."
+        )
+    if is_line and {"messages", "conversations"} & set(nested):
+        return _table(source, [whole], options)
     if nested:
         warn_of_unread(source, list(filter(split_of, whole)), nested)
-        return _table(source, lists[nested[0]], options)
+        words = whole.get("Definition") or whole.get("task_prefix") or ""
+        instruction = " ".join(map(str, words if isinstance(words, list) else [words])).strip()
+        return replace(_table(source, lists[nested[0]], options), instruction=instruction)
     if len(lists) == len(whole) or all(isinstance(column, dict) for column in whole.values()):
         return _table(source, _rows_of_columns(source, whole), options)
     if _is_one_row(source, list(whole), options, is_line):
