@@ -49,7 +49,7 @@ docs: .venv/installed
 # The maps that ship in the package. Their tasks come from the network, or from DYVEC_DATA.
 maps: .venv/installed
 	set -e; for model in $(MAP_MODELS); do \
-		$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification --model $$model \
+		$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification --answer-latents --model $$model \
 			--out $(MAP_FOLDER)/$$(basename $$model).safetensors; \
 	done
 

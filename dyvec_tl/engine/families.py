@@ -4,53 +4,70 @@ Each takes the tokens as one list, ``[token, d_model]``, with no padding. ``head
 attention, and a family's function after it, from the heads' outputs ``z`` to the block's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from dyvec_tl.models.weights import Block, Weights
+from dyvec_tl.models.weights import Block, Layer, Linear, Weights
 from dyvec_tl.sites import Site
 
-Visit = Callable[[Site, Tensor], Tensor]
+Visits = Mapping[Site, Callable[[Tensor], Tensor]]
 
 SITES = ("aha", "sar", "mlp", "block")
 """The sites that the blocks visit. Any other is served by the cached back end."""
 
 
 def heads(model: Weights, block: Block, x: Tensor, angles: tuple[Tensor, ...]) -> Tensor:
-    """The queries, keys and values, side by side, as ``[token, head, d_head]``.
-
-    Args:
-        angles: Any rotary cosines and sines. The first half of the sines are negated.
-    """
+    """The queries, keys and values, side by side, as ``[token, head, d_head]``."""
     normed = block.attention_norm(x)
     parts = [projection(normed).unflatten(-1, (-1, model.d_head)) for projection in block.qkv]
     together = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-    grouped = (together.shape[1] - model.n_heads) // 2
-    matched, values = together.split([model.n_heads + grouped, grouped], dim=1)
     if block.head_norms:
-        pairs = zip(block.head_norms, matched.split([model.n_heads, grouped], dim=1), strict=True)
-        matched = torch.cat([norm(part) for norm, part in pairs], dim=1)
-    if angles:
-        cos, sin = (part[: len(x)] for part in angles)
-        matched = torch.addcmul(matched * cos, matched.roll(model.d_head // 2, -1), sin)
-    return torch.cat([matched, values], dim=1) if angles or block.head_norms else together
+        *matched, values = together.split(model.head_counts, dim=1)
+        pairs = zip(block.head_norms, matched, strict=True)
+        together = torch.cat([*(norm(part) for norm, part in pairs), values], dim=1)
+    if not angles:
+        return together
+    cos, sin = (part[: len(x)] for part in angles)
+    return torch.addcmul(together * cos, together.roll(model.d_head // 2, -1), sin)
 
 
-def gpt2(model: Weights, block: Block, x: Tensor, z: Tensor, visit: Visit) -> Tensor:
-    x = x + visit("sar", block.out(visit("aha", z)))
+def spread_angles(model: Weights, positions: Tensor) -> tuple[Tensor, ...]:
+    """Any rotary cosines and sines, for ``heads``. The values' heads are turned by nothing."""
+    if model.rotation is None:
+        return ()
+    cos, sin = (part[:, None].to(model.embedding.dtype) for part in model.rotation(positions))
+    low, high = sin.chunk(2, dim=-1)
+    heads = torch.arange(model.n_heads + 2 * model.n_key_heads, device=cos.device)
+    turns = (heads < model.n_heads + model.n_key_heads)[:, None]
+    return cos.where(turns, 1), torch.cat([-low, high], dim=-1).where(turns, 0)
+
+
+def gpt2(model: Weights, block: Block, x: Tensor, z: Tensor, visits: Visits) -> Tensor:
+    x = _join(x, block.out, _visit(visits, "aha", z), visits.get("sar"))
     hidden = model.activation(block.up[0](block.mlp_norm(x)))
-    return visit("block", x + visit("mlp", block.down(hidden)))
+    return _visit(visits, "block", _join(x, block.down, hidden, visits.get("mlp")))
 
 
-def llama(model: Weights, block: Block, x: Tensor, z: Tensor, visit: Visit) -> Tensor:
-    x = x + visit("sar", block.out(visit("aha", z)))
+def llama(model: Weights, block: Block, x: Tensor, z: Tensor, visits: Visits) -> Tensor:
+    x = _join(x, block.out, _visit(visits, "aha", z), visits.get("sar"))
     normed = block.mlp_norm(x)
     parts = [projection(normed) for projection in block.up]
     gate, up = parts[0].chunk(2, dim=-1) if len(parts) == 1 else parts
     hidden = model.activation(gate) * up
-    return visit("block", x + visit("mlp", block.down(hidden)))
+    return _visit(visits, "block", _join(x, block.down, hidden, visits.get("mlp")))
+
+
+def _visit(visits: Visits, site: Site, act: Tensor) -> Tensor:
+    return visits[site](act) if site in visits else act
+
+
+def _join(x: Tensor, projection: Layer, inner: Tensor, visit: Layer | None) -> Tensor:
+    """Add a sublayer's output to the stream, in one operation if nothing has to come between."""
+    if visit is None and isinstance(projection, Linear) and projection.bias is None:
+        return torch.addmm(x, inner, projection.weight.T)
+    return x + (visit(projection(inner)) if visit else projection(inner))
 
 
 BLOCKS = {"gpt2": gpt2, "llama": llama}

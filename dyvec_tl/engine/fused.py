@@ -25,7 +25,6 @@ from dyvec_tl.models import Adapter
 from dyvec_tl.models.adapter import Past
 from dyvec_tl.models.weights import Weights
 from dyvec_tl.prompts import Span, Tokens
-from dyvec_tl.sites import Site
 
 
 class FusedBackend(CachedBackend):
@@ -123,20 +122,11 @@ class _Pass:
         x = weights.embedding[tokens[:first]]
         if weights.positions is not None:
             x = x + weights.positions[positions[:first]]
-        rotary = weights.rotation(positions) if weights.rotation else ()
-        angles = tuple(part[:, None].to(x.dtype) for part in rotary)
-        if angles:
-            low, high = angles[1].chunk(2, dim=-1)
-            angles = angles[0], torch.cat([-low, high], dim=-1)
-
-        def visit(layer: int, site: Site, act: Tensor) -> Tensor:
-            return editors[site](layer, act) if site in editors else act
-
+        angles = families.spread_angles(weights, positions)
         for layer, block in enumerate(weights.blocks):
             # A lane that joins here has the first lane's input, and so its heads' outputs too.
             heads = self._in_rows(families.heads(weights, block, x, angles))
-            grouped = (heads.shape[1] - weights.n_heads) // 2
-            queries, keys, values = heads.split([weights.n_heads, grouped, grouped], dim=1)
+            queries, keys, values = heads.split(weights.head_counts, dim=1)
             keys, values = self._with_past(layer, keys, values)
             if places is None and layer + 1 == len(weights.blocks):
                 return x
@@ -146,7 +136,8 @@ class _Pass:
             z = z.flatten(1)
             if joining := (lanes[layer] if lanes else 1) - len(x) // self.lane_tokens:
                 x, z = (torch.cat([a, a[: self.lane_tokens].repeat(joining, 1)]) for a in (x, z))
-            x = families.BLOCKS[weights.family](weights, block, x, z, partial(visit, layer))
+            visits = {site: partial(editor, layer) for site, editor in editors.items()}
+            x = families.BLOCKS[weights.family](weights, block, x, z, visits)
         return weights.final_norm(x)
 
     def _in_rows(self, heads: Tensor) -> Tensor:

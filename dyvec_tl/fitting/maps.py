@@ -39,7 +39,7 @@ _SEARCHES: dict[str, Search] = {
     "gradient": Gradient(steps=32, rate=0.6),
     "reinforce": Reinforce(steps=60, samples=8, rate=0.6, per_example=True, decay=True),
 }
-_ANNEALED = {"vector": Annealed(steps=48), "readers": Annealed(steps=128, nested=True)}
+_ANNEALED = {"vector": Annealed(steps=64), "readers": Annealed(steps=128, nested=True)}
 
 
 @torch.inference_mode(False)
@@ -101,7 +101,8 @@ def fit_map(
     if search == "annealed" or (imitates and search == "soft"):
         search = _ANNEALED[kind]
     search = _map_search(search, steps)
-    objective = Objective("kl" if imitates else "ce", whole_answers=whole_answers or imitates)
+    loss: Any = "kl" if kind == "readers" else "kl+ce" if answer_latents else "ce"
+    objective = Objective(loss, whole_answers=whole_answers or imitates)
     counts = {"shots": check_count("shots", shots, 2)}
     counts |= {"draws": check_count("draws", draws), "rows": check_count("rows", rows)}
     left_out = _deal(len(tasks), folds and check_count("folds", folds, 2), seed)

@@ -57,7 +57,8 @@ def describe(modules: Sequence[nn.Module], config: Mapping[str, Any]) -> str:
 
 def is_foreign(module: nn.Module) -> bool:
     """Whether a module runs code that we don't know, whose attributes may not show what it does."""
-    return _is_foreign(type(module), type(module).forward)
+    kind: Any = type(module)
+    return _is_foreign(kind, kind.forward)
 
 
 @cache

@@ -80,6 +80,18 @@ class Weights:
     unembedding: Linear
     positions: Float[Tensor, "pos d_model"] | None = None
     rotation: Rotation | None = None
+    n_key_heads: int = 0  # Left at 0, it is read off the first block.
+
+    def __post_init__(self) -> None:
+        if not self.n_key_heads:
+            linears: Any = self.blocks[0].qkv
+            width = sum(linear.weight.shape[:-1].numel() for linear in linears)
+            vars(self)["n_key_heads"] = (width // self.d_head - self.n_heads) // 2
+
+    @property
+    def head_counts(self) -> list[int]:
+        """How many heads the queries, the keys and the values have."""
+        return [self.n_heads, self.n_key_heads, self.n_key_heads]
 
 
 def activation_named(name: Any) -> Layer:

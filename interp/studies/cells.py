@@ -173,7 +173,7 @@ def _analyse(job: Job, model: Any, vector: dv.DyVec) -> dict[str, list[dict[str,
 
 def _record(job: Job, result: dv.Evaluation, method: Any) -> dict[str, Any]:
     labelled = replace(result, labels=job.task.labels)  # The paper's protocol decodes freely.
-    record = {
+    record: dict[str, Any] = {
         "correct": "".join(str(int(right)) for right in result.correct),
         "predictions": result.predictions,
         "balanced_accuracy": labelled.balanced_accuracy,
