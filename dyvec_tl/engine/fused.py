@@ -126,8 +126,8 @@ class _Pass:
         for layer, block in enumerate(weights.blocks):
             # A lane that joins here has the first lane's input, and so its heads' outputs too.
             heads = self._in_rows(families.heads(weights, block, x, angles))
-            queries, keys, values = heads.split(weights.head_counts, dim=1)
-            keys, values = self._with_past(layer, keys, values)
+            queries, new = heads.split([weights.n_heads, 2 * weights.n_key_heads], dim=1)
+            keys, values = self._with_past(layer, new).chunk(2, dim=1)
             if places is None and layer + 1 == len(weights.blocks):
                 return x
             z = self._attend(queries, keys, values, self.mask, len(x))
@@ -142,21 +142,19 @@ class _Pass:
 
     def _in_rows(self, heads: Tensor) -> Tensor:
         """From ``[token, head, d_head]`` to ``[row, head, slot, d_head]``."""
+        if self.chunk.is_full:
+            by_lane = heads.unflatten(0, (-1, len(self.source), self.lane_width))
+            return by_lane.transpose(0, 1).flatten(1, 2).transpose(1, 2)
         source = self.source[:, : len(heads) // self.lane_tokens * self.lane_width]
         return heads.index_select(0, source.flatten()).unflatten(0, source.shape).transpose(1, 2)
 
-    def _with_past(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if self.cache.past:
-            old_keys, old_values = self.cache.past[layer]
-            keys, values = (
-                torch.cat([old_keys, keys], dim=2),
-                torch.cat([old_values, values], dim=2),
-            )
-        elif self.keeps_past:  # As views they would keep the queries alive too.
-            keys, values = keys.contiguous(), values.contiguous()
+    def _with_past(self, layer: int, new: Tensor) -> Tensor:
+        """This back end keeps a layer's keys and values as one tensor."""
+        if self.cache.past or self.keeps_past:  # A kept view would keep the queries alive too.
+            new = torch.cat([*(self.cache.past[layer] if self.cache.past else ()), new], dim=2)
         if self.keeps_past:
-            self.past.append((keys, values))
-        return keys, values
+            self.past.append((new,))
+        return new
 
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, n: int
@@ -165,6 +163,9 @@ class _Pass:
         mask = mask[:, :, : queries.shape[2], : keys.shape[2]]
         is_grouped = keys.shape[1] != queries.shape[1]
         z = scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=is_grouped)
+        if self.chunk.is_full:
+            by_lane = z.transpose(1, 2).unflatten(1, (-1, self.lane_width)).transpose(0, 1)
+            return by_lane.flatten(0, 2)
         if n not in self._slots:
             self._slots[n] = self.chunk.row[:n] * z.shape[2] + self.chunk.column[:n]
         return z.transpose(1, 2).flatten(0, 1).index_select(0, self._slots[n])

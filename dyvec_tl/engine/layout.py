@@ -9,6 +9,7 @@ sample. An attention mask keeps prompts, samples and answers out of each other's
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple, Self
 
 import torch
@@ -45,12 +46,14 @@ class Chunk:
         slots: The fields of each token's ``Slot``.
         among: Which of the new tokens each one sees.
         row, column: Where the tokens that aren't padding are, in the order of the results.
+        is_full: Whether each sample's tokens are known to fill its slots, row after row.
     """
 
     slots: Int[Tensor, "6 row slot"]
     among: Bool[Tensor, "row slot slot"]
     row: Int[Tensor, " token"]
     column: Int[Tensor, " token"]
+    is_full: bool = False
 
     @classmethod
     def of_texts(cls, rows: Sequence[Sequence[Slot]], device: torch.device) -> Self:
@@ -78,7 +81,8 @@ class Chunk:
         seen = [(*places[node], places[n][1]) for node in slots for n in answer_nodes(*node[:2])]
         among[tuple(torch.tensor(seen, dtype=torch.long, device=host).view(-1, 3).T)] = True
         row, column = torch.tensor([places[node] for node in slots], device=device).T
-        return cls(padded.to(device), among.to(device), row, column)
+        is_full = [places[node] for node in slots] == list(product(*map(range, padded.shape[1:])))
+        return cls(padded.to(device), among.to(device), row, column, is_full)
 
     @property
     def width(self) -> int:
@@ -92,7 +96,9 @@ class Chunk:
         same_sample = (lanes[:, None] == lanes)[:, None, :, None]
         among = (self.among[:, None, :, None, :] & same_sample).flatten(3).flatten(1, 2)
         columns = (lanes[:, None] * self.width + self.column).flatten()
-        return Chunk(self.slots.repeat(1, 1, samples), among, self.row.repeat(samples), columns)
+        return Chunk(
+            self.slots.repeat(1, 1, samples), among, self.row.repeat(samples), columns, self.is_full
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,17 +119,14 @@ class Cache:
         if not length:
             return Cache.empty(rows, self.owners.device)
         past = [
-            (
-                keys[:, :, :length].expand(rows, -1, -1, -1),
-                values[:, :, :length].expand(rows, -1, -1, -1),
-            )
-            for keys, values in self.past
+            tuple(part[:, :, :length].expand(rows, -1, -1, -1) for part in layer)
+            for layer in self.past
         ]
         positions, owners = self.positions[:, :length], self.owners[:, :length]
         return Cache(past, positions.expand(rows, -1), owners.expand(rows, -1))
 
     def rows(self, index: Tensor) -> "Cache":
-        past = [(k[index.to(k.device)], v[index.to(v.device)]) for k, v in self.past]
+        past = [tuple(part[index.to(part.device)] for part in layer) for layer in self.past]
         return Cache(past, self.positions[index], self.owners[index])
 
     def visible_to(self, chunk: Chunk) -> Bool[Tensor, "row slot key"]:

@@ -24,7 +24,7 @@ Model = Any
 SiteHook = Callable[[int, Float[Tensor, "batch pos d"]], Float[Tensor, "batch pos d"] | None]
 """Given a layer and its activation, the activation to go on with, or ``None`` to keep it."""
 
-Past = list[tuple[Float[Tensor, "batch head pos d_head"], Float[Tensor, "batch head pos d_head"]]]
+Past = list[tuple[Float[Tensor, "batch head pos d_head"], ...]]
 """Each layer's keys and values. Nothing writes to them, so many runs can share one."""
 
 Layout = tuple[Int[Tensor, "batch key"], Bool[Tensor, "batch pos key"]]

@@ -5,7 +5,9 @@ open, or leave out a space. So the place of an answer is read off a finished con
 """
 
 import datetime
+import re
 import textwrap
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from os.path import commonprefix
@@ -22,6 +24,7 @@ _INPUT, _ANSWER, _INSTRUCTION, _SHOWN_INPUT, _SHOWN_ANSWER = map(chr, range(0x10
 
 # Some templates write today's date. A vector must get the same prompt on every day.
 _DATE = datetime.date(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 _NO_CHAT = "Leave the chat option off."
 _NO_INSTRUCTION = "Leave the instruction out, or write it into the template before {input}."
@@ -35,6 +38,14 @@ class Chat:
             raise ValueError("This model has no chat template; leave the chat option off.")
         self._vocabulary, self._template = vocabulary, template
         self._system = [("system", template.instruction)] if template.instruction else []
+        source = vocabulary.tokenizer.get_chat_template()
+        self._source = _TODAY.sub(lambda found: repr(_DATE.strftime(found[2])), source)
+        if re.search(r"strftime_now\s*\(", self._source):
+            warnings.warn(
+                "The chat template writes today's date in a way that can't be pinned, so a vector "
+                "may score differently on another day.",
+                stacklevel=2,
+            )
         self._answers: dict[str, str] = {}
 
     def prompt(self, query: str, demonstrations: Sequence[Example] = ()) -> str:
@@ -136,7 +147,7 @@ class Chat:
                 messages,
                 tokenize=False,
                 add_generation_prompt=generation_prompt,
-                strftime_now=_DATE.strftime,
+                chat_template=self._source,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
