@@ -1,13 +1,14 @@
 """Accuracy of a few fits side by side. It resumes from its file.
 
-``recipes``, ``readers`` and ``sizes`` score the last test rows. The others choose defaults, so they
-score rows held out of ``train``. All use other seeds than the studies.
+``recipes``, ``readers``, ``chat`` and ``sizes`` score the last test rows. The others choose
+defaults, so they score rows held out of ``train``. All use other seeds than the studies.
 """
 
 import argparse
 import json
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -23,6 +24,11 @@ from interp.studies.statistics import mean_interval
 Fits = dict[str, Callable[[], dv.Method]]
 """The others are compared with the first."""
 
+_INSTRUCTIONS = {
+    "demo-json": "Extract the person from the sentence. Reply with only one line of JSON, in the "
+    'form {"name": "...", "age": 0, "job": "...", "city": "..."}.',
+    "demo-quiz": "Answer the question with only the letter of the right option.",
+}
 _MORE_ROWS = 256
 _FOR_CLASSES = ("calibrated-icl", "random-mask")
 
@@ -107,6 +113,20 @@ def answers(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     } | {"icl": partial(dv.baselines.icl, model, shots)}
 
 
+def chat(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    """The recipes in a chat, against ICL and against the instruction in either of its places."""
+    template, words = dv.Template.turns(multiline=True), _INSTRUCTIONS[task.name]
+    in_turn = replace(template, format=words + "\n\n{input}{output}")
+    fit = partial(dv.fit, model, shots, template=template, seed=seed)
+    return {
+        "icl": partial(dv.baselines.icl, model, shots, template=template),
+        "best": partial(fit, recipe="best"),
+        "map": partial(fit, recipe="map"),
+        "instruction": partial(dv.baselines.instruction, model, shots, words, template=template),
+        "instruction-in-turn": partial(dv.baselines.zero_shot, model, shots, template=in_turn),
+    }
+
+
 def readers(model: object, task: dv.Task, shots: dv.Shots, seed: int, maps: list[str]) -> Fits:
     """The first map's tests, and a fifth and a tenth of each map's heads under its own rest."""
     found = [dv.load_map(name, kind="readers") for name in maps or [dv.adapt(model).name]]
@@ -147,6 +167,7 @@ _EXPERIMENTS = {
     "answers": (answers, 100, False),
     "rest": (readers, 100, False),
     "recipes": (recipes, 200, True),
+    "chat": (chat, 200, True),
     "readers": (readers, 200, True),
     "sizes": (sizes, 200, True),
 }
@@ -166,11 +187,12 @@ def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
             wanted = [a for a in options.arms or fits if (task.name, seed, a) not in done]
             wanted = [a for a in wanted if task.labels or a not in _FOR_CLASSES]
             methods = {arm: fits[arm]() for arm in wanted}
-            results = dv.evaluate_each(model, methods, rows, stop_when_wrong=True) if wanted else {}
+            score = "json" if task.name == "demo-json" else "accuracy"
+            results = dv.evaluate_each(model, methods, rows, stop_when_wrong=True, score=score)
             cell = {"task": task.name, "seed": seed, "classification": bool(task.labels)}
             with options.out.open("a") as file:
                 for arm, result in results.items():
-                    correct = "".join(str(int(right)) for right in result.correct)
+                    correct = "".join(str(int(right)) for right in result.scores[score])
                     record = {"arm": arm, "correct": correct, "answers": result.predictions}
                     record |= {"balanced": result.balanced_accuracy, "collapsed": result.collapsed}
                     record |= _facts(methods[arm])

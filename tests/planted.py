@@ -6,6 +6,7 @@ model ends the line. ``DECOY`` has the longest latents, and writes nothing.
 """
 
 from functools import cache
+from itertools import product
 from string import ascii_lowercase
 
 import torch
@@ -29,6 +30,7 @@ TASK, *OTHERS = (
 # The residual stream. Its first two dimensions are large constants, so that norms are linear.
 _IS_INPUT, _IS_OUTPUT, _POSITION = 2, 3, 4
 _KIND, _TASK, _WORD, _COPIED = slice(5, 8), slice(8, 11), slice(11, 35), slice(35, 59)
+_OWN_WORD, _RIGHT_KIND = slice(59, 83), slice(83, 86)
 _CONSTANT = 1000.0
 
 
@@ -48,7 +50,8 @@ def tokenizer():
 
 
 @torch.no_grad()
-def model():
+def model(checks_labels=False):
+    """With ``checks_labels``, the task's head counts only the outputs that follow their own input."""
     made = _blank()
     embed, unembed = made.transformer.wte.weight, made.lm_head.weight
     made.transformer.wpe.weight[:, _POSITION] = torch.arange(CONTEXT) / CONTEXT
@@ -61,7 +64,15 @@ def model():
     unembed[_token("\n"), [0, _IS_OUTPUT]] = torch.tensor([16 / _CONSTANT, 100])
 
     _attend(made, (0, 0), {_IS_INPUT: 80, _POSITION: 2 * CONTEXT}, _WORD, _COPIED)
-    _attend(made, TASK_HEAD, {_IS_OUTPUT: 30}, _KIND, _TASK)
+    _attend(made, TASK_HEAD, {_IS_OUTPUT: 30}, _RIGHT_KIND if checks_labels else _KIND, _TASK)
+    if checks_labels:  # A neuron for each output fires if the latest input is that output's own.
+        mlp = made.transformer.h[0].mlp
+        for neuron, (task, number) in enumerate(product(range(3), range(24))):
+            embed[_token(f" {[*_OUTPUTS.values()][task][number]}"), _OWN_WORD.start + number] = 1
+            parts = [_KIND.start + task, _OWN_WORD.start + number, _COPIED.start + number]
+            mlp.c_fc.weight[[*parts, -1], neuron] = torch.tensor([20.0, 20, 20, -60])
+            mlp.c_fc.bias[neuron] = -50
+            mlp.c_proj.weight[neuron, _RIGHT_KIND.start + task] = 0.1
     _, _, values = made.transformer.h[DECOY[0]].attn.c_attn.bias.view(3, HEADS, D_HEAD)
     values[DECOY[1]] = 5
     return made
@@ -95,7 +106,7 @@ def _blank():
         n_embd=WIDTH,
         n_layer=LAYERS,
         n_head=HEADS,
-        n_inner=4,
+        n_inner=72,
         n_positions=CONTEXT,
         tie_word_embeddings=False,
         bos_token_id=0,

@@ -66,17 +66,95 @@ class Reference:
         prompts = [self.encode(shots[n][0], shots[:n] + shots[n + 1 :]) for n in range(len(shots))]
         return torch.stack([self.latent(tokens, site) for tokens in prompts])
 
+    @torch.no_grad()
+    def answer_latents(self, shots, site):
+        found = []
+        for n, (query, output) in enumerate(shots):
+            prompt, answer = (
+                self.encode(query, shots[:n] + shots[n + 1 :]),
+                self.answer_tokens(query, output),
+            )
+            each = [self.latent(prompt + answer[: k + 1], site) for k in range(len(answer))]
+            found.append(torch.stack(each).mean(0))
+        return torch.stack(found)
+
+    def span(self, query, demonstrations):
+        """The demonstrations lie between the first token and the query's own tokens."""
+        return 1, len(self.encode(query, demonstrations)) - len(self.encode(query)) + 1
+
+    @contextmanager
+    def blinded(self, reads, span, length):
+        """Give each head of each layer an attention mask of its own. ``reads`` is binary."""
+        place = torch.arange(length)
+        distance = place[:, None] - place
+        allowed = (distance >= 0) & (
+            distance < (getattr(self.model.config, "sliding_window", None) or length)
+        )
+        hidden = (place[:, None] >= span[1]) & (place >= span[0]) & (place < span[1])
+        handles = []
+        for block, heads in zip(self.blocks, reads, strict=True):
+            seen = allowed & (heads.bool()[:, None, None] | ~hidden)
+            mask = {"attention_mask": torch.zeros(seen.shape).masked_fill(~seen, -1e30)[None]}
+            attention = block.get_submodule(self.projection.split(".")[0])
+            handles.append(
+                attention.register_forward_pre_hook(
+                    lambda _, args, kwargs, mask=mask: (args, kwargs | mask), with_kwargs=True
+                )
+            )
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def masked_logits(self, tokens, span, reads, means=None, last=None):
+        """``means`` has what to add at the last token, the answer and the query, by layer."""
+        last = len(tokens) - 1 if last is None else last
+
+        def add_means(layer, z):
+            closed = (1 - reads[layer]).repeat_interleave(z.shape[-1] // reads.shape[1])
+            z = z.clone()
+            for p in range(span[1], len(tokens) if means is not None else 0):
+                z[0, p] += closed * means[0 if p == last else 1 if p > last else 2][layer]
+            return z
+
+        with self.blinded(reads, span, len(tokens)), self.hooks("aha", add_means):
+            return self.model(torch.tensor([tokens]), use_cache=False).logits[0]
+
+    @torch.no_grad()
+    def mean_effects(self, shots):
+        """One run for each layer, in which that layer alone is blinded."""
+        found, shape = [], (len(self.blocks), self.model.config.num_attention_heads)
+        for n, (query, output) in enumerate(shots):
+            shown = shots[:n] + shots[n + 1 :]
+            prompt, span = self.encode(query, shown), self.span(query, shown)
+            tokens = prompt + self.answer_tokens(query, output)
+
+            def heads(reads, tokens=tokens, span=span):
+                seen = []
+                with self.hooks("aha", lambda _, z: (seen.append(z[0]), z)[1]):
+                    self.masked_logits(tokens, span, reads)
+                return torch.stack(seen)
+
+            blind = (1 - torch.eye(shape[0]))[:, :, None].expand(-1, *shape)
+            own = torch.stack([heads(reads)[layer] for layer, reads in enumerate(blind)])
+            effect, last = heads(torch.ones(shape)) - own, len(prompt) - 1
+            parts = effect[:, last : last + 1], effect[:, last + 1 :], effect[:, span[1] : last]
+            found.append(torch.stack([part.mean(1) for part in parts]))
+        return torch.stack(found).mean(0)
+
     def logits(self, tokens, edit=None, positions=(-1,)):
-        """``edit`` is (site, latents, mask, alpha, beta)."""
+        """``edit`` is (site, latents, mask, alpha, beta), and then any answer latents."""
         if edit is None:
             return self.model(torch.tensor([tokens])).logits[0]
-        site, latents, mask, alpha, beta = edit
+        site, latents, mask, alpha, beta, *answer = edit
 
         def inject(layer, x):
             gate = mask[layer].repeat_interleave(x.shape[-1] // mask.shape[1])
             out = x.clone()
             for p in positions:
-                out[0, p] = (1 - gate) * x[0, p] + gate * (alpha * x[0, p] + beta * latents[layer])
+                latent = (answer[0] if answer and p != positions[0] else latents)[layer]
+                out[0, p] = (1 - gate) * x[0, p] + gate * (alpha * x[0, p] + beta * latent)
             return out
 
         with self.hooks(site, inject):
@@ -109,4 +187,5 @@ class Reference:
 
 
 def edit_of(vector):
-    return vector.site, vector.latents, vector.mask, vector.alpha, vector.beta
+    answer = [] if vector.answer_latents is None else [vector.answer_latents]
+    return vector.site, vector.latents, vector.mask, vector.alpha, vector.beta, *answer

@@ -234,49 +234,95 @@ def test_draws_that_disagree_widen_an_interval():
 
 
 def test_an_audit_shows_the_right_map_and_not_a_wrong_one(model, audited, wrong):
-    verdicts = dict(zip(audited.findings["claim"], audited.findings["verdict"], strict=True))
-    assert verdicts == {
-        "The vector beats zero-shot.": "shown",
-        "Its positions beat random ones.": "shown",
-        "In-context learning needs its positions.": "shown",
-        "Its latents carry the task.": "shown",
-        "Its latents depend on the shots' labels being right.": "not shown",
-        "It helps under each other template that was tried.": "not shown",
-        "Another fit finds a like map.": "not tested",
-        "It harms ordinary text.": "not shown",
+    assert audited.findings.set_index("test")["verdict"].to_dict() == {
+        **dict.fromkeys(("gain", "positions", "necessity", "latents"), "shown"),
+        **dict.fromkeys(("labels", "templates", "harm"), "not shown"),
+        "stability": "not tested",
     }
+    assert audited.notes[0].startswith(
+        "The model can do this task: ICL on the same shots gets 100%"
+    )
     assert "shown" not in set(interp.audit(model, wrong, TASK, others=OTHERS).findings["verdict"])
 
 
 @pytest.mark.parametrize(
     ("claim", "analysis", "arm"),
     [
-        ("In-context learning needs its positions.", "necessity", "intact"),
-        ("In-context learning needs its positions.", "necessity", "shuffled"),
-        ("Its latents carry the task.", "controls", "other-task"),
-        ("Its latents carry the task.", "controls", "noise"),
-        ("Its latents carry the task.", "controls", "zero-shot"),
+        ("necessity", "necessity", "intact"),
+        ("necessity", "necessity", "shuffled"),
+        ("latents", "controls", "other-task"),
+        ("latents", "controls", "noise"),
+        ("latents", "controls", "zero-shot"),
     ],
 )
 def test_one_undecided_comparison_is_enough_to_withhold_a_verdict(audited, claim, analysis, arm):
     table = audited.results[analysis].copy()
-    table.loc[table["arm"] == arm, ["difference_low", "difference_high"]] = -0.1, 0.1
+    table.loc[table["arm"] == arm, ["value_difference_low", "value_difference_high"]] = -0.1, 0.1
     doubted = replace(audited, results=audited.results | {analysis: table})
-    before, after = (one.findings.set_index("claim")["verdict"] for one in (audited, doubted))
+    before, after = (one.findings.set_index("test")["verdict"] for one in (audited, doubted))
     assert (before[claim], after[claim]) == ("shown", "not shown")
     assert before.drop(claim).equals(after.drop(claim))
 
 
-def test_two_rows_show_nothing_but_a_strong_vectors_harm(model, right):
-    # At twice the strength, the task's tokens outbid the end of the line in any text.
-    findings = interp.audit(model, 2 * right, TASK, limit=2, others=OTHERS).findings
-    assert findings[findings["verdict"] == "shown"]["claim"].tolist() == ["It harms ordinary text."]
+def test_a_control_that_wins_contradicts_the_claim(audited):
+    table = audited.results["controls"].copy()
+    table.loc[
+        table["arm"] == "shuffled-labels", ["value_difference_low", "value_difference_high"]
+    ] = 2, 3
+    findings = replace(audited, results=audited.results | {"controls": table}).findings
+    assert findings.set_index("test")["verdict"]["labels"] == "contradicted"
+
+
+def test_a_better_loss_is_not_worded_as_doing_the_task(model, right):
+    found = interp.audit(model, 0.5 * right, TASK, others=OTHERS)
+    gain = found.findings.iloc[0]
+    assert (gain.verdict, found.results["evaluate"]["vector"].accuracy) == ("shown", 0)
+    assert "doesn't show that the vector does the task" in gain.evidence
+    assert "the vector gets 100% of the rows right, against 0% at strength 1" in found.notes[1]
+    by_accuracy = interp.audit(model, 0.5 * right, TASK, others=OTHERS, metric="accuracy")
+    assert by_accuracy.findings["verdict"][0] == "not shown"
+    chosen = interp.choose_strength(model, 0.5 * right, strengths=[1, 2])
+    assert (chosen.settings["strength"], dv.evaluate(model, chosen, ROWS).accuracy) == (2, 1)
+
+
+def test_a_lower_divergence_from_icl_counts_as_better(model, right):
+    found = interp.audit(model, right, TASK, others=OTHERS, metric="kl")
+    assert found.findings["verdict"][:4].tolist() == ["shown"] * 4
+    assert found.results["necessity"]["value"][0] == pytest.approx(0, abs=1e-4)
+
+
+def test_a_dense_map_gets_no_verdict_on_where_it_lies(model, right):
+    dense = right.replace(mask=right.mask.clamp(min=0.01))
+    findings = interp.audit(model, dense, TASK, limit=4, others=OTHERS).findings[1:3]
+    assert findings["verdict"].tolist() == ["not tested"] * 2
+    assert findings["evidence"].str.contains("dense: it uses 24 of 24").all()
+
+
+def test_a_task_that_the_model_cant_do_is_said_first(model, right):
+    impossible = replace(TASK, name="t\x1b[2J", test=[dv.Example(x, x) for x, _ in ROWS[:4]])
+    steps = []
+    with pytest.warns(UserWarning, match="isn't shown to be able to do this task") as said:
+        found = interp.audit(
+            model, right, impossible, others=OTHERS, on_step=lambda _: steps.append(len(said))
+        )
+    assert steps[:2] == [0, 1]
+    assert repr(found).startswith("The model isn't shown")
+    assert "\x1b" not in found.to_html()
+
+
+def test_rows_of_one_class_get_no_verdict(model, right):
+    same = replace(
+        TASK, test=[dv.Example(f"{n} {ROWS[0].input}", ROWS[0].output) for n in range(9)]
+    )
+    with pytest.warns(UserWarning, match="constant answer"):
+        found = interp.audit(model, right, same, others=OTHERS)
+    assert set(found.findings["verdict"][:6]) == {"not tested"}
 
 
 def test_an_audit_says_what_it_cant_run(model, right):
     mixed = dv.intervention(model, "mlp", alpha=1) + right
     found = interp.audit(model, mixed, TASK, limit=2, others=OTHERS)
-    assert set(found.skipped) == {"faithfulness", "attribution_map", "necessity"}
+    assert set(found.skipped) == {"faithfulness", "placement", "attribution_map", "necessity"}
     assert found.findings["verdict"][1:3].tolist() == ["not tested"] * 2
 
 
@@ -323,13 +369,13 @@ def test_the_audit_command_takes_a_shared_map(model, tmp_path, monkeypatch, caps
     options = ["--out", "page.html", "--limit", "6", "--others", "<script>.csv"]
     assert main(["audit", "map", "red.csv", *options]) == 0
     said, page = capsys.readouterr().out, (tmp_path / "page.html").read_text()
-    assert "Shown: The vector beats zero-shot. It gets 100% of 6 rows right" in said
+    assert "Shown: The vector beats zero-shot on the answer's log-probability." in said
     assert "The shared map was learned on red" in page
     assert "&lt;script&gt;.csv" in page
     assert "<script" not in page
     assert [source[:22] for source in re.findall('src="(.*?)"', page)] == [
         "data:image/png;base64,"
-    ] * 10
+    ] * 11
 
     (tmp_path / "link.html").symlink_to("red.csv")
     for out in ("link.html", "map", "missing/page.html"):

@@ -3,6 +3,7 @@
 from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
@@ -11,6 +12,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformer_lens.model_bridge import TransformerBridge
 
 HAS_HOOKED = version("transformer-lens").startswith("3.")
+FIXTURES = Path(__file__).parent / "fixtures"
 VOCABULARY, CONTEXT = 512, 256
 
 WORDS = [("hot", "cold"), ("early in the day", "late"), ("big", "quite small"), ("up", "down")]

@@ -86,7 +86,9 @@ class CachedBackend(Backend):
             if not kept:
                 return answers
             rows = chunk.row[kept]
-            if len(kept) < len(going) or chunk is self._chunk:
+            if chunk is self._chunk:
+                cache = self._for_decoding(cache).rows(rows)
+            elif len(kept) < len(going):
                 cache = cache.rows(rows)
             last = chunk.slots[:, rows, chunk.column[kept]]
             slots = torch.stack([chosen[kept], last[1] + 1, *last[2:]])[..., None]
@@ -94,6 +96,9 @@ class CachedBackend(Backend):
             among = torch.ones_like(zeros, dtype=torch.bool)[:, None, None]
             chunk = Chunk(slots, among, torch.arange(len(kept), device=rows.device), zeros)
             places = Places(zeros, last[2], zeros + ANSWER)
+
+    def _for_decoding(self, cache: Cache) -> Cache:
+        return cache
 
     def _places(self, samples: Tensor) -> Places:
         """A sample's tokens, once for each of these samples."""

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import accumulate
 
 import torch
-from torch import Tensor
+from torch import Tensor, einsum
 from torch.nn.functional import scaled_dot_product_attention
 
 from dyvec_tl.engine import families
@@ -79,6 +79,10 @@ class FusedBackend(CachedBackend):
         )
         return predictions, cache.extended(chunk, forward.past)
 
+    def _for_decoding(self, cache: Cache) -> Cache:
+        """Copying the demonstrations for each row at each token costs more than the token does."""
+        return cache.with_common(max(self._reach)) if max(self._reach) else cache
+
     def _fill(self, cache: Cache, chunk: Chunk) -> Cache:
         forward = _Pass(self._weights, cache, chunk, keeps_past=True)
         forward.run(UNEDITED, None)
@@ -130,9 +134,12 @@ class _Pass:
             keys, values = self._with_past(layer, new).chunk(2, dim=1)
             if places is None and layer + 1 == len(weights.blocks):
                 return x
-            z = self._attend(queries, keys, values, self.mask, len(x))
+            attend = partial(self._attend, queries, keys, values, n=len(x))
+            if self.cache.common:
+                attend = partial(_attend_apart, queries, keys, values, self.cache.common[layer][0])
+            z = attend(self.mask)
             if gates:
-                z = self._attend(queries, keys, values, own_mask, len(x)).lerp(z, gates[layer])
+                z = attend(own_mask).lerp(z, gates[layer])
             z = z.flatten(1)
             if joining := (lanes[layer] if lanes else 1) - len(x) // self.lane_tokens:
                 x, z = (torch.cat([a, a[: self.lane_tokens].repeat(joining, 1)]) for a in (x, z))
@@ -169,3 +176,15 @@ class _Pass:
         if n not in self._slots:
             self._slots[n] = self.chunk.row[:n] * z.shape[2] + self.chunk.column[:n]
         return z.transpose(1, 2).flatten(0, 1).index_select(0, self._slots[n])
+
+
+def _attend_apart(
+    queries: Tensor, keys: Tensor, values: Tensor, common: Tensor, mask: Tensor
+) -> Tensor:
+    """Attention for one token in each row, on the ``common`` tokens and then on the row's own."""
+    common_keys, common_values = common[0].chunk(2)
+    grouped = queries[:, :, 0].unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
+    scores = [einsum("rkgd,ktd->rkgt", grouped, common_keys), grouped @ keys.mT]
+    weights = (torch.cat(scores, dim=-1) + mask).softmax(-1, dtype=torch.float32).to(values.dtype)
+    on_common, on_own = weights.split([common.shape[2], keys.shape[2]], dim=-1)
+    return (einsum("rkgt,ktd->rkgd", on_common, common_values) + on_own @ values).flatten(1, 2)

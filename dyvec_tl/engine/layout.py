@@ -103,11 +103,17 @@ class Chunk:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """Tokens that have been run, with the position and the prompt that each belongs to."""
+    """Tokens that have been run, with the position and the prompt that each belongs to.
+
+    Attributes:
+        common: The keys and values of the first tokens, where those are kept once for all the rows.
+            ``past`` then holds only the later tokens'.
+    """
 
     past: Past
     positions: Int[Tensor, "row key"]
     owners: Int[Tensor, "row key"]
+    common: Past | None = None
 
     @classmethod
     def empty(cls, rows: int, device: torch.device) -> Self:
@@ -125,9 +131,15 @@ class Cache:
         positions, owners = self.positions[:, :length], self.owners[:, :length]
         return Cache(past, positions.expand(rows, -1), owners.expand(rows, -1))
 
+    def with_common(self, length: int) -> "Cache":
+        """The same cache, for rows whose first ``length`` tokens are the same."""
+        common = [tuple(part[:1, :, :length].clone() for part in layer) for layer in self.past]
+        own = [tuple(part[:, :, length:] for part in layer) for layer in self.past]
+        return Cache(own, self.positions, self.owners, common)
+
     def rows(self, index: Tensor) -> "Cache":
         past = [tuple(part[index.to(part.device)] for part in layer) for layer in self.past]
-        return Cache(past, self.positions[index], self.owners[index])
+        return Cache(past, self.positions[index], self.owners[index], self.common)
 
     def visible_to(self, chunk: Chunk) -> Bool[Tensor, "row slot key"]:
         """Which of the cached and the new tokens each new one attends to."""
@@ -144,7 +156,7 @@ class Cache:
 
     def extended(self, chunk: Chunk, past: Past) -> "Cache":
         positions = torch.cat([self.positions, chunk.slots[1]], dim=1)
-        return Cache(past, positions, torch.cat([self.owners, chunk.slots[2]], dim=1))
+        return Cache(past, positions, torch.cat([self.owners, chunk.slots[2]], dim=1), self.common)
 
 
 def choose_shared(prefixes: Sequence[Tokens]) -> Tokens:
