@@ -51,7 +51,7 @@ def tokenizer():
 
 @torch.no_grad()
 def model(checks_labels=False):
-    """With ``checks_labels``, the task's head counts only the outputs that follow their own input."""
+    """With ``checks_labels``, the task's head counts only outputs that match their input."""
     made = _blank()
     embed, unembed = made.transformer.wte.weight, made.lm_head.weight
     made.transformer.wpe.weight[:, _POSITION] = torch.arange(CONTEXT) / CONTEXT

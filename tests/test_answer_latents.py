@@ -130,7 +130,7 @@ def test_maps_commands_and_studies_take_them(model_folder, tmp_path):
 
 
 def test_the_annealed_search_ends_on_the_best_positions():
-    worth = torch.arange(12.0).view(3, 4)
+    worth = torch.tensor([1.0, 2, 1, 9]).repeat(3, 1)
     problem = dv.search.Problem(lambda masks, _: -(masks * worth).sum((1, 2)), (3, 4), budget=3)
     steps = list(dv.search.Annealed(30)(problem, torch.Generator().manual_seed(0)))
     assert torch.equal(steps[-1].masks[0], (worth >= 9).float())

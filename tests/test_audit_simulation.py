@@ -26,7 +26,7 @@ FALSE = {
     "noise": ("gain", "positions", "latents", "labels"),
     "a constant answer": ("gain", "positions", "latents", "labels"),
     "a shuffled map": ("gain", "positions", "necessity", "latents", "labels"),
-    "wrong labels": ("gain", "labels"),
+    "wrong labels": ("labels",),
     "a model that ignores labels": ("labels",),
 }
 _READ = ("placement", "necessity", "controls")
@@ -75,7 +75,7 @@ def verdicts(case, seed):
     unread = dict.fromkeys(running._steps(model, vector, task, [], 0, 0, "kl").keys() - _READ, "")
     with (
         warnings.catch_warnings(action="ignore"),
-        mock.patch.object(running, "_inapplicable", lambda _: unread),
+        mock.patch.object(running, "_inapplicable", return_value=unread),
     ):
         findings = interp.audit(model, vector, task, others=OTHERS, seed=seed).findings
     return dict(zip(findings["test"], findings["verdict"], strict=True))

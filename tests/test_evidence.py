@@ -235,8 +235,9 @@ def test_draws_that_disagree_widen_an_interval():
 
 def test_an_audit_shows_the_right_map_and_not_a_wrong_one(model, audited, wrong):
     assert audited.findings.set_index("test")["verdict"].to_dict() == {
-        **dict.fromkeys(("gain", "positions", "necessity", "latents"), "shown"),
-        **dict.fromkeys(("labels", "templates", "harm"), "not shown"),
+        **dict.fromkeys(("gain", "positions", "necessity", "latents", "templates"), "shown"),
+        "labels": "not shown",
+        "harm": "contradicted",
         "stability": "not tested",
     }
     assert audited.notes[0].startswith(

@@ -30,7 +30,7 @@ class Says:
 
 @torch.no_grad()
 def test_the_probability_scores_equal_the_reference(model, reference, vector):
-    names = ["log-prob", "kl", "loss", "logit-difference"]
+    names = ["log-prob", "kl", "logit-difference"]
     found = dv.evaluate(model, vector, ROWS, score=names).scores
     for n, (text, output) in enumerate(ROWS):
         answer, prompt = reference.answer_tokens(text, output + "\n"), reference.encode(text)
@@ -38,14 +38,13 @@ def test_the_probability_scores_equal_the_reference(model, reference, vector):
         icl = reference.logits(reference.encode(text, tiny.WORDS) + answer[:-1])
         ours, icl = (logits[-len(answer) :].log_softmax(-1) for logits in (ours, icl))
         assert found["log-prob"][n] == pytest.approx(
-            ours[range(len(answer)), answer].sum(), abs=1e-3
+            float(ours[range(len(answer)), answer].sum()), abs=1e-3
         )
-        assert found["kl"][n] == pytest.approx((icl.exp() * (icl - ours)).sum(), abs=1e-3)
+        assert found["kl"][n] == pytest.approx(float((icl.exp() * (icl - ours)).sum()), abs=1e-3)
     others = ours[0].index_fill(0, torch.tensor(answer[0]), -torch.inf)
     assert found["logit-difference"][-1] == pytest.approx(
-        ours[0, answer[0]] - others.max(), abs=1e-3
+        float(ours[0, answer[0]] - others.max()), abs=1e-3
     )
-    assert_close(torch.tensor(found["loss"]), dv.Scorer(model, ROWS)([vector])[0], 1e-3)
 
 
 def test_the_logit_difference_is_the_right_label_against_the_best_other(
@@ -56,7 +55,7 @@ def test_the_logit_difference_is_the_right_label_against_the_best_other(
         ""
     ]
     (no, yes), (bad, good) = (
-        reference.label_scores(x, tiny.LABELS, edit_of(classifier)) for x, _ in rows
+        reference.label_scores(x, tiny.LABELS, edit_of(classifier)).tolist() for x, _ in rows
     )
     assert found.scores["logit-difference"] == pytest.approx([yes - no, bad - good], abs=1e-3)
     assert found.scores["log-prob"] == pytest.approx([yes, bad], abs=1e-3)

@@ -42,7 +42,7 @@ def evaluate(
     Args:
         score: What the result's ``score`` is, beside its accuracy. ``"token-f1"``, ``"json"`` and
             a function ``score(prediction, output)`` judge the answer's text. ``"log-prob"``,
-            ``"logit-difference"``, ``"kl"``, ``"loss"`` and ``"first-token"`` judge the model's
+            ``"logit-difference"``, ``"kl"`` and ``"first-token"`` judge the model's
             probabilities. A list gives several.
     """
     (result,) = evaluate_each(model, {"": method}, rows, score=score, tokenizer=tokenizer).values()

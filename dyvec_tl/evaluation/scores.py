@@ -60,7 +60,7 @@ def _json_value(text: str) -> Any:
 
 
 OF_TEXT: dict[str, TextScore] = {"token-f1": token_f1, "json": json_equality}
-OF_PROBABILITIES = ("log-prob", "logit-difference", "kl", "loss")
+OF_PROBABILITIES = ("log-prob", "logit-difference", "kl")
 NAMES = ("accuracy", "first-token", *OF_TEXT, *OF_PROBABILITIES)
 
 
@@ -131,7 +131,7 @@ class Probabilities:
                 if icl is not log_probs
                 else 0 * margin
             )
-            measures.append(torch.stack([right.sum(), margin, kl, -right[:first].sum()]))
+            measures.append(torch.stack([right.sum(), margin, kl]))
         self._found |= zip(
             [(method, row) for row in rows], torch.stack(measures).tolist(), strict=True
         )

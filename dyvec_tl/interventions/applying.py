@@ -125,7 +125,8 @@ def _find_demonstrations(
     real = tracker.real_tokens(current, len(act), current.end)
     place = real.cumsum(1) - 1
     for first, tokens in tracker.known_tokens(current):
-        if any(a != b for a, b in zip(tokens, prompt[first : span.stop], strict=False)):
+        shown = list(prompt[first : span.stop])
+        if tokens[: len(shown)] != shown or len(tokens) == len(shown):
             raise ValueError(
                 "A row of this call doesn't begin with the method's demonstrations. Build each row "
                 "with method.tokens, and pass an attention_mask if the rows are padded."

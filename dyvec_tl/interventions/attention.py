@@ -66,7 +66,11 @@ class _Blending(TorchFunctionMode):
         kwargs = kwargs or {}
         full, is_fused = func(*args, **kwargs), func is functional.scaled_dot_product_attention
         by_head = self.gates.shape[1], self.keys.shape[2]
-        if not (is_fused or func in _SOFTMAXES) or full.ndim != 4 or full.shape[1:3] != by_head:
+        if not (is_fused or func in _SOFTMAXES) or full.ndim != 4:
+            return full
+        # For a single token, transformers may lay a group's heads along the tokens' axis.
+        is_folded = is_fused and by_head[1] == 1 and full.shape[1:3].numel() == by_head[0]
+        if full.shape[1:3] != by_head and not is_folded:
             return full
         if is_fused:
             own = func(**self._masked(dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs))
@@ -76,8 +80,9 @@ class _Blending(TorchFunctionMode):
         self.has_attended = True
         # Padding may attend to nothing, and its NaNs must stay out of the gates' gradient.
         is_masked = self.keys.any(-1, keepdim=True).to(full.device)
-        blend = own.where(is_masked, 0).lerp(full.where(is_masked, 0), self.gates.to(full))
-        return blend.where(is_masked, full)
+        own, heads = (part.reshape(len(full), *by_head, -1) for part in (own, full))
+        blend = own.where(is_masked, 0).lerp(heads.where(is_masked, 0), self.gates.to(full))
+        return blend.where(is_masked, heads).reshape(full.shape)
 
     def _hidden(self, length: int, device: torch.device) -> Tensor:
         """A sliding cache has dropped its first keys, and a static one has room for later keys."""

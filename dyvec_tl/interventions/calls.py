@@ -141,7 +141,7 @@ class CallTracker:
     def known_tokens(self, current: Pass) -> Iterator[tuple[int, list[int]]]:
         """Each row's real tokens as far as the call shows them, and how many come before those."""
         given, start = current.given, current.offset
-        if self._generation is not None and (start or given is None):
+        if self._generation is not None and self._generation.given is not None:
             given, start = self._generation.given, 0
         if isinstance(given, str | list):
             for text in [given] if isinstance(given, str) else given:

@@ -92,6 +92,7 @@ class Reinforce:
         cuts = _WARM_CUTS if self.race and problem.may_drop else {}
         for step in range(steps):
             probs, mask = _within_budget(logits, runs, problem.budget)
+            unused = generator.get_state()
             is_start = problem.start is not None and not step
             if not is_start:
                 mask = (problem.uniform(generator, len(runs)) < probs).float()
@@ -109,6 +110,7 @@ class Reinforce:
                     f"takes the rest, which may find a worse mask. The cause: {fault}",
                     stacklevel=2,
                 )
+                generator.set_state(unused)  # So that a shorter warm_up repeats this search.
                 return step, runs
             yield Step(runs, probs, mask, losses, candidate=is_start)
             size = gradient.square().mean((1, 2), keepdim=True).sqrt()

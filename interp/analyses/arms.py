@@ -159,4 +159,4 @@ def _over_draws(each: Sequence[Estimate], weight: float) -> Estimate:
 
 def sign_of(metric: Metric) -> int:
     """-1 for a metric in which lower is better, and otherwise 1."""
-    return -1 if metric in ("kl", "loss") else 1
+    return -1 if metric == "kl" else 1

@@ -65,10 +65,8 @@ def faithfulness(
     lines: dict[str, list[Any]] = {"vector": [vector], "zero_shot": [arms.zero_shot(vector)]}
     if vector.shots:
         lines["icl"] = [arms.few_shot(vector)]
-    results = arms.score(adapter, {**cut, **lines}, rows, metric, "loss")
-    losses = {
-        key: torch.tensor([d.scores["loss"] for d in found]) for key, found in results.items()
-    }
+    results = arms.score(adapter, {**cut, **lines}, rows, metric)
+    losses = _losses(adapter, vector, cut, rows)
 
     levels = {"icl_accuracy": math.nan, "icl_loss": math.nan, "icl_value": math.nan}
     for name in lines:
@@ -139,6 +137,25 @@ def _keeping(vector: arms.Steered, gates: Float[Tensor, "edit rank"], kept: Orde
     return vector.with_edits(replace(edit, mask=mask) for edit, mask in pairs)
 
 
+def _losses(
+    adapter: dv.Adapter, vector: arms.Steered, cut: Mapping[Any, list[Any]], rows: list[dv.Example]
+) -> dict[Any, Float[Tensor, "draw row"]]:
+    groups: dict[Any, list[Any]] = {**cut, "vector": [vector], "zero_shot": [None]}
+    distinct = list(dict.fromkeys(one for draws in groups.values() for one in draws))
+    found = dict(zip(distinct, arms.scorer_for(adapter, vector, rows)(distinct), strict=True))
+    losses = {key: torch.stack([found[one] for one in draws]) for key, draws in groups.items()}
+    if vector.shots:
+        demonstrations = [list(vector.prompt_shots)] * len(rows)
+        losses["icl"] = dv.Scorer(
+            adapter,
+            rows,
+            template=vector.template,
+            labels=vector.labels,
+            demonstrations=demonstrations,
+        )([None])
+    return losses
+
+
 def _area(by_size: list[list[dv.Evaluation]], sizes: list[int]) -> arms.Estimate:
     """Each row has an area of its own, and the interval is for their mean."""
     if len(sizes) < 2:
@@ -154,10 +171,21 @@ def _area(by_size: list[list[dv.Evaluation]], sizes: list[int]) -> arms.Estimate
 def placement(
     adapter: dv.Adapter, vector: arms.Steered, rows: arms.Rows, metric: arms.Metric, seed: int
 ) -> pd.DataFrame:
-    """The vector, against the same gates on random positions that it doesn't use."""
+    """The vector, against the same gates on random positions that it doesn't use.
+
+    A draw that does worse than zero-shot counts as zero-shot. Otherwise one draw that breaks the
+    model would widen the interval, though it is no evidence against the map.
+    """
     generator, used = torch.Generator().manual_seed(seed), mask_of(vector) > 0
     gates, size = _gates_by_rank(vector, own_order(vector, generator)), int(used.sum())
-    orders = [ranked([(~used).float()], generator) for _ in range(5)]
-    methods = {"own": [vector], "elsewhere": [_keeping(vector, gates, o[:size]) for o in orders]}
-    results = arms.score(adapter, methods, rows, metric)
+    orders = [ranked([(~used).float()], generator) for _ in range(7)]
+    methods: dict[str, list[Any]] = {
+        "own": [vector],
+        "elsewhere": [_keeping(vector, gates, o[:size]) for o in orders],
+    }
+    results = arms.score(adapter, methods | {"floor": [arms.zero_shot(vector)]}, rows, metric)
+    (floor,), sign = results.pop("floor"), arms.sign_of(metric)
+    results["elsewhere"] = [
+        max(floor, one, key=lambda e: sign * e.score) for one in results["elsewhere"]
+    ]
     return arms.arm_table(results, dict.fromkeys(methods, "own"), rivals=["elsewhere"])

@@ -18,7 +18,7 @@ SHOWN, CONTRADICTED, NOT_SHOWN, NOT_TESTED = "shown", "contradicted", "not shown
 _DENSE = 0.75  # The share of all positions above which a map has nowhere else to lie.
 # A difference has to pass this much, plus this share of the gain over zero-shot, to count.
 _SMALLEST, _SMALLEST_SHARE = 0.01, 0.05
-_NATS = ("log-prob", "logit-difference", "kl", "loss")
+_NATS = ("log-prob", "logit-difference", "kl")
 _SHARES = ("accuracy", "first-token", "token-f1", "json")
 _METRICS = {
     "log-prob": "the answer's log-probability",
@@ -103,7 +103,7 @@ class Findings:
             self._compared(self.name, other, row, own.accuracy, self.scored[other].accuracy)
             for other, row in gaps.items()
         )
-        verdict = self._decide([(gaps["zero-shot"], 1)])
+        verdict = self._decide([(gaps["zero-shot"], 1)], "ICL" if "ICL" in gaps else "vector")
         if verdict != SHOWN:
             return verdict, evidence
         if doubt := self._doubt(own):

@@ -35,7 +35,8 @@ _SECTIONS = {
     ),
     "placement": (
         "Placement",
-        "The same gates on positions that the map doesn't use, drawn at random five times.",
+        "The same gates on positions that the map doesn't use, drawn at random seven times. A "
+        "draw that does worse than zero-shot counts as zero-shot.",
     ),
     "necessity": (
         "Necessity",

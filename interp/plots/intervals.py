@@ -18,7 +18,6 @@ _METRICS = {
     "log-prob": "log-probability of the answer (nats)",
     "logit-difference": "logit difference (nats)",
     "kl": "KL divergence from ICL (nats)",
-    "loss": "cross-entropy (nats)",
     "token-f1": "token F1",
     "json": "share of equal JSON",
     "preference": "log-odds of the positive completion (nats)",
