@@ -15,23 +15,17 @@ STUDIES := main source eqr segments transfer cost search controls
 .PHONY: demo test lint test-library test-commands test-tl3 docs bench maps paper
 
 demo: .venv/installed
-	mkdir -p runs
-	$(BIN)/dyvec fit demo-past-tense --model $(MODEL) --recipe best --out runs/demo-past-tense.safetensors
-	$(BIN)/dyvec eval runs/demo-past-tense.safetensors demo-past-tense --against zero-shot,icl --show 4
-	$(BIN)/dyvec fit demo-topics --model $(MODEL) --recipe best --out runs/demo-topics.safetensors
-	$(BIN)/dyvec eval runs/demo-topics.safetensors demo-topics --against zero-shot,icl,calibrated-icl --show 4
-	$(BIN)/dyvec fit demo-gerund --model $(MODEL) --map $(MODEL) --out runs/demo-gerund.safetensors
-	$(BIN)/dyvec eval runs/demo-gerund.safetensors demo-gerund --against zero-shot,icl --show 4
-	$(BIN)/dyvec-interp map $(MODEL) --out runs/map.png
+	$(BIN)/python -m benchmarks.demo --model $(MODEL)
 
 # In parts, so that make --jobs can run them side by side.
-test: lint test-library test-commands
+test: lint docs test-library test-commands
 
 test-library: .venv/installed-for-tests
 	$(BIN)/pytest -q $(addprefix --ignore ,$(COMMAND_TESTS))
 
 test-commands: .venv/installed-for-tests
 	$(BIN)/pytest -q $(COMMAND_TESTS)
+	$(BIN)/pytest -q tests/test_devices.py --device pretend
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -43,14 +37,18 @@ test-tl3: .venv-tl3/installed
 	.venv-tl3/bin/pytest -q $(ADAPTER_TESTS)
 	.venv-tl3/bin/pytest -q $(METHOD_TESTS) -k "not bridge"
 
-docs: .venv/installed
-	$(BIN)/python docs/write_api.py
+# The manual as a site, in runs/site.
+docs: .venv/installed-for-tests
+	$(BIN)/mkdocs build --strict --config-file docs/.mkdocs.yml
 
 # The maps that ship in the package. Their tasks come from the network, or from DYVEC_DATA.
 maps: .venv/installed
+	mkdir -p $(MAP_FOLDER)/readers
 	set -e; for model in $(MAP_MODELS); do \
 		$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification --answer-latents --model $$model \
 			--out $(MAP_FOLDER)/$$(basename $$model).safetensors; \
+		$(BIN)/python -m benchmarks.readers learn --model $$model \
+			$(MAP_FOLDER)/readers/$$(basename $$model).safetensors; \
 	done
 
 bench: .venv-bench/installed

@@ -21,6 +21,8 @@ BENCHMARKS = {
         speed.fit,
         speed.labels,
         release.release_fits,
+        release.release_audit,
+        speed.contrast,
         release.release_scorers,
         release.release_baselines,
         size.scaling,

@@ -1,4 +1,4 @@
-"""Learn a map of reading heads, time it, and compare its heads with others."""
+"""Learn a map of reading heads, time it, draw it, and compare its heads with others."""
 
 import argparse
 import resource
@@ -65,9 +65,17 @@ def speed(model: dv.Adapter, options: argparse.Namespace) -> None:
             report(f"{task.name}, rest={rest}, over ICL's time", seconds[rest], seconds["icl"])
 
 
+def figure(model: dv.Adapter, options: argparse.Namespace) -> None:
+    """The README's figure, on a task that the map never saw."""
+    task, readers = tasks.load("choose_last_of_3"), dv.load_map(model.name, kind="readers")
+    table = interp.decompose(model, readers, task.sample(8), task.test[:60])
+    print(table[["size", "rest", "accuracy", "low", "high", "icl_accuracy"]].round(2).to_string())
+    interp.plot_decomposition(table).savefig(options.maps[0], dpi=130)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.readers", description=__doc__)
-    parser.add_argument("job", choices=("learn", "overlap", "kinds", "speed"))
+    parser.add_argument("job", choices=("learn", "overlap", "kinds", "speed", "figure"))
     parser.add_argument("maps", nargs="*", help="the file to write, or the maps to compare")
     parser.add_argument("--model", default="gpt2")
     parser.add_argument("--rest", default="mean")

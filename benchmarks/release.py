@@ -16,7 +16,7 @@ import torch
 from benchmarks.timing import report, require_equal
 from benchmarks.workload import Workload
 
-RELEASE = "ce32717"
+RELEASE = "b9b9a42"
 _ROOT = Path(__file__).parents[1]
 
 
@@ -50,13 +50,13 @@ def workers(model: str) -> Iterator[tuple[Worker, Worker]]:
 
 
 def race(
-    pair: tuple[Worker, Worker], what: str, rounds: int, job: str, task: str, **ours: object
+    pair: tuple[Worker, Worker], what: str, rounds: int, job: str, task: str, **options: object
 ) -> tuple[list[dict], list[dict]]:
     """Run a job on both in turn, and report the ratio of their times."""
     old, new = [], []
     for number in range(max(1, rounds)):
-        turns = [(old, pair[0], {}), (new, pair[1], ours)]
-        for runs, worker, options in turns[:: -1 if number % 2 else 1]:
+        turns = [(old, pair[0]), (new, pair[1])]
+        for runs, worker in turns[:: -1 if number % 2 else 1]:
             runs.append(worker(job, task=task, **options))
     seconds = [[run["seconds"] for run in runs] for runs in (old, new)]
     report(f"{what} ({median(seconds[1]):.3g} s), times as fast as the release", *seconds)
@@ -64,19 +64,19 @@ def race(
 
 
 def release_fits(work: Workload) -> None:
-    """Default fits from an empty store, and a word task's vector from the shipped map."""
+    """Default fits and recipe='best', from an empty store."""
     with workers(work.model_name) as pair:
         for task in (work.task.name, "demo-present-past"):
-            runs = race(pair, f"a fit of {task}", work.rounds // 2, "fit", task)
-            old, new = ([run["peak"] for run in side] for side in runs)
-            report(f"its peak memory ({median(new) / 1e6:.2g} GB) over the release's", new, old)
-            fitting = [run["seconds"] for run in runs[0]]
-            drafts = [pair[1]("fit", task=task, precision="draft")["seconds"] for _ in fitting]
-            report(f"with a draft ({median(drafts):.3g} s), times as fast", fitting, drafts)
-        reading = [pair[1]("from_map", task=task)["seconds"] for _ in fitting]
-        report(
-            f"its vector from the map ({median(reading):.2g} s), times as fast", fitting, reading
-        )
+            for name, how in {"default": {}, "best": {"recipe": "best"}}.items():
+                runs = race(pair, f"a {name} fit of {task}", work.rounds // 2, "fit", task, **how)
+                old, new = ([run["peak"] for run in side] for side in runs)
+                report(f"its peak memory ({median(new) / 1e6:.2g} GB) over the release's", new, old)
+
+
+def release_audit(work: Workload) -> None:
+    """The audit of a shared map's vector, on 30 rows."""
+    with workers(work.model_name) as pair:
+        race(pair, "an audit", work.rounds // 4, "audit", "demo-gerund")
 
 
 def release_scorers(work: Workload) -> None:
@@ -91,8 +91,9 @@ def release_scorers(work: Workload) -> None:
         ]:
             old, new = race(pair, what, times, job, task, **options)
             require_equal(what, torch.tensor(new[0]["result"]), torch.tensor(old[0]["result"]))
-        old, new = race(pair, "the draft scorer", rounds, "scorer", task, precision="draft")
-        print(f"  its correlation: {correlation(old[0]['result'], new[0]['result']):.4f}")
+        exact = pair[1]("scorer", task=task)["result"]
+        _, new = race(pair, "the draft scorer", rounds, "scorer", task, precision="draft")
+        print(f"  its correlation: {correlation(exact, new[0]['result']):.4f}")
 
 
 def release_baselines(work: Workload) -> None:

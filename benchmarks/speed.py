@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from importlib.util import find_spec
 from statistics import median
 from tempfile import TemporaryDirectory
 
@@ -156,3 +157,34 @@ def _operations_per_mask(work: Workload) -> int:
     weights = cfg.n_layers * sum(w.numel() for w in found if w is not None) + model.W_U.numel()
     attention = 4 * cfg.n_layers * cfg.n_heads * cfg.d_head * int(work.attention.sum())
     return 2 * weights * len(work.shots) + attention
+
+
+def contrast(work: Workload) -> None:
+    """``dv.contrast`` against steering-vectors, on the same texts."""
+    if not find_spec("steering_vectors"):
+        print("  steering_vectors isn't installed, and is left out")
+        return
+    from steering_vectors import train_steering_vector
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    rows = dv.load_task("demo-antonym").train[:24]
+    pairs, layer = [(text, output, text) for text, output in rows], work.model.cfg.n_layers // 2
+    texts = [
+        tuple(f"<|endoftext|>{dv.Template().render(text)} {one}" for one in both)
+        for text, *both in pairs
+    ]
+    plain = AutoModelForCausalLM.from_pretrained(work.model_name, dtype=torch.float32).to(
+        work.device
+    )
+    tokenizer = AutoTokenizer.from_pretrained(work.model_name)
+    timed = {
+        "ours": lambda: dv.contrast(work.model, pairs, [layer]).latents[layer],
+        "theirs": lambda: train_steering_vector(plain, tokenizer, texts, [layer]).layer_activations[
+            layer
+        ],
+    }
+    ours, theirs = (run().cpu() for run in timed.values())
+    require_equal("The direction", ours, theirs)
+    print(f"  the largest difference from steering-vectors: {(ours - theirs).abs().max():.1e}")
+    seconds = interleave(timed, work.rounds)
+    report("times as fast as steering-vectors", seconds["theirs"], seconds["ours"])

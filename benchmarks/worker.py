@@ -43,8 +43,9 @@ def fit(task, **options):
     return lambda: dv.fit(model, shots_of(task), **options).search["score"]
 
 
-def from_map(task):
-    return lambda: dv.load_map(sys.argv[1]).vector(model, shots_of(task)).alpha
+def audit(task):
+    shared, rows = dv.load_map(sys.argv[1]), dv.load_task(task)
+    return lambda: len(interp.audit(model, shared, rows, limit=30).notes)
 
 
 def scorer(task, **options):

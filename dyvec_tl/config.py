@@ -32,6 +32,7 @@ _FINE_SEGMENTS_PER_HEAD = 64
 _AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
 # With more data a gradient search makes one pass, at 16 rows a step, within these many steps.
 _FEWEST_STEPS, _MOST_STEPS = 64, 128
+_LONG_ANSWER = 40  # Characters, on average.
 _DEFAULTS: dict[str, Any] = {"site": "sar", "search": "reinforce", "steer": "prompt", "seed": 0}
 _DEFAULTS |= {"precision": "exact", "budget": None, "template": Template(), "answer_latents": False}
 _WITH_ANSWER_LATENTS: tuple[str, ...] = ()
@@ -102,6 +103,10 @@ class FitConfig:
         if steps is None and rows and is_named and is_descent:
             steps = min(max(rows // 16, _FEWEST_STEPS), _MOST_STEPS)
         usual = _usual_objective(search, classification, labelled, rows)
+        if recipe == "best" and not classification and _has_long_answers(shots):
+            # Each of these rows has many tokens to learn from, and each costs as many times more.
+            settings.setdefault("strategies", ((0, 1),))
+            usual = dataclasses.replace(usual, sampled_queries=min(24, usual.sampled_queries))
         objective = _as_objective(settings.get("objective", usual))
         if is_named and isinstance(search, Reinforce) and callable(objective.loss):
             search = dataclasses.replace(search, warm_up=0.0)  # Its gradient may be only a part's.
@@ -324,6 +329,10 @@ def _inherited(start: Any) -> dict[str, Any]:
     names = ("site", "segments", "template", "steer", "answer_latents")
     inherited = {name: getattr(start, name) for name in names}
     return inherited | {"strategies": [(start.alpha, start.beta)]}
+
+
+def _has_long_answers(shots: Shots) -> bool:
+    return sum(len(output) for _, output in shots) > _LONG_ANSWER * len(shots)
 
 
 def _usual_objective(search: Search, classification: bool, labelled: int, rows: int) -> Objective:

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import tiny
 import torch
@@ -23,9 +25,20 @@ transformers.logging.disable_progress_bar()
 CLASSES = ["bridge", "hooked"] if tiny.HAS_HOOKED else ["bridge"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="for test_devices.py: cuda, mps or pretend")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "cpu":  # Or load_model would take a GPU, in bfloat16.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_shared_state():
     with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # An import may have seen the GPU already.
+            patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setenv("DYVEC_STORE", "off")
         patch.delenv("DYVEC_DATA", raising=False)
         yield
@@ -88,7 +101,7 @@ def random_masks(*shape, seed=0):
 
 
 def assert_close(got, wanted, within):
-    torch.testing.assert_close(got.detach(), wanted.detach(), atol=within, rtol=0)
+    torch.testing.assert_close(got.detach().cpu(), wanted.detach().cpu(), atol=within, rtol=0)
 
 
 @pytest.fixture(scope="session")

@@ -201,7 +201,7 @@ def test_a_word_pair_far_down_is_no_header(saved):
         ("a.csv", "input,output\n" + "x" * 1_000_001 + ",b", "limit of 1,000,000"),
         ("a.json", json.dumps([["x" * 1_000_001, "b"]]), "limit is 1,000,000"),
         ("a.jsonl", LINES + '{"input": ', "line 5"),
-        ("a.jsonl", '{"input": "a", "output": ["b"]}\n' * 2, "row 1: holds"),
+        ("a.jsonl", '{"input": ["a"], "output": "b"}\n' * 2, "row 1: holds"),
         ("a.jsonl", '{"input": "a", "input": "b"}', "repeats"),
         ("a.jsonl", '{"input": "\\ud800", "output": "b"}', "row 1"),
         ("a.json", "[" * 10**5, "isn't valid JSON"),

@@ -46,7 +46,7 @@ def test_every_path_equals_an_attention_mask_for_each_head(build, architecture, 
     reference = Reference(tiny.hugging_face(architecture), tiny.tokenizer())
     wanted, generated = right_answers(reference, rest)
     plain = tiny.hugging_face(architecture)
-    if architecture != "gptj":
+    if architecture not in ("gptj", "gemma2"):
         plain.set_attn_implementation("sdpa")
     for model in (build(architecture), plain):
         adapter = dv.adapt(model, tiny.tokenizer())

@@ -160,7 +160,10 @@ def test_shots_that_overflow_the_context_are_read_in_groups(model):
     with pytest.raises(dv.NotApplicableError, match="shots_per_prompt"):
         quick_fit(model, ROWS)
     vector = quick_fit(model, ROWS, shots_per_prompt=4)
-    each = [dv.extract_latents(model, ROWS[n : n + 4]) for n in range(0, 40, 4)]
+    read = vector.read_shots
+    groups = [*(read[n : n + 4] for n in range(0, 28, 4)), read[28:]]
+    each = [dv.extract_latents(model, group) for group in groups]
+    assert len(read) == 33
     assert_close(vector.latents, torch.cat(each).mean(0), 1e-5)
     assert dv.baselines.by_name("icl", model, vector).demonstrations == tuple(ROWS[:4])
     assert set(interp.controls(model, vector, TASK.test[:4], draws=2)["arm"]) >= {"own", "noise"}

@@ -16,6 +16,7 @@ SHOWS = {
     "2-reading-the-maps": "image/png",
     "3-your-own-study": "<td>sparse</td>",
     "4-a-tested-circuit": "composed Evaluation(",
+    "5-how-much-is-a-vector": "induction heads",
 }
 
 

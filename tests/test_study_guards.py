@@ -46,6 +46,7 @@ def all_right(job, _):
 def no_model(monkeypatch):
     """Cells that finish at once, with no model."""
     monkeypatch.setattr(cells, "_model", lambda job: (None, "digest"))
+    monkeypatch.setattr(cells, "_prompt_digest", lambda _: "digest")
     monkeypatch.setattr(cells, "_run_arms", all_right)
 
 

@@ -113,7 +113,7 @@ def test_what_is_added_is_checked_as_a_new_study_is(changes, message):
 def test_an_arm_that_fails_loses_nothing_of_a_finished_cell():
     before = numbers(run())
     with pytest.warns(UserWarning, match="keeps its results"):
-        after = run(arms={"v": {}, "bad": {"config": {"speed": 2}}})
+        after = run(arms={"v": {}, "bad": {"segments": 7}})
     pd.testing.assert_frame_equal(numbers(after), before)
     assert after.pending == 1
 

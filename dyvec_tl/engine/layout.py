@@ -61,7 +61,8 @@ class Chunk:
         slots = _padded(rows, device)
         owners = slots[2]
         among = (owners[:, :, None] == owners[:, None, :]).tril()
-        return cls(slots, among, *(owners != PADDING).nonzero(as_tuple=True))
+        row, column = (owners != PADDING).nonzero(as_tuple=True)
+        return cls(slots, among, row, column)
 
     @classmethod
     def of_nodes(

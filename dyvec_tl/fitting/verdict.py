@@ -24,6 +24,7 @@ def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any
         results = score_methods(adapter, methods, held.rows, stop_when_wrong=not held.are_sampled)
     icl = results["icl"].correct if held.are_labelled else [True] * len(held.rows)
     gap = paired_difference(results["vector"].correct, icl)
+    answers = results["vector"].predictions if held.are_sampled else []
     return {
         "rows": len(held.rows),
         "labelled": held.are_labelled,
@@ -34,8 +35,7 @@ def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any
         # The user's own rows stay out of the vector's file.
         "queries": [
             {"input": row.input, "icl": row.output, "vector": answer}
-            for row, answer in zip(held.rows, results["vector"].predictions, strict=True)
-            if held.are_sampled
+            for row, answer in zip(held.rows, answers, strict=False)
         ],
     }
 

@@ -117,7 +117,7 @@ class DyVec(Intervention):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DyVec):
             return super().__eq__(other)
-        mine, theirs = ((v.shots, v.search, v.seed, v.history) for v in (self, other))
+        mine, theirs = ((v.shots, v._edited().search, v.seed, v.history) for v in (self, other))
         return super().__eq__(other) and torch.equal(self.probs, other.probs) and mine == theirs
 
     __hash__ = Intervention.__hash__

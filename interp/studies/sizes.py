@@ -7,6 +7,8 @@ import pandas as pd
 from interp.plots.style import MARKERS, PALETTE, Figure
 from interp.studies.definition import MAP_KEYS, Study
 
+_APART = {"site", "budget"}
+
 
 def plot_sizes(study: Study, summary: pd.DataFrame, cells: pd.DataFrame) -> Figure | None:
     """Accuracy against the number of positions, if the study has shared maps of several sizes."""
@@ -16,7 +18,7 @@ def plot_sizes(study: Study, summary: pd.DataFrame, cells: pd.DataFrame) -> Figu
         if arm.shared and arm.latents == "eqr":
             size = cells.loc[cells["arm"] == row.arm, "positions"].mean()
             settings = study.fit.model_dump(exclude_none=True) | arm.model_dump(exclude_none=True)
-            others = [str(settings[key]) for key in MAP_KEYS[1:-1] if key in settings]
+            others = [str(settings[key]) for key in MAP_KEYS if key in settings.keys() - _APART]
             name = ", ".join([settings.get("site", "aha").upper(), *others])
             lines[name].append((size, row.accuracy, row.low, row.high))
     if max(map(len, lines.values()), default=0) < 2:
