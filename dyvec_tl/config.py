@@ -1,4 +1,4 @@
-"""``FitConfig``: every setting of a fit, with the defaults for each kind of task filled in."""
+"""``FitConfig``: every setting of a fit, checked and ready to save."""
 
 import dataclasses
 import math
@@ -9,37 +9,18 @@ from inspect import Parameter, Signature
 from numbers import Integral
 from typing import Any, Literal, NoReturn, Self
 
+from dyvec_tl import defaults
 from dyvec_tl.checks import check_budget, check_choice, check_count
+from dyvec_tl.defaults import Strategies
 from dyvec_tl.interventions.segments import check_segments, nearest_divisor
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.objectives import Objective
-from dyvec_tl.options import FitOptions, Precision, Recipe, Selection, Steer
+from dyvec_tl.options import FitOptions, Precision, Selection, Steer
 from dyvec_tl.prompts import Template, in_groups
 from dyvec_tl.search import SEARCHES, Paper, Reinforce, Search, by_name
 from dyvec_tl.search.descent import Descent
 from dyvec_tl.sites import Site, check_site
 from dyvec_tl.tasks.examples import Pairs, Shots
-
-Strategies = tuple[tuple[float, float], ...]
-
-_TABLE_14 = ((0, 1), (0, 2), (0, 4), (1, 1), (1, 2), (1, 4))
-# Gradient descent brings any strategy's training loss near zero, so the loss can't rule out the
-# strengths that generalise badly: weak ones for classification, and strong ones for open answers.
-_STRONG, _GENTLE = ((0, 2), (1, 2)), ((0, 1), (1, 1))
-_OPEN_ANSWERS = Objective("kl+ce", leave_one_out=True, whole_answers=True, sampled_queries=40)
-# A backward pass costs the same however many gates there are, while REINFORCE's noise grows.
-_FINE_SEGMENTS_PER_HEAD = 64
-_AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
-# With more data a gradient search makes one pass, at 16 rows a step, within these many steps.
-_FEWEST_STEPS, _MOST_STEPS = 64, 128
-_LONG_ANSWER = 40  # Characters, on average.
-_DEFAULTS: dict[str, Any] = {"site": "sar", "search": "reinforce", "steer": "prompt", "seed": 0}
-_DEFAULTS |= {"precision": "exact", "budget": None, "template": Template(), "answer_latents": False}
-_WITH_ANSWER_LATENTS: tuple[str, ...] = ()
-_RECIPES: dict[str, dict[str, Any]] = {
-    "best": {"site": "aha", "search": "soft"},
-    "map": {"site": "aha", "search": "reinforce", "budget": 0.15, "strategies": _STRONG},
-}
 
 
 @dataclass(frozen=True)
@@ -91,8 +72,7 @@ class FitConfig:
         given = {name: value for name, value in given.items() if value is not None}
         more = {name: n for name in ("train", "unlabelled") if (n := len(given.pop(name, ())))}
         recipe, steps = given.pop("recipe", None), given.pop("steps", None)
-        start = _inherited(given.pop("start", None))
-        settings = _DEFAULTS | _recipe(recipe, bool(shots.labels)) | start
+        settings = defaults.settings(recipe, shots, given.pop("start", None))
         settings |= given | _steering(settings, given)
 
         beyond = len(shots) - len(in_groups(shots, given.get("shots_per_prompt"))[0])
@@ -101,12 +81,8 @@ class FitConfig:
         search = as_search(settings["search"], classification)
         is_descent = isinstance(search, Descent)
         if steps is None and rows and is_named and is_descent:
-            steps = min(max(rows // 16, _FEWEST_STEPS), _MOST_STEPS)
-        usual = _usual_objective(search, classification, labelled, rows)
-        if recipe == "best" and not classification and _has_long_answers(shots):
-            # Each of these rows has many tokens to learn from, and each costs as many times more.
-            settings.setdefault("strategies", ((0, 1),))
-            usual = dataclasses.replace(usual, sampled_queries=min(24, usual.sampled_queries))
+            steps = defaults.steps_for(rows)
+        usual = defaults.objective(recipe, search, shots, labelled, rows)
         objective = _as_objective(settings.get("objective", usual))
         if is_named and isinstance(search, Reinforce) and callable(objective.loss):
             search = dataclasses.replace(search, warm_up=0.0)  # Its gradient may be only a part's.
@@ -114,12 +90,12 @@ class FitConfig:
         if adapter is None:
             settings.pop("segments", None)
         width, heads = (adapter.width(settings["site"]), adapter.n_heads) if adapter else (1, 1)
-        per_head = _FINE_SEGMENTS_PER_HEAD if is_descent and recipe != "map" else 1
+        per_head = defaults.FINE_SEGMENTS_PER_HEAD if is_descent and recipe != "map" else 1
         segments = settings.get("segments", nearest_divisor(width, per_head * heads))
         is_choosing = len(segment_options(segments, width, heads)) > 1
         can_hold_out = objective.sampled_queries or rows
         derived: dict[str, Any] = {
-            "strategies": (_STRONG if classification else _GENTLE) if is_descent else _TABLE_14,
+            "strategies": defaults.strategies(search, shots),
             "selection": "held-out" if can_hold_out else "cv" if is_choosing else "loss",
         }
         settings |= {"search": search, "objective": objective}
@@ -265,7 +241,7 @@ class _Unsaved:
 def segment_options(given: int | str, width: int, heads: int) -> list[int]:
     """The numbers of segments to try."""
     if given == "auto":
-        return sorted({nearest_divisor(width, n * heads) for n in _AUTO_SEGMENTS_PER_HEAD})
+        return sorted({nearest_divisor(width, n * heads) for n in defaults.AUTO_SEGMENTS_PER_HEAD})
     check_segments(width, given)
     return [int(given)]
 
@@ -313,36 +289,6 @@ def _steering(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     if given.get("answer_latents", old["answer_latents"]):
         return {"steer": "answer" if old["steer"] == "answer" else "all"}
     return {"steer": "prompt"} if old["answer_latents"] else {}
-
-
-def _recipe(name: str | None, classification: bool) -> dict[str, Any]:
-    if name is None:
-        return {}
-    check_choice("recipe", name, Recipe)
-    return _RECIPES[name] | {"answer_latents": name in _WITH_ANSWER_LATENTS and not classification}
-
-
-def _inherited(start: Any) -> dict[str, Any]:
-    """The defaults that a fit takes from the shared map that it starts from."""
-    if start is None:
-        return {}
-    names = ("site", "segments", "template", "steer", "answer_latents")
-    inherited = {name: getattr(start, name) for name in names}
-    return inherited | {"strategies": [(start.alpha, start.beta)]}
-
-
-def _has_long_answers(shots: Shots) -> bool:
-    return sum(len(output) for _, output in shots) > _LONG_ANSWER * len(shots)
-
-
-def _usual_objective(search: Search, classification: bool, labelled: int, rows: int) -> Objective:
-    if isinstance(search, Paper):
-        return Objective("ce")
-    if classification:
-        return Objective("centred")
-    if labelled:  # True answers can take a vector past ICL.
-        return Objective("ce", leave_one_out=True, whole_answers=True)
-    return dataclasses.replace(_OPEN_ANSWERS, sampled_queries=0) if rows else _OPEN_ANSWERS
 
 
 def _as_objective(given: Any) -> Objective:

@@ -50,10 +50,8 @@ def spread(model, first, second):
     return dv.adapt(model, tiny.tokenizer())
 
 
-def results(model):
-    vector = dv.fit(
-        model, tiny.WORDS, "aha", 4, "soft", steps=2, objective="ce", answer_latents=True
-    )
+def results(model, search):
+    vector = dv.fit(model, tiny.WORDS, "aha", 4, search, objective="ce", answer_latents=True)
     masked = dv.masked_icl(model, tiny.WORDS, random_masks(3, 4), rest="mean")
     found = dv.evaluate_each(model, {"vector": vector, "masked": masked}, ROWS, score="log-prob")
     return [vector.latents, vector.mask, torch.tensor([result.score for result in found.values()])]
@@ -62,10 +60,12 @@ def results(model):
 @pytest.mark.parametrize("count", [1, 2])
 def test_devices_give_what_the_cpu_gives(devices, count):
     plain = tiny.hugging_face("llama")
-    wanted = results(dv.adapt(plain, tiny.tokenizer()))
-    for got, part in zip(
-        results(spread(plain, devices[0], devices[count - 1])), wanted, strict=True
-    ):
+    # torch's autograd has a queue for only one pretend device.
+    has_gradients = count == 1 or not devices[0].startswith("pretend")
+    search = dv.search.Soft(steps=2) if has_gradients else dv.search.Reinforce(steps=2)
+    wanted = results(dv.adapt(plain, tiny.tokenizer()), search)
+    found = results(spread(plain, devices[0], devices[count - 1]), search)
+    for got, part in zip(found, wanted, strict=True):
         assert_close(got, part, 1e-3)
 
 

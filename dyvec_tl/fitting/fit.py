@@ -169,7 +169,7 @@ def _configure(
         raise ValueError(f"start= takes a SharedMap for vectors, not {start!r:.60}.")
     if config is not None:
         if "recipe" in given:
-            raise ValueError("A config leaves no setting to a recipe. Give one or the other.")
+            raise ValueError("Pass config= or recipe=, not both.")
         if missing := [name for name in config.needs if name not in needs]:
             raise ValueError(
                 f"This config's fit was also given {missing[0]}=. Pass that again, or use "
