@@ -7,13 +7,13 @@ __all__ = ["check_choice", "check_count"]
 
 
 def check_choice(name: str, value: Any, kind: Any) -> None:
-    """Refuse a value that the ``Literal`` type doesn't list."""
+    """Refuse a ``value`` of the argument ``name`` that the ``Literal`` type ``kind`` lacks."""
     if value not in get_args(kind):
         raise ValueError(f"{name}={value!r} is unknown; choose one of {', '.join(get_args(kind))}.")
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
-    """Return the value as an ``int``, and refuse it unless it is whole and at least ``least``."""
+    """Return the argument ``name``'s ``value`` as an ``int``, if it is ``least`` or more."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name}={value!r} must be a whole number, {least} or more.")
     return int(value)

@@ -33,11 +33,13 @@ Rivals = str | Method | Iterable[str | Method] | Mapping[str, str | Method]
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The vector's result, under ``"dyvec"``, and each baseline's.
+    """A vector's result beside each baseline's. The vector's is under the name ``"dyvec"``.
 
     Attributes:
-        skipped: Why each baseline that couldn't run was left out.
+        results: Each method's ``Evaluation``, by name. ``comparison["icl"]`` gives one.
+        fit_seconds: The time that each method took to fit.
         settings: What each method chose on the shots, such as its layer.
+        skipped: Why each baseline that couldn't run was left out.
     """
 
     results: dict[str, Evaluation]
@@ -86,6 +88,9 @@ class Comparison:
         """Write ``predictions`` as ``.jsonl``, exactly, or as ``.csv``.
 
         In the CSV, text that a spreadsheet would run as a formula gets an apostrophe before it.
+
+        Args:
+            path: The file to write, whose suffix chooses the format.
         """
         frame, target = self.predictions(), check_predictions_path(path)
         if target.suffix.lower() == ".csv":
@@ -151,16 +156,16 @@ def compare(
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> Comparison:
-    """Evaluate a vector and baselines that are fitted on its shots, with its template and seed.
+    """Evaluate a vector beside baselines that get the same shots, template, seed and rows.
 
     Args:
-        rows: Test rows, or a task, whose training rows then give ``majority`` its label, and
-            whose ``instruction`` is that baseline's.
-        against: Baselines' names, ``"all"``, and other interventions or methods, which a mapping
-            gives names to. One that doesn't apply is skipped, with the reason.
+        rows: Test rows, or a whole task. A task also gives ``majority`` its training rows, and the
+            ``instruction`` baseline its words.
+        against: Baselines' names, ``"all"``, or other interventions and methods. Pass a mapping to
+            name them. A baseline that doesn't apply is skipped, with the reason.
         score: Another score to compare the methods by, as in ``evaluate``.
-        oracle: Also give TV and FV at the layer that is best on ``rows``, as ``tv-oracle`` and so
-            on. That is choosing on test rows.
+        oracle: Also report Task Vector and Function Vector at the layer that is best on ``rows``,
+            as ``tv-oracle`` and so on. This chooses on test rows, so it is an upper bound.
     """
     rivals, adapter = named_rivals(against), adapt(model, tokenizer)
     train, test = (rows.train, rows.test) if isinstance(rows, Task) else (None, as_examples(rows))

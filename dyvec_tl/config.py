@@ -25,10 +25,14 @@ from dyvec_tl.tasks.examples import Pairs, Shots
 
 @dataclass(frozen=True)
 class FitConfig:
-    """A fit's settings, with nothing left to a default. ``fit`` says what each one means.
+    """Every setting of a fit, with nothing left to a default.
 
-    ``FitConfig.resolve`` makes one, a vector keeps its own as ``config``, and ``replace`` changes
-    a single setting. ``fit(model, shots, config=config)`` uses it.
+    ``FitConfig.resolve`` makes a config, a vector keeps its own as ``config``, and ``replace``
+    changes a single setting. Use one with ``fit(model, shots, config=config)``.
+
+    ``site``, ``segments``, ``search``, ``objective``, ``strategies``, ``selection``, ``budget``,
+    ``steer``, ``precision``, ``shots_per_prompt`` and ``answer_latents`` mean what they do in
+    ``fit``.
 
     Attributes:
         classification: The kind of task, which decides what a search's name means.
@@ -63,9 +67,12 @@ class FitConfig:
 
     @classmethod
     def resolve(cls, model: Model, shots: Pairs, **given: Any) -> Self:
-        """The settings that ``fit`` would use on this model and these shots, given these.
+        """Return the settings that ``fit`` would use on this model and these shots.
 
         With ``model=None`` the settings are checked as far as they can be, and ``segments`` is 1.
+
+        Args:
+            given: Any of ``fit``'s settings, and its ``train``, ``unlabelled`` and ``start``.
         """
         _RESOLVE.bind(cls, model, shots, **given)
         adapter, shots = None if model is None else adapt(model), Shots(shots)
@@ -104,10 +111,11 @@ class FitConfig:
         return config if steps is None else config.replace(steps=steps)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with these changed, and nothing else.
+        """Return a copy with some settings changed, and no others.
 
-        A name may be one of its own fields, of its search's (``steps``) or of its objective's
-        (``loss``, ``sampled_queries``).
+        Args:
+            changes: Fields of the config, of its search (such as ``steps``) or of its objective
+                (such as ``loss`` and ``sampled_queries``).
         """
         own = {name: changes.pop(name) for name in _field_names(self) if name in changes}
         own |= _steering(vars(self), own)
@@ -151,7 +159,7 @@ class FitConfig:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        """Undo ``to_dict``."""
+        """Make a config from the ``data`` that ``to_dict`` gave."""
         search, objective = dict(data["search"]), dict(data["objective"])
         name, is_built_in = search.pop("name"), search.pop("built_in")
         if not objective.pop("built_in"):

@@ -17,7 +17,7 @@ HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def check_writable(path: StrPath) -> Path:
-    """Refuse an output path that can't be written, before any work is spent on it."""
+    """Refuse an output ``path`` that can't be written, before any work is spent on it."""
     target = Path(path).expanduser()
     if target.is_dir():
         raise ValueError(f"Can't write {target}: it is a folder. Name a file.")
@@ -29,7 +29,7 @@ def check_writable(path: StrPath) -> Path:
 
 
 def check_distinct(output: StrPath, *inputs: StrPath | None) -> None:
-    """Refuse an output path that is one of the inputs, under any name or link.
+    """Refuse an ``output`` path that is one of the ``inputs``, under any name or link.
 
     Inputs that are ``None`` or don't exist are skipped.
     """
@@ -59,7 +59,7 @@ def atomic_write(path: StrPath) -> Iterator[Path]:
 
 
 def write_csv(path: StrPath, rows: Iterable[Iterable[object]]) -> None:
-    """Write a CSV that a spreadsheet opens as UTF-8, and in which no text runs as a formula."""
+    """Write a CSV to ``path`` that spreadsheets open as UTF-8, with no text as a formula."""
 
     def inert(cell: object) -> object:
         is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))

@@ -48,7 +48,7 @@ def check_output(path: str, options: Namespace, tasks: list[str], *inputs: str |
 
 
 def add_task(parser: ArgumentParser, *, several: bool = False) -> None:
-    """Add the task argument, and the flags for reading it."""
+    """Add the task argument to ``parser``, or ``several`` of them, with the flags for reading."""
     meaning = "a task's name, a file, a folder or a hub data set"
     parser.add_argument("task", nargs="+" if several else None, help=meaning)
     add = parser.add_argument_group("reading the task").add_argument
@@ -80,7 +80,7 @@ def add_task(parser: ArgumentParser, *, several: bool = False) -> None:
 
 
 def task_from(options: Namespace, source: str | None = None) -> Task:
-    """Load the task, or another ``source``, as the flags of ``add_task`` say."""
+    """Load the task, or another ``source``, as the parsed ``options`` of ``add_task`` say."""
     reading = {name: getattr(options, name) for name in _READING}
     source = options.task if source is None else source
     return load_task(source, header=not options.no_header, **reading)
@@ -117,7 +117,12 @@ def template_from(options: Namespace) -> Template:
 
 
 def add_model(parser: ArgumentParser, *, for_vector: bool, adjusts: bool = True) -> None:
-    """Add the flags for loading a model and, with ``adjusts``, for changing a vector."""
+    """Add the flags for loading a model to ``parser``.
+
+    Args:
+        for_vector: The command reads a vector, which names its model, so ``--model`` is optional.
+        adjusts: Also add ``--rebind`` and ``--strength``, for a command that reads a vector.
+    """
     add = parser.add_argument_group("the model").add_argument
     if for_vector:
         add("--model", help="default: the one that the vector names")
@@ -137,7 +142,12 @@ def add_model(parser: ArgumentParser, *, for_vector: bool, adjusts: bool = True)
 
 
 def model_from(options: Namespace, name: str = "", processed: bool = False) -> Any:
-    """Load the model that the flags of ``add_model`` give, or else the one called ``name``."""
+    """Load the model that the parsed ``options`` of ``add_model`` give.
+
+    Args:
+        name: The model to load if ``--model`` wasn't given.
+        processed: Whether to process its weights, if no flag says.
+    """
     from dyvec_tl.models.loading import load_model
 
     return load_model(

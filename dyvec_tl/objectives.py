@@ -18,7 +18,12 @@ _CENTRED_WEIGHT = 4
 
 
 class Targets(NamedTuple):
-    """At each scored token, what the example says and what ICL predicts."""
+    """At each scored token, what the example says and what ICL predicts.
+
+    Attributes:
+        tokens: The right token at each scored place.
+        icl_log_probs: ICL's log-probabilities there.
+    """
 
     tokens: Int[Tensor, " token"]
     icl_log_probs: Float[Tensor, "token vocab"]

@@ -67,7 +67,7 @@ class FitOptions(BaseModel):
 
     @classmethod
     def choices(cls, name: str) -> tuple[str, ...] | None:
-        """The words that a setting may be, if it is always one of a few."""
+        """Return the words that the setting ``name`` may be, if it is always one of a few."""
         kind = get_args(cls.model_fields[name].annotation)[0]
         words = tuple(word for word in get_args(kind) if isinstance(word, str))
         return tuple(SITES) if name == "site" else words or None

@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def run(parser: Parser, arguments: Sequence[str] | None) -> int:
-    """Call the chosen command's ``handler``, and return the exit status."""
+    """Parse ``arguments`` with ``parser``, call the command's handler, and return its status."""
     for variable, value in _QUIET.items():
         if not (sys.stderr.isatty() and "PROGRESS" in variable):
             os.environ.setdefault(variable, value)
@@ -61,19 +61,19 @@ def run(parser: Parser, arguments: Sequence[str] | None) -> int:
 
 
 def printable(text: object) -> str:
-    """The text on one line, with anything that a terminal would act on spelled out."""
+    """Return ``text`` on one line, with anything that a terminal would act on spelled out."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def print_json(data: Any) -> None:
-    """The data as JSON, on one line."""
+    """Print ``data`` as JSON, on one line."""
     print(json.dumps(data))
 
 
 def print_table(
     rows: Iterable[Sequence[object]], header: Sequence[object] = (), title: str = ""
 ) -> None:
-    """A table under ``header``, or with no header a list of names and values."""
+    """Print a table with a ``title``. With no ``header``, the rows are names and values."""
     table = Table(
         box=box.SIMPLE_HEAD if header else None,
         show_header=bool(header),

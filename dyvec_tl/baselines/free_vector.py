@@ -44,13 +44,17 @@ def free_vector(
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> Intervention:
-    """Add an unconstrained vector in every layer, learned from zero as ``search="soft"`` learns.
+    """Learn an unconstrained vector in every layer, from zero, with no use of the latents.
 
-    It has that search's objective, steps, optimiser and selection, and the same data arguments.
+    The objective, steps, optimiser and selection are those of ``search="soft"``.
 
     Args:
+        train: More labelled rows, as in ``fit``.
+        unlabelled: Inputs for ICL to answer, as in ``fit``.
+        shots_per_prompt: As in ``fit``.
+        steps: The number of gradient steps.
         rate: Adam's first step, in units of a layer's mean absolute activation. That unit is all
-            that it takes from the latents.
+            that the method takes from the latents.
     """
     adapter, shots = adapt(model, tokenizer), Shots(shots)
     more, width = MoreData.checked(shots, train, unlabelled), adapter.width(site)

@@ -30,10 +30,13 @@ def indirect_effects(
     seed: int = 0,
     tokenizer: Any = None,
 ) -> Float[Tensor, "layer head"]:
-    """Each head's causal indirect effect.
+    """Return each head's causal indirect effect (Todd et al., 2024).
 
-    That is the mean gain in the answer's probability, on rotations whose demonstrations have
-    shuffled outputs, when the head alone is replaced by its mean.
+    That is the mean gain in the answer's probability when the head alone is replaced by its mean,
+    on rotations whose demonstrations have shuffled outputs.
+
+    Args:
+        head_means: The heads' mean outputs, as ``extract_latents(..., "aha").mean(0)`` gives them.
     """
     adapter, shots, rng = adapt(model, tokenizer), Shots(shots), random.Random(seed)
     corrupted = [shuffle_outputs(demonstrations, rng) for demonstrations, _ in rotations(shots)]

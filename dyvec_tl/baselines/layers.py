@@ -50,6 +50,9 @@ def oracle(
     """The same method, at the layer that is best on ``rows``, as in the paper's Appendix C.
 
     Its accuracy on those rows is an upper bound, not an estimate.
+
+    Args:
+        method: A Task Vector or a Function Vector.
     """
     if not isinstance(method, Intervention) or "layer" not in method.settings:
         raise NotApplicableError("Only a Task Vector or a Function Vector has a layer to choose.")

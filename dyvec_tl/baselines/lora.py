@@ -50,7 +50,13 @@ def lora(
     seed: int = 0,
     tokenizer: Any = None,
 ) -> Lora:
-    """Train adapters on the shots' answers. The model's own weights and modules are untouched."""
+    """Train adapters on the shots' answers. The model's own weights and modules are untouched.
+
+    Args:
+        rank: The adapters' rank.
+        epochs: The number of passes over the shots.
+        rate: The learning rate.
+    """
     adapter, shots = adapt(model, tokenizer), Shots(shots)
     encoder = adapter.encoder(template)
     answers = [encoder.answer(*shot, ended=True) for shot in shots]

@@ -42,6 +42,8 @@ def multimodal_task_vector(
     """Replace the heads that REINFORCE picks by their means, learning from one shot a step.
 
     Args:
+        steps: The number of REINFORCE steps.
+        samples: How many masks each step draws.
         among_labels: On classification, count only the tokens that begin a label, so that a head
             gains nothing by making all the labels likely.
         precision: How the steps' masks are scored, as in ``fit``. The finalists' are exact.

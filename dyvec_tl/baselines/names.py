@@ -64,6 +64,7 @@ def by_name(
     LoRA, the probe and MTV get settings that were tuned for few shots, unlike their own defaults.
 
     Args:
+        name: One of ``NAMES``, or ``"instruction"``.
         train: The rows whose commonest label ``majority`` answers.
         more_rows: More labelled rows for LoRA, the probe and the free vector, like ``fit``'s
             ``train``.

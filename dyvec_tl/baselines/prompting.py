@@ -40,9 +40,11 @@ def calibrated_icl(
 def instruction(
     model: Model, shots: Pairs, text: str, *, template: Template | None = None
 ) -> Prompted:
-    """The task in words, and no demonstrations. The shots give only the labels.
+    """Prompt with the task in words, and no demonstrations. The shots give only the labels.
 
-    The text comes after any instruction that the template has. In a chat it is the system message.
+    Args:
+        text: The instruction. It comes after any that the template has, and in a chat it is the
+            system message.
     """
     if not isinstance(text, str) or not text.strip():
         raise NotApplicableError(

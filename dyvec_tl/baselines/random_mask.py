@@ -11,9 +11,9 @@ V = TypeVar("V", bound=Steering)
 
 
 def random_mask(vector: V, *, seed: int = 0) -> V:
-    """The vector's latents and strategy, with its mask's values dealt to random positions.
+    """Return the vector with its gates shuffled over all the positions.
 
-    In a sum, masks of one shape are dealt alike, so edits that shared positions still do.
+    In a sum, masks of one shape get the same shuffle, so edits that shared positions still do.
     """
     edits = []
     for edit in vector.edits:

@@ -43,7 +43,9 @@ class Answer(NamedTuple):
     """A method's answer to one input.
 
     Attributes:
+        text: The predicted label, or the decoded answer.
         first_token: The likeliest first token in the whole vocabulary, for a method that has one.
+        prompt_tokens: The prompt's length in tokens.
         label_log_probs: Each label's summed log-probability, in a classification task.
     """
 

@@ -43,7 +43,7 @@ def extract_latents(
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> Float[Tensor, "prompt layer d"]:
-    """The last token's latents in every layer, for each rotation of the shots (Eq. 4 and 5).
+    """Read the last token's activations in every layer, for each rotation (Eq. 4 and 5).
 
     Prompt n has shot n as its query, and the mean over prompts is Eq. 6. The result is float32.
 

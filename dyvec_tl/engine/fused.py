@@ -60,7 +60,7 @@ class FusedBackend(CachedBackend):
         return self._drafter.predictions(self._states(weights, edits), targets)
 
     def _states(self, weights: Weights, edits: Edits) -> Tensor:
-        """The last sample runs from the start, and each other joins where it parts from that."""
+        """Samples share computation up to the first layer where their edits differ."""
         n, layers = len(edits), len(weights.blocks)
         shared = edits.shared_layers or [0] * (n - 1)
         joins = [min(layer, layers - 1) for layer in accumulate(reversed(shared), min)]

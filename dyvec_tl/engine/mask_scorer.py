@@ -109,7 +109,13 @@ class MaskScorer:
     def log_probs(
         self, masks: Masks, alpha: Strength = 1, beta: Strength = 1
     ) -> Float[Tensor, "sample shot"]:
-        """The log-probability of each shot's scored tokens."""
+        """Return minus ``losses``: the log-probability of each shot's scored tokens.
+
+        Args:
+            masks: The gates, as in ``losses``.
+            alpha: As in ``losses``.
+            beta: As in ``losses``.
+        """
         return -self.losses(masks, alpha, beta)
 
     def losses(
@@ -121,16 +127,18 @@ class MaskScorer:
         latents: Float[Tensor, "*#lead layer d"] | None = None,
         loss: TokenLoss | None = None,
     ) -> Float[Tensor, "sample shot"]:
-        """Each shot's loss, summed over its scored tokens.
+        """Return each shot's loss under each mask, summed over the shot's scored tokens.
 
         Neighbouring masks that agree in their first layers share the work there, so give a sweep
         in the order of its layers.
 
         Args:
-            masks: ``[sample, shot, layer, segment]`` gives each shot its own, at no more cost.
-            alpha, beta: One strategy, or one for each mask.
+            masks: The gates. A ``[sample, shot, layer, segment]`` tensor gives each shot a mask of
+                its own, at no extra cost.
+            alpha: The weight of the original activation: one number, or one for each mask.
+            beta: The weight of the latents: one number, or one for each mask.
             latents: Other latents for this call, up to ``[sample, shot, layer, d]``.
-            loss: Another loss than cross-entropy.
+            loss: A function from logits to each token's loss, in place of cross-entropy.
         """
         self._rows.follow_model()
         if masks.ndim == 4 and masks.shape[1] != len(self.shots):

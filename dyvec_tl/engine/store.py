@@ -33,6 +33,7 @@ class ActivationStore:
     or ``True`` for the default one.
 
     Args:
+        path: The store's folder.
         max_bytes: Past this size, the entries that were used longest ago are dropped. The default
             is ``DYVEC_STORE_GB`` gigabytes, or 5.
     """
@@ -66,7 +67,11 @@ class ActivationStore:
             entry.unlink(missing_ok=True)
 
     def path_for(self, key: str) -> Path:
-        """A place for a file of your own, which is counted, dropped and cleared as an entry."""
+        """Return a path for a file of your own, which the store counts and drops like an entry.
+
+        Args:
+            key: Any text that identifies the file.
+        """
         return self.path / f"{xxhash.xxh3_128_hexdigest(key.encode())}.activation"
 
     def _trim(self) -> int:

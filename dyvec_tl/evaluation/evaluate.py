@@ -40,10 +40,10 @@ def evaluate(
     decoded greedily to the end of its line, and has to match exactly.
 
     Args:
-        score: What the result's ``score`` is, beside its accuracy. ``"token-f1"``, ``"json"`` and
+        method: An intervention, masked ICL, a baseline, or any other ``Method``.
+        score: A score to report beside accuracy, or a list of them. ``"token-f1"``, ``"json"`` and
             a function ``score(prediction, output)`` judge the answer's text. ``"log-prob"``,
-            ``"logit-difference"``, ``"kl"`` and ``"first-token"`` judge the model's
-            probabilities. A list gives several.
+            ``"logit-difference"``, ``"kl"`` and ``"first-token"`` judge the model's probabilities.
     """
     (result,) = evaluate_each(model, {"": method}, rows, score=score, tokenizer=tokenizer).values()
     warn_of_collapse("The method", result)
@@ -59,14 +59,15 @@ def evaluate_each(
     score: Score | Sequence[Score] | None = None,
     tokenizer: Any = None,
 ) -> dict[Any, Evaluation]:
-    """``evaluate`` several methods. Those with the same prompts run the prefixes once.
+    """Evaluate several methods on the same rows.
 
-    That makes each further vector nearly free.
+    Methods with the same prompts share the work on them, so each further vector is nearly free.
 
     Args:
-        stop_when_wrong: Decode no more of an open answer once it can't be right. Accuracy is the
-            same, and comes sooner, but wrong predictions are cut short. A score of the text
-            needs whole answers, and turns this off.
+        methods: The methods, by name. The results have the same names.
+        stop_when_wrong: Stop decoding an open answer once it can't be right. That is quicker and
+            gives the same accuracy, but wrong predictions are cut short. A score of the text needs
+            whole answers, and turns this off.
         score: As in ``evaluate``.
     """
     adapter, examples = adapt(model, tokenizer), as_examples(rows)

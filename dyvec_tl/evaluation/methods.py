@@ -13,10 +13,10 @@ from dyvec_tl.vector.steering import Steering
 
 
 class Method(Protocol):
-    """Anything that ``evaluate`` can score: an intervention, a baseline, or a user's own.
+    """Anything that ``evaluate`` can score: an intervention, a baseline, or your own method.
 
-    One that doesn't suit a task raises ``NotApplicableError``. If it has ``shots``, test rows that
-    are among them get a warning.
+    A method that doesn't suit a task raises ``NotApplicableError``. If the method has ``shots``,
+    test rows that are among them get a warning.
     """
 
     @property
@@ -25,17 +25,20 @@ class Method(Protocol):
     @property
     def labels(self) -> tuple[str, ...] | None: ...
 
-    def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]: ...
+    def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
+        """Return an ``Answer`` for each of the ``inputs``, of at most ``max_new_tokens`` tokens."""
 
 
 @dataclass(frozen=True, eq=False)
 class Prompted:
-    """A method that is a prompt: each input, after these demonstrations.
+    """A method that only writes a prompt: some demonstrations, and then each input.
 
     Attributes:
+        demonstrations: The examples before each input. With none, this is zero-shot.
         intervention: Edits the prompt's last token, as in an ablation of ICL. Its own template and
             labels aren't used.
         label_prior: Log-probabilities to subtract from the labels' before choosing one.
+        settings: What the method chose, for reports.
     """
 
     template: Template
@@ -46,7 +49,7 @@ class Prompted:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
-        """Each input's answer."""
+        """Return an ``Answer`` for each of the ``inputs``, of at most ``max_new_tokens`` tokens."""
         adapter = adapt(model)
         if self.intervention is not None:
             self.intervention.check(adapter)

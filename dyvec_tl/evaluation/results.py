@@ -26,9 +26,10 @@ class Evaluation:
     """One method's answers on some rows.
 
     Attributes:
+        predictions: The method's answer to each row.
         first_token_correct: For each row, whether the likeliest token of the whole vocabulary is
-            the answer's first. ``None`` for a method that doesn't predict tokens, and
-            if all the answers begin with the same one.
+            the answer's first. ``None`` for a method that doesn't predict tokens, and if all the
+            answers begin with the same one.
         prompt_tokens: The mean length of a row's prompt.
         inference_seconds: The time to answer all the rows, shared prefixes included.
         scores: Each row's value of each score that was asked for, by the score's name.
@@ -126,7 +127,7 @@ class Evaluation:
         return label if self.labels and is_collapsed else None
 
     def minus(self, other: "Evaluation") -> Difference:
-        """This ``score`` minus the other's, paired by row. By default the score is accuracy."""
+        """Return this ``score`` minus that of ``other``, paired by row, with a 95% interval."""
         if self.rows != other.rows:
             raise ValueError("A paired difference needs both evaluations on the same rows.")
         if self.score_name != other.score_name:
@@ -134,7 +135,11 @@ class Evaluation:
         return mean_difference(self._values, other._values)
 
     def by(self, name: str) -> "Evaluation":
-        """The same answers, with ``"accuracy"`` or another of its ``scores`` as the ``score``."""
+        """Return the same answers with another ``score``.
+
+        Args:
+            name: ``"accuracy"``, or the name of one of the ``scores``.
+        """
         return replace(self, scores={} if name == "accuracy" else {name: self.scores[name]})
 
     def to_dict(self) -> dict[str, Any]:

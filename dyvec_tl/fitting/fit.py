@@ -59,20 +59,27 @@ def fit(
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> DyVec:
-    """Extract the shots' latents, and search for where and how to inject them.
+    """Fit a vector: extract the shots' latents, and search for where and how to inject them.
+
+    For the most accurate settings, pass ``recipe="best"``. With no options, this is the paper's
+    method with a quicker search.
 
     Args:
-        shots: ``(input, output)`` pairs, at least two.
-        site: ``"sar"`` (the default), ``"aha"``, ``"mlp"`` or ``"block"``.
-        segments: A divisor of the site's width, or ``"auto"`` to choose on held-out examples.
-            The default is the number of heads, or 64 times that for the gradient searches.
+        shots: The ``(input, output)`` examples to learn from. At least two are needed.
+        site: Where in each block to read and inject: ``"sar"`` (attention's output, the default),
+            ``"aha"`` (the heads' outputs), ``"mlp"`` or ``"block"``.
+        segments: How many segments to cut each layer's latent into. Give a divisor of the site's
+            width, or ``"auto"`` to choose on held-out examples. The default is the number of heads,
+            or 64 times that for the gradient searches.
         search: ``"reinforce"`` (the default), ``"paper"``, ``"gradient"``, ``"soft"``,
             ``"annealed"`` or a search object.
-        seed: The default is 0.
-        recipe: ``"best"`` for the most accurate settings for this kind of task, or ``"map"`` for a
-            sparse binary map of heads, by REINFORCE. Any other argument overrides it.
-        train: More labelled rows for the search. The shots give the latents.
-        unlabelled: Real inputs, which ICL answers, in place of those that the model writes.
+        seed: Seeds the search. The default is 0.
+        recipe: ``"best"`` gives the most accurate settings for this kind of task. ``"map"`` gives a
+            sparse binary mask of heads, found by gradients and then by REINFORCE. Any other
+            argument overrides the recipe.
+        train: More labelled rows for the search to train on. The latents still come from the shots.
+        unlabelled: Real inputs without answers. ICL answers them, and they replace the queries that
+            the model would otherwise write for itself.
         shots_per_prompt: Rotate within groups of this many shots, and train on all of them.
         labels: Makes plain pairs a classification task. ``task.sample`` carries its own.
         steps: The search's number of steps.
@@ -83,15 +90,17 @@ def fit(
         selection: How the strategy and the stopping step are chosen: by training ``"loss"``, on
             ``"held-out"`` rows or sampled queries, or by ``"cv"`` over the shots.
         budget: The most positions that the mask may use, or below 1 a fraction of them all.
-        steer: ``"all"`` edits each token of an answer, as well as the prompt's last.
+        steer: Which tokens to edit: ``"prompt"`` (the prompt's last token, the default),
+            ``"answer"`` (each generated token) or ``"all"`` (both).
         answer_latents: ``True`` reads a second set of latents from the shots' answers, and injects
             those at each generated token, under the same mask. A tensor gives them, as ``latents``
             does.
         precision: Whether the search ranks its masks by ``"exact"`` losses or by a quicker
             ``"draft"``. Selection and every number that the vector keeps are exact either way.
-        config: Take every setting that isn't given here from this.
-        start: Refine this map. Its site, segments, strategy and template become the defaults.
-        latents: Inject these, in place of the shots' own. For controls and ablations. The fit
+        config: A ``FitConfig``, which supplies every setting that isn't given here.
+        start: A shared map to refine. Its site, segments, strategy and template become the
+            defaults.
+        latents: Latents to inject in place of the shots' own, for controls and ablations. The fit
             then has no answer latents, unless you ask for them.
     """
     given = {name: v for name, v in locals().items() if name in SETTINGS and v is not None}

@@ -67,28 +67,33 @@ def fit_map(
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> SharedMap:
-    """Learn one mask on several tasks, from their training rows.
+    """Learn one sparse mask from the training rows of several tasks, for use on new tasks.
 
     Args:
-        tasks: Two or more. A map carries over to new tasks that are of their kind.
+        tasks: Two or more tasks. A map carries over to new tasks of the same kind.
+        site: Where in each block the latents are injected, as in ``fit``.
         segments: A divisor of the site's width. The default is the number of heads.
         search: ``"soft"``, ``"annealed"``, ``"gradient"``, ``"reinforce"`` or a search object.
         kind: ``"vector"`` learns where to inject each task's latents. ``"readers"`` learns which
             heads must attend to the demonstrations, as in ``masked_icl``.
-        rest: For reading heads, ``"hidden"`` (the default) or ``"mean"``.
+        rest: For reading heads, what the other heads get of the demonstrations: nothing
+            (``"hidden"``, the default) or their mean effect (``"mean"``).
         answer_latents: Give the map's vectors answer latents. Such a map, like a map of reading
             heads, imitates ICL on whole answers, and for it ``"soft"`` means ``"annealed"``.
-        budget: How many positions the map has, or below 1 what fraction of them all.
+        budget: How many positions the map keeps. A number below 1 is a fraction of all the
+            positions.
         sparsity: The weight of the mean gate in the loss. The annealed search has no use for it.
         steps: The search's number of steps.
         strategy: The ``(alpha, beta)`` to inject with. The default adds the latents, which did
             better on tasks left out than ``(0, 1)``, which replaces the activations.
-        shots, draws: Each task gives latents from ``draws`` sets of ``shots`` examples. A small
-            task gives at most half its rows to each.
+        shots: How many examples each draw of shots has. A small task gives at most half of its
+            rows.
+        draws: How many sets of shots to draw from each task.
         rows: How many other rows of each task to train on.
         whole_answers: Score every token of an answer, not only its first.
-        folds: The tasks are dealt into this many groups, and each is scored under a map that is
-            fitted without it. That takes as many more fits; 0 skips it.
+        folds: To estimate the accuracy on new tasks, the tasks are split into this many groups, and
+            each group is scored under a map that is fitted without it. Each fold costs one more
+            fit, and 0 skips the estimate.
     """
     began, adapter, tasks = time.perf_counter(), adapt(model, tokenizer), check_tasks(tasks)
     width, reader = adapter.width(site), Reader(adapter, template, ModelStore(store, adapter))

@@ -140,7 +140,7 @@ def cross_validate(
     """The segments, step and strategy that leave held-out shots' answers least unlikely.
 
     Each fold's latents are extracted anew, since a held-out shot would otherwise be among their
-    demonstrations. The score is one less the answer's probability: cross-entropy would let one
+    demonstrations. The score is one minus the answer's probability: cross-entropy would let one
     confident mistake outweigh all the other shots.
     """
     by_fold: dict[tuple[int, int, int], list[float]] = defaultdict(list)

@@ -242,7 +242,7 @@ def _stacked(found: list[tuple[int, Term]], size: int) -> Term:
 
 
 def _shared_layers(terms: list[Term], size: int) -> tuple[int, ...] | None:
-    """Left unknown if reading the tensors would wait for a device, or each needs its gradient."""
+    """``None`` with gradients, or on a GPU, where comparing would force a synchronisation."""
     varying = [part for term in terms for part in term[2:] if len(part) > 1]
     if size < 2 or not varying or any(not part.is_cpu or part.requires_grad for part in varying):
         return None

@@ -24,6 +24,8 @@ class Edit:
 
     Attributes:
         mask: A gate for each segment of each layer.
+        alpha: The weight of the original activation. 0 replaces it, and 1 keeps it.
+        beta: The weight of the latents.
         steer: ``"prompt"`` edits the prompt's last token, ``"answer"`` edits each generated token,
             and ``"all"`` edits both.
         answer_latents: What to inject at generated tokens in place of ``latents``.

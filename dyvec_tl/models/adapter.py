@@ -39,9 +39,9 @@ class Output(NamedTuple):
 
 
 class Adapter(ABC):
-    """A model of any class, as ``adapt`` gives it.
+    """One interface to a model of any class, as ``adapt`` gives it.
 
-    Its public part is ``__public__``. The rest is the engine's, and may change.
+    Only the members that ``__public__`` lists are public. The others may change.
     """
 
     __public__ = (
@@ -84,13 +84,13 @@ class Adapter(ABC):
 
     @abstractmethod
     def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
-        """``W_O``, with any adapter's share in it."""
+        """Return ``W_O`` of ``layer``, with the share of any LoRA adapter in it."""
 
     @abstractmethod
     def attention_patterns(
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "layer batch head query key"]:
-        """Every head's attention weights on unpadded rows."""
+        """Return every head's attention weights on ``tokens``, whose rows have no padding."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -229,7 +229,7 @@ class Adapter(ABC):
             raise ValueError(f"The {site!r} site's hook in layer {min(silent)} never fired.")
 
     def run(self, tokens: Int[Tensor, "batch pos"], keep: Int[Tensor, " kept"]) -> Output:
-        """An ordinary pass over unpadded rows. ``keep`` indexes the flattened tokens."""
+        """Run the unpadded ``tokens``, and unembed those that ``keep`` indexes when flattened."""
         with self._keeping(keep) as states:
             logits = self._forward(tokens)
         return Output(states[0], logits[0])

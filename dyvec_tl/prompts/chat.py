@@ -49,7 +49,7 @@ class Chat:
         self._answers: dict[str, str] = {}
 
     def prompt(self, query: str, demonstrations: Sequence[Example] = ()) -> str:
-        """The conversation up to its answer, less any space that belongs to the answer's token."""
+        """The conversation up to its answer, without a space that belongs to the answer's token."""
         if demonstrations and not self._keeps_earlier_turns:
             raise ValueError(
                 f"The model's chat template drops earlier turns, so it can't show shots. {_NO_CHAT}"

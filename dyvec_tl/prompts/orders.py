@@ -30,6 +30,6 @@ def in_groups(shots: Sequence[Example], size: int | None) -> list[Sequence[Examp
 
 
 def shuffle_outputs(examples: Sequence[Example], rng: random.Random) -> list[Example]:
-    """The same inputs, with their outputs dealt out at random."""
+    """Return the ``examples`` with their outputs shuffled among them by ``rng``."""
     outputs = rng.sample([output for _, output in examples], len(examples))
     return [Example(text, output) for (text, _), output in zip(examples, outputs, strict=True)]

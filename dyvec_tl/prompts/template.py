@@ -40,11 +40,16 @@ class Template:
 
     @classmethod
     def turns(cls, instruction: str = "", *, multiline: bool = False) -> Self:
-        """A chat in which the user says just the input, and the assistant just the output."""
+        """Return a chat template whose turns hold only the input and the output.
+
+        Args:
+            instruction: The system message.
+            multiline: Whether an answer may have several lines.
+        """
         return cls("{input}{output}", instruction=instruction, chat=True, multiline=multiline)
 
     def render(self, query: str, demonstrations: Sequence[Example] = ()) -> str:
-        """The prompt's text, without a first token or chat markup."""
+        """Return the prompt for ``query`` after ``demonstrations``, without any special tokens."""
         shown = [
             self.question(text) + self.answer(output) + self.ending
             for text, output in demonstrations
@@ -53,12 +58,15 @@ class Template:
         return opening + "".join(shown) + self.question(query)
 
     def question(self, text: str) -> str:
-        """An example up to its output. Tokenizers join a space to the word after it, so it goes."""
+        """Return the example with the input ``text``, up to its output.
+
+        A space before the output is left off, since tokenizers join it to the word after it.
+        """
         before, after = self.format.split("{output}")[0].split("{input}")
         return before + text + after.rstrip(" ")
 
     def answer(self, output: str) -> str:
-        """The output, with the space that ``question`` left for it."""
+        """Return ``output``, with the space that ``question`` left off."""
         head = self.format.split("{output}")[0]
         return output if self.chat else head[len(head.rstrip(" ")) :] + output
 

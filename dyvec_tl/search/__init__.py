@@ -53,7 +53,11 @@ _OPEN_ANSWERS: dict[str, dict[str, Any]] = {
 
 
 def by_name(name: str, *, classification: bool, **changes: Any) -> Search:
-    """The search that ``fit`` means by ``name`` on that kind of task, with any ``changes``."""
+    """The search that ``fit`` means by ``name`` on that kind of task, with any ``changes``.
+
+    Args:
+        classification: Whether the task is classification, which decides the search's settings.
+    """
     if name not in SEARCHES:
         raise ValueError(f"search={name!r} is unknown; choose one of {', '.join(SEARCHES)}.")
     settings = (_CLASSIFICATION if classification else _OPEN_ANSWERS).get(name, {})

@@ -28,8 +28,10 @@ class Annealed:
     geometrically from half of all positions to the problem's budget, which the search needs.
 
     Attributes:
-        nested: Once the budget is reached, take every other step at half of it. The top half of
-            the ranking then works by itself too.
+        steps: The number of gradient steps.
+        rate: Adam's learning rate.
+        nested: Once the budget is reached, take every other step at half of it. The top half of the
+            ranking then works by itself too.
     """
 
     steps: int = 48

@@ -29,6 +29,8 @@ class Problem:
         loss: ``loss(masks, runs)`` is the loss of each mask in the run named beside it. It is
             differentiable. All the masks of one call are scored on the same examples.
         shape: The number of layers and of segments.
+        n_runs: The number of runs.
+        device: Where the masks must be.
         budget: The most positions that a final mask may use.
         may_drop: Whether runs that fall behind may be abandoned.
         batches: The batches that ``loss`` is the mean over, if it has any; see ``next_examples``.
@@ -58,7 +60,7 @@ class Problem:
         return torch.arange(self.n_runs, device=self.device)
 
     def full(self, value: float) -> Float[Tensor, "run layer segment"]:
-        """A value for each position of each run."""
+        """Return masks that hold ``value`` at each position of each run."""
         return torch.full((self.n_runs, *self.shape), float(value), device=self.device)
 
     def first_logits(self, default: float) -> Float[Tensor, "run layer segment"]:
@@ -70,14 +72,24 @@ class Problem:
     def uniform(
         self, generator: torch.Generator, *lead: int
     ) -> Float[Tensor, "*lead layer segment"]:
-        """Noise in [0, 1). It is drawn on the CPU, so a seed means the same on every device."""
+        """Return noise in [0, 1) for each position.
+
+        Args:
+            generator: The search's generator. It draws on the CPU, so a seed means the same on
+                every device.
+            lead: The sizes of any axes before the layer's.
+        """
         return torch.rand(*lead, *self.shape, generator=generator, device="cpu").to(self.device)
 
 
 class Step(NamedTuple):
-    """Where the runs that are still going stand: each one's mask, and that mask's loss.
+    """One step of a search: the mask of each run that is still going, and that mask's loss.
 
     Attributes:
+        runs: The numbers of those runs.
+        probs: Each run's probability for each position.
+        masks: Each run's mask.
+        losses: Each mask's loss.
         candidate: Whether the search may end here. The last step must be one.
     """
 
@@ -96,7 +108,14 @@ class Search(Protocol):
 
 @dataclass(frozen=True)
 class Curve:
-    """One strategy's training loss and mask size at each step, until it ended or was dropped."""
+    """One strategy's training loss and mask size at each step, until it ended or was dropped.
+
+    Attributes:
+        alpha: The strategy's weight of the original activation.
+        beta: The strategy's weight of the latents.
+        losses: The training loss at each step.
+        sizes: The sum of the gates at each step.
+    """
 
     alpha: float
     beta: float
@@ -112,7 +131,7 @@ def top_positions(probs: Masks, count: Tensor | int) -> Masks:
 
 
 def round_probs(probs: Masks, budget: int | None = None) -> Masks:
-    """The ceil(sum p) likeliest positions (Algorithm 1, line 11), but at most ``budget``."""
+    """Keep the ceil(sum p) highest ``probs`` (Algorithm 1, line 11), and at most ``budget``."""
     count = probs.sum((1, 2)).ceil()
     return top_positions(probs, count if budget is None else count.clamp(max=budget))
 

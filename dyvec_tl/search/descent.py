@@ -75,6 +75,11 @@ class Gradient(Descent):
     A position is on while its logit is positive, and learns as if it were the logit's sigmoid.
     The logits begin at ``start`` plus logistic noise. Equal logits would cross zero together, and
     flip half the mask in one step.
+
+    Attributes:
+        steps: The number of gradient steps.
+        rate: Adam's first learning rate.
+        race: Of more than two strategies, keep the best two after a quarter of the steps.
     """
 
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
@@ -88,7 +93,13 @@ class Gradient(Descent):
 
 @dataclass(frozen=True)
 class Soft(Descent):
-    """Soft gates, after SITE's: the mask is the sigmoid of logits that begin at ``start``."""
+    """Soft gates, after SITE's: the mask is the sigmoid of logits that begin at ``start``.
+
+    Attributes:
+        steps: The number of gradient steps.
+        rate: Adam's first learning rate.
+        race: Of more than two strategies, keep the best two after a quarter of the steps.
+    """
 
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
         return self._descend(problem, problem.first_logits(self.start), torch.sigmoid)

@@ -28,12 +28,14 @@ class Reinforce:
     """Adam on the logits of Algorithm 1's Bernoulli distribution, from p = 0.5.
 
     Attributes:
+        steps: The number of steps, those of the warm-up included.
         samples: Masks a step for each strategy, in antithetic pairs.
+        rate: Adam's learning rate.
         race: Keep the three best strategies after 3% of the steps, and the best one after an
             eighth. Otherwise every strategy gets every step.
-        per_example: Draw the masks anew for each example, so that a pass of the same size tries
-            as many times more masks as there are examples. It needs a loss in which the examples
-            don't interact.
+        per_example: Draw the masks anew for each example, so that a pass of the same size tries as
+            many times more masks as there are examples. It needs a loss in which the examples don't
+            interact.
         decay: Lower the rate to zero over the steps.
         warm_up: The share of the steps, at the start, that backpropagate through one drawn mask.
             REINFORCE goes on from there, and the search ends on one of its steps. If the loss has

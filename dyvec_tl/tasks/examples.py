@@ -12,14 +12,19 @@ Pairs = Iterable[Sequence[str]]
 
 
 class Example(NamedTuple):
-    """An input and the output that the task wants for it."""
+    """An ``input`` and the ``output`` that the task wants for it."""
 
     input: str
     output: str
 
 
 class Output(str):
-    """An output, with any other answers that count as right, and one that it is contrasted with."""
+    """An output's ``text``, which is a string, with alternatives to it.
+
+    Attributes:
+        others: Other answers that also count as right.
+        negative: The completion that ``contrast`` sets against this one.
+    """
 
     others: tuple[str, ...]
     negative: str | None
@@ -36,7 +41,7 @@ def accepted(output: str) -> list[str]:
 
 
 class Shots(tuple[Example, ...]):
-    """Examples that remember their task's labels, which are ``None`` for open answers."""
+    """A tuple of ``examples`` with their task's labels, which are ``None`` for open answers."""
 
     labels: tuple[str, ...] | None
 

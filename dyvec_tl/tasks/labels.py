@@ -65,7 +65,7 @@ def spelled_one_way(splits: Splits) -> Splits:
 def labelled_test_rows(
     name: str, train: Sequence[Example], test: Sequence[Example], dropped: Counter[str]
 ) -> list[Example]:
-    """A classification task's given test rows, less those whose label is withheld."""
+    """A classification task's given test rows, without those whose label is withheld."""
     known = {row.output for row in train}
     kept = [row for row in test if row.output in known or not is_placeholder(row.output)]
     dropped["no output"] += len(test) - len(kept)

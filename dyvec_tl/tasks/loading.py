@@ -43,21 +43,26 @@ def load_task(
     config: str | None = None,
     split_seed: int = 0,
 ) -> Task:
-    """Load a task by name, or from a file, a folder, a hub id, a ``Dataset`` or a ``DataFrame``.
+    """Load a task, and split its rows into training and test rows if it has no split.
 
     Args:
-        data_dir: A folder with a subfolder for each named task, used instead of downloading.
-            The default is ``DYVEC_DATA``.
-        input_column: A name, or a number from 1. Several are joined with a space.
-        output_column: A name, or a number from 1.
-        choices_column: The column that lists a question's options, or a column for each option.
-            The options become lettered lines of the input, and the output becomes a letter.
+        source: A task's name, a file, a folder of splits, a hub data set's id, a ``Dataset``, a
+            ``DatasetDict`` or a ``DataFrame``.
+        data_dir: A folder with a subfolder for each named task, used instead of downloading. The
+            default is ``DYVEC_DATA``.
+        input_column: The input's column, by name or by number from 1. Several are joined with a
+            space.
+        output_column: The output's column, by name or by number from 1.
+        choices_column: The column that lists a question's options, or a column for each option. The
+            options become lettered lines of the input, and the output becomes a letter.
         answer_form: How the file names the right option, if that is ambiguous: ``"letter"``,
             ``"text"``, ``"index-0"`` or ``"index-1"``.
         header: Whether a CSV, TSV or sheet has a row of column names.
         label_map: New words for outputs, such as ``{0: "negative", 1: "positive"}``.
         classification: Whether the outputs are a fixed set of labels. The default is to infer it.
-        encoding, delimiter, sheet: How to read a text file, a CSV and a workbook.
+        encoding: A text file's encoding. Nothing is guessed.
+        delimiter: The character between a CSV's cells. The default is to find it.
+        sheet: Which sheet of a workbook to read.
         config: A hub data set's configuration.
         split_seed: Decides which rows of a single table are held out as test rows.
     """

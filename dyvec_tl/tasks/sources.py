@@ -118,7 +118,7 @@ def _split_files(folder: Path) -> list[Path]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """What a folder holds, less the hidden files and the locks of open workbooks."""
+    """What a folder holds, without the hidden files and the locks of open workbooks."""
     return [path for path in sorted(folder.glob("*")) if not path.name.startswith((".", "~$"))]
 
 

@@ -21,6 +21,9 @@ class Task:
     """A task's rows, and how they were read.
 
     Attributes:
+        name: The task's name, or its file's.
+        train: The rows to draw shots from, and to tune on.
+        test: The rows to evaluate on. Nothing is chosen on them.
         labels: The classes of a classification task, or ``None`` for open answers.
         columns: The names of the input and the output column.
         dropped: How many rows were left out, for each reason.
@@ -40,12 +43,12 @@ class Task:
         return sample_shots(self.train, self.labels, n, seed)
 
     def besides(self, rows: Iterable[tuple[str, str]]) -> Self:
-        """The task without the training rows that have these inputs, to draw others from."""
+        """Return the task without the training rows that have these rows' inputs."""
         used = {input_key(text) for text, _ in rows}
         return replace(self, train=[row for row in self.train if input_key(row.input) not in used])
 
     def renamed(self, seed: int = 0) -> Self:
-        """The task with unrelated words for its labels, which only the shots can explain."""
+        """Return the task with unrelated words for its labels, which only the shots can explain."""
         labels = Shots((), self.labels).require_labels()
         more = [f"{name} {n}" for n in range(len(labels) // len(_NAMES)) for name in _NAMES]
         names = random.Random(f"{seed} {labels}").sample([*_NAMES, *more], len(labels))

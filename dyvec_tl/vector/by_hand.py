@@ -39,11 +39,13 @@ def intervention(
     shots: Pairs = (),
     tokenizer: Any = None,
 ) -> Intervention:
-    """An intervention of one edit, made by hand. Under ``apply``, gradients reach its tensors.
+    """Make an intervention of one edit by hand. Under ``apply``, gradients reach its tensors.
 
     Args:
         mask: Gates between 0 and 1. The default is every layer, whole.
         latents: The default is zeros, which with ``alpha=0`` ablates the mask's positions.
+        alpha: The weight of the original activation. 0 replaces it, and 1 keeps it.
+        beta: The weight of the latents.
         steer: ``"prompt"`` edits the prompt's last token, ``"answer"`` the generated tokens, and
             ``"all"`` both.
         answer_latents: What to inject at generated tokens. It turns ``"prompt"`` into ``"all"``.
@@ -108,7 +110,13 @@ def apply_each(
     positions: Positions | None = None,
     steer: Steer | None = None,
 ) -> Iterator[None]:
-    """``apply``, with another intervention for each row of the batch. ``None`` is unsteered."""
+    """Like ``Intervention.apply``, with a different intervention for each row of the batch.
+
+    Args:
+        interventions: One for each row. ``None`` leaves a row unsteered.
+        positions: As in ``Intervention.apply``.
+        steer: Overrides every intervention's own ``steer``.
+    """
     adapter, given = adapt(model), list(interventions)
     if not given or not all(one is None or isinstance(one, Intervention) for one in given):
         raise ValueError("apply_each takes a list with an intervention, or None, for each row.")

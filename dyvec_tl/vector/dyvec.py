@@ -28,18 +28,23 @@ from dyvec_tl.vector.origin import Origin
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DyVec(Intervention):
-    """Latents, the positions to inject them at, and how (Eq. 8 and 9), as ``fit`` found them.
+    """A fitted vector: latents, where and how to inject them (Eq. 8 and 9), and the fit's record.
 
     Attributes:
         latents: The mean latent of each layer (Eq. 6), unsegmented.
-        answer_latents: What is injected at each generated token, if the fit read any.
         mask: How much of each segment is injected: 0 or 1, or between them for soft gates.
-        probs: What the search ended on, before it was rounded to the mask.
-        steer: Whether ``generate`` edits only the prompt's last token, or each new one too.
+        probs: The search's final probability for each position, before rounding to the mask.
+        alpha: The weight of the original activation at an injected position.
+        beta: The weight of the latent at an injected position.
+        steer: Which tokens are edited: ``"prompt"``, ``"answer"`` or ``"all"``.
+        fingerprint: Identifies the model that the vector was fitted on.
         search: The search's name and settings, and what it chose.
         history: The loss and the mask's size at each step, for each strategy that was tried.
-        config: The fit's settings. ``fit(model, vector.shots, config=vector.config)`` repeats it.
-            A vector from a version 1 file, or straight from a shared map, has none.
+        fit_seconds: The time that the fit took.
+        config: The fit's settings. ``fit(model, vector.shots, config=vector.config)`` repeats it. A
+            vector from a version 1 file, or straight from a shared map, has none.
+        answer_latents: What is injected at each generated token, if the fit read any.
+        origin: Hashes of the training inputs and the names of any map's tasks, to warn of leaks.
     """
 
     latents: Float[Tensor, "layer d"]
@@ -84,7 +89,7 @@ class DyVec(Intervention):
 
     @property
     def read_shots(self) -> Shots:
-        """The shots that its latents were read from: all but any that the fit held out."""
+        """The shots that the latents were read from, which leaves out any that the fit held out."""
         held = set(self.search.get("held_out_shots", ()))
         return Shots([shot for n, shot in enumerate(self.shots) if n not in held], self.labels)
 
@@ -103,7 +108,7 @@ class DyVec(Intervention):
         return dataclasses.replace(self._edited("held_out_shots"), shots=others, **changes)
 
     def summary(self) -> dict[str, str]:
-        """Its main facts, as text."""
+        """Return the vector's main facts, as text."""
         facts = super().summary() | {"search": f"{self.search.get('name')}, seed {self.seed}"}
         facts |= self.config.summary() if self.config else {}
         if self.search.get("edited"):
@@ -143,9 +148,10 @@ class DyVec(Intervention):
 
 
 def load_vector(source: StrPath, *, revision: str | None = None) -> Intervention:
-    """Open an intervention's file, or download one by its hub id. A fitted one is a ``DyVec``.
+    """Load a saved intervention. One that ``fit`` made is a ``DyVec``.
 
     Args:
+        source: A file, or the id of a repository on the Hugging Face hub.
         revision: A branch, a tag or a commit of the hub's repository.
     """
     return read_vector(source, revision)[0]

@@ -66,9 +66,11 @@ class Intervention(Steering):
     of the others is there if the edits agree on it.
 
     Attributes:
-        shots: The examples that it was made from, which carry its labels.
-        settings: What its method chose, such as a layer.
-        origin: What it and its parts were trained on, so that ``evaluate`` can warn of a leak.
+        edits: The edits, whose displacements are added up.
+        shots: The examples that the intervention was made from. They carry its labels.
+        fingerprint: Identifies the model that the intervention is for.
+        settings: What the method that made it chose, such as a layer.
+        origin: What the intervention was trained on, so that ``evaluate`` can warn of a leak.
     """
 
     edits: tuple[Edit, ...]
@@ -120,10 +122,10 @@ class Intervention(Steering):
         list of strings. Nested blocks compose in order: the inner edits what the outer has edited.
 
         Args:
-            positions: Edit these of the prompt's tokens instead: a column, one for each row, a
-                slice of each row's real tokens, or a boolean ``[batch, pos]`` mask. With answer
-                latents, the tokens after the last of them count as the answer.
-            steer: Overrides the intervention's own.
+            positions: Other tokens of the prompt to edit: a column, a column for each row, a slice
+                of each row's real tokens, or a boolean ``[batch, pos]`` tensor. With answer
+                latents, the tokens after the last chosen one count as the answer.
+            steer: Overrides the intervention's own ``steer``.
         """
         self._check_loosely(adapter := adapt(model))
         with applying(adapter, [self._steering(steer)], positions):
@@ -140,7 +142,16 @@ class Intervention(Steering):
         steer: Steer | None = None,
         template: Template | None = None,
     ) -> Self:
-        """A copy with some parts changed. A sum can change only ``steer`` and ``template``."""
+        """Return a copy with some parts changed. A sum can change only ``steer`` and ``template``.
+
+        Args:
+            mask: New gates, between 0 and 1.
+            latents: New latents for the prompt's last token.
+            answer_latents: New latents for the generated tokens.
+            alpha: A new weight for the original activation.
+            beta: A new weight for the latents.
+            steer: ``"prompt"``, ``"answer"`` or ``"all"``.
+        """
         given = {"mask": mask, "latents": latents, "alpha": alpha, "beta": beta}
         given["answer_latents"] = answer_latents
         changes: dict[str, Any] = {name: new for name, new in given.items() if new is not None}
@@ -159,11 +170,11 @@ class Intervention(Steering):
         return self._copy(edits, template=template or self.template)
 
     def with_edits(self, edits: Iterable[Edit]) -> "Intervention":
-        """Other edits, for the same model, template, labels and shots."""
+        """Return an intervention with other ``edits``, and the same template, labels and shots."""
         return Intervention(edits, self.template, self.shots, self.fingerprint, origin=self.origin)
 
     def at(self, site: Site) -> "Intervention":
-        """Only its edits at one site."""
+        """Return an intervention with only the edits at one site."""
         if not (edits := [edit for edit in self.edits if edit.site == site]):
             raise ValueError(f"The intervention has no edit at {site!r}.")
         return self if len(edits) == len(self.edits) else self.with_edits(edits)
@@ -175,7 +186,14 @@ class Intervention(Steering):
     def push_to_hub(
         self, repo: str, *, private: bool | None = None, token: str | None = None
     ) -> str:
-        """Upload the file and a model card, which both hold the shots. Returns the commit's URL."""
+        """Upload the file and a model card, which both hold the shots. Return the commit's URL.
+
+        Args:
+            repo: The repository's id on the Hugging Face hub.
+            private: Whether a new repository is private. If true, an existing public one is
+                refused.
+            token: A hub token. The default is the one that you are logged in with.
+        """
 
         def card(repo: str) -> str:
             example = self.shots[0].input if self.shots else "an input"
@@ -227,7 +245,7 @@ class Intervention(Steering):
         return self + -other if isinstance(other, Intervention) else NotImplemented
 
     def summary(self) -> dict[str, str]:
-        """Its main facts, as text."""
+        """Return the intervention's main facts, as text."""
         facts = display.describe_edits(self.edits, self.fingerprint)
         facts |= {name: str(value) for name, value in self.settings.items() if name not in facts}
         labels = ", ".join(self.labels) if self.labels else "none (open answers)"

@@ -77,22 +77,22 @@ class MaskedICL(Steering):
             yield
 
     def replace(self, *, mask: Float[Tensor, "layer head"]) -> Self:
-        """The same shots and ``rest`` under another mask. The model isn't run again."""
+        """Return a copy with another ``mask``. The model isn't run again."""
         check_values(mask := torch.as_tensor(mask))
         return self.with_edits([dataclasses.replace(self.edits[0], mask=mask)])
 
     def with_edits(self, edits: Iterable[Any]) -> Self:
-        """The same prompts, with a changed copy of its one edit."""
+        """Return a copy whose ``edits`` are these. Masked ICL has exactly one."""
         return self._copy(edits, probs=None)
 
     def at(self, site: Site) -> Self:
-        """Itself, since its mask is at the ``"aha"`` site."""
+        """Return the method itself, whose only site is ``"aha"``."""
         if site != self.site:
             raise ValueError(f"Masked ICL has no edit at {site!r}.")
         return self
 
     def summary(self) -> dict[str, str]:
-        """Its main facts, as text."""
+        """Return the method's main facts, as text."""
         return {
             "model": display.model_name(self.fingerprint),
             "reading heads": display.describe_mask(self.mask, self.site, self.fingerprint),
@@ -116,7 +116,7 @@ def masked_icl(
     store: StoreOption = True,
     tokenizer: Any = None,
 ) -> MaskedICL:
-    """ICL in which only some heads attend to the demonstrations.
+    """Make ICL in which only some heads attend to the demonstrations.
 
     At each token of the query and its answer, a head gives ``own + gate * (full - own)``. ``full``
     is its ordinary output, and ``own`` is its output with the demonstrations hidden. The prompt's
@@ -127,8 +127,9 @@ def masked_icl(
         shots: The demonstrations.
         mask: A gate from 0 to 1 for each head. Gradients reach it under ``apply`` and in
             ``Scorer``.
-        rest: ``"mean"`` gives each head, as far as it doesn't read, the mean of ``full - own`` in
-            ICL on the shots' rotations. A mask of zeros is then a constant edit, as a vector is.
+        rest: What a head gets of the demonstrations when it doesn't read them. ``"hidden"`` gives
+            it nothing. ``"mean"`` gives it the mean of ``full - own`` over the shots' rotations, so
+            that a mask of zeros is a constant edit, as a vector is.
         labels: Makes plain pairs a classification task.
     """
     check_choice("rest", rest, Rest)

@@ -62,14 +62,20 @@ class HeldOutTask:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SharedMap:
-    """Positions that were learned on several tasks at once. A new task needs only its shots.
+    """A mask that was learned on several tasks at once. A new task needs only its shots.
 
     Attributes:
         mask: 1 where a task's latents are injected, or a head reads, and 0 elsewhere.
-        probs: What the search ended on. The mask is the highest of them.
-        tasks: The names of the tasks that it was learned on. It holds none of their rows.
+        probs: The search's final probability for each position. The mask holds the highest.
+        alpha: The weight of the original activation in the map's vectors.
+        beta: The weight of the latents in the map's vectors.
+        steer: Which tokens the map's vectors edit.
+        fingerprint: Identifies the model that the map was learned on.
+        tasks: The names of the tasks that the map was learned on. It holds none of their rows.
         settings: ``fit_map``'s settings.
         held_out: What ``leave_tasks_out`` shows.
+        history: The search's loss and the sum of its gates at each step.
+        fit_seconds: The time that learning the map took.
         kind: ``"vector"`` is used with ``vector``, and ``"readers"`` with ``masked_icl``.
         rest: For reading heads, the ``rest`` that the map was learned under.
         answer_latents: Whether the map's vectors have answer latents.
@@ -123,7 +129,7 @@ class SharedMap:
         store: StoreOption = True,
         tokenizer: Any = None,
     ) -> DyVec:
-        """A task's vector: its shots' latents at the map's positions, with no search.
+        """Make a task's vector from its shots' latents at the map's positions, with no search.
 
         Args:
             template: The default is the one that the map was learned with.
@@ -161,10 +167,11 @@ class SharedMap:
         store: StoreOption = True,
         tokenizer: Any = None,
     ) -> MaskedICL:
-        """ICL on these shots, in which only the map's heads read the demonstrations.
+        """Make ICL on these shots, in which only the map's heads read the demonstrations.
 
         Args:
-            rest, template: The defaults are those that the map was learned with.
+            rest: ``"hidden"`` or ``"mean"``. The default is the one that the map was learned with.
+            template: The default is the one that the map was learned with.
         """
         self._require("readers", "masked_icl", "vector")
         self.check(adapter := adapt(model, tokenizer))
@@ -173,7 +180,7 @@ class SharedMap:
         return method._copy(method.edits, probs=self.probs, origin=Origin(tasks=self.tasks))
 
     def top(self, size: float) -> Self:
-        """The map with its ``size`` likeliest positions, or below 1 that fraction of them all."""
+        """Return the map cut to its ``size`` likeliest positions. Below 1, that is a fraction."""
         count = size and count_positions(size, self.mask.numel())
         mask = top_positions((self.probs + self.mask)[None], int(count))[0]
         return dataclasses.replace(self, mask=mask, held_out=())
@@ -183,11 +190,11 @@ class SharedMap:
             raise ValueError(f"This map's kind is {self.kind!r}, so use its {other}, not {called}.")
 
     def check(self, model: Model) -> None:
-        """Raise, with the reason, unless ``model`` is the one that the map was learned on."""
+        """Raise a ``ValueError``, with the reason, unless the map was learned on ``model``."""
         Fingerprint.of(adapt(model)).require(self.fingerprint, what="map")
 
     def rebind(self, model: Model, *, tokenizer: Any = None) -> Self:
-        """The same map, accepted by a model that it wasn't learned on, such as a fine-tune."""
+        """Return a copy for another model of the same shape, such as a fine-tune."""
         return dataclasses.replace(self, fingerprint=Fingerprint.of(adapt(model, tokenizer)))
 
     def save(self, path: StrPath) -> None:
@@ -199,7 +206,14 @@ class SharedMap:
     def push_to_hub(
         self, repo: str, *, private: bool | None = None, token: str | None = None
     ) -> str:
-        """Upload the file and a model card. Returns the commit's URL."""
+        """Upload the file and a model card. Return the commit's URL.
+
+        Args:
+            repo: The repository's id on the Hugging Face hub.
+            private: Whether a new repository is private. If true, an existing public one is
+                refused.
+            token: A hub token. The default is the one that you are logged in with.
+        """
 
         def card(repo: str) -> str:
             title, purpose, use = _CARDS[self.kind]
@@ -210,7 +224,7 @@ class SharedMap:
         return hub.push(self.save, hub.MAP_FILE, card, repo, private, token)
 
     def summary(self) -> dict[str, str]:
-        """Its main facts, as text."""
+        """Return the map's main facts, as text."""
         expected = "not measured"
         if self.held_out:
             ours = fmean(task.accuracy for task in self.held_out)
@@ -256,12 +270,13 @@ def describe(shared: SharedMap) -> BaseModel:
 def load_map(
     source: StrPath, *, kind: MapKind | None = None, revision: str | None = None
 ) -> SharedMap:
-    """Open a map's file, download one by its hub id, or take a model's that ships in the package.
+    """Load a shared map: one that ships in the package, a file, or one on the hub.
 
     Maps ship for ``"gpt2"``, ``"HuggingFaceTB/SmolLM2-135M-Instruct"`` and
     ``"HuggingFaceTB/SmolLM2-360M-Instruct"``, which may be named without the organisation.
 
     Args:
+        source: A model's name, a file, or the id of a repository on the Hugging Face hub.
         kind: ``"readers"`` takes a model's map of reading heads, in place of its map for vectors.
         revision: A branch, a tag or a commit of the hub's repository.
     """

@@ -54,7 +54,7 @@ class Steering(ABC):
 
     @property
     def prompt_shots(self) -> Shots:
-        """The shots to give ICL: all of them, or the first group."""
+        """The shots to give ICL: all of them or, with ``shots_per_prompt``, the first group."""
         return Shots(in_groups(self.shots, self.shots_per_prompt)[0], self.labels)
 
     @property
@@ -73,7 +73,16 @@ class Steering(ABC):
         max_new_tokens: int | None = None,
         tokenizer: Any = None,
     ) -> list[str]:
-        """The likeliest label for each input, or its greedy answer up to the end of the line."""
+        """Return the model's answer to each input.
+
+        In classification that is the likeliest label. An open answer is decoded greedily to the end
+        of its line, or of its turn under a multiline template.
+
+        Args:
+            inputs: The input texts, without the template.
+            max_new_tokens: The longest answer to decode. The default is twice the shots' longest
+                answer, with a small minimum.
+        """
         texts = [inputs] if isinstance(inputs, str) else list(inputs)
         if wrong := [text for text in texts if not isinstance(text, str)]:
             raise ValueError(f"Inputs must be strings, but one is {wrong[0]!r:.60}.")
@@ -85,7 +94,12 @@ class Steering(ABC):
         return [answer.text for answer in self.answer(adapter, texts, max_new_tokens)]
 
     def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
-        """``predict``, with each answer's first token and label scores."""
+        """Like ``predict``, but also return each answer's first token and label scores.
+
+        Args:
+            inputs: The input texts, without the template.
+            max_new_tokens: The longest answer to decode.
+        """
         adapter, question = adapt(model), Question(self.template, self.labels, self.demonstrations)
         self.check(adapter)
         return answer_each(adapter, question, [self.edits], inputs, max_new_tokens)[0]
@@ -97,7 +111,10 @@ class Steering(ABC):
         return torch.tensor([prompt], device=adapter.device)
 
     def gated(self, gates: Float[Tensor, "layer segment"]) -> Any:
-        """A copy whose mask is multiplied by ``gates``. Gradients reach ``gates``."""
+        """Return a copy whose mask is multiplied by ``gates``. Gradients reach ``gates``.
+
+        The product is taken now, so call this again after an optimiser changes ``gates``.
+        """
         if gates.ndim != 2 or len(gates) != self.fingerprint.n_layers:
             raise ValueError(f"The gates have shape {list(gates.shape)}, not [layer, segment].")
         edits = []
@@ -109,11 +126,11 @@ class Steering(ABC):
         return self.with_edits(edits)
 
     def check(self, model: Model) -> None:
-        """Raise, with the reason, unless ``model`` is the one that it was made for."""
+        """Raise a ``ValueError``, with the reason, unless this was made for ``model``."""
         Fingerprint.of(adapt(model)).require(self.fingerprint, chat=self.template.chat)
 
     def rebind(self, model: Model, *, tokenizer: Any = None) -> Self:
-        """The same edits, accepted by a model that they weren't made for, such as a fine-tune."""
+        """Return a copy for another model of the same shape, such as a fine-tune."""
         return self._copy(self.edits, fingerprint=Fingerprint.of(adapt(model, tokenizer)))
 
     def __eq__(self, other: object) -> bool:

@@ -20,10 +20,11 @@ def attribution_map(
     steps: int = 5,
     tokenizer: Any = None,
 ) -> Map:
-    """How many nats each position takes off the cross-entropy, from no gates to the vector's.
+    """Estimate how many nats each position takes off the cross-entropy.
 
-    A position that helps scores above 0, as in ``knockout_map``, and one outside the mask scores 0.
-    The scores add up to the whole fall, more nearly with more ``steps``.
+    The method is integrated gradients, as all the gates rise from 0 to the vector's own. A position
+    that helps scores above 0, as in ``knockout_map``, and one outside the mask scores 0. The scores
+    add up to the whole fall in loss, more nearly with more ``steps``.
 
     Args:
         rows: The default is the vector's shots.

@@ -27,7 +27,7 @@ def controls(
     metric: arms.Metric = "accuracy",
     tokenizer: Any = None,
 ) -> pd.DataFrame:
-    """Accuracy with the vector's gates and strategy, and other latents.
+    """Test whether the latents carry the task: keep the gates, and inject other latents.
 
     The arms are ``"own"``, ``"other-task"``, ``"noise"`` (as long as each position's latent),
     ``"zero-shot"`` (read from the shots' inputs alone), ``"shuffled-labels"`` (from the shots, with

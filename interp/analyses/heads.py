@@ -35,12 +35,16 @@ def head_scores(
     seed: int = 0,
     tokenizer: Any = None,
 ) -> pd.DataFrame:
-    """Two scores for each head, which depend on no vector.
+    """Measure each head's induction score and causal indirect effect. No vector is involved.
 
     ``induction`` is its attention, in 50 random tokens given twice, to the token after the earlier
     occurrence (Olsson et al., 2022). Its interval is over four such sequences. ``indirect_effect``
     is the mean of ``baselines.indirect_effects`` (Todd et al., 2024). Its interval is over the
     tasks, and is NaN for one.
+
+    Args:
+        tasks: The tasks to measure the indirect effects on.
+        shots: How many examples to draw from each task.
     """
     adapter, effects = dv.adapt(model, tokenizer), []
     for task in as_tasks(tasks, "tasks"):

@@ -21,11 +21,14 @@ def knockout_map(
     mode: Literal["removed", "alone"] = "removed",
     tokenizer: Any = None,
 ) -> Map:
-    """The change in cross-entropy on ``rows``, or else the shots, that each position causes.
+    """Measure the change in cross-entropy that each position causes.
 
-    ``"removed"`` takes it out of the vector, so a rise means that it is needed. A position outside
-    the mask gets 0; ``plot_map(changes, within=vector)`` draws those apart. ``"alone"`` injects
-    only it, in full, so a fall from the zero-shot loss means that it helps by itself.
+    Args:
+        rows: The default is the vector's shots, which the mask was fitted to.
+        mode: ``"removed"`` takes the position out of the vector, so a rise in loss means that it is
+            needed. A position outside the mask gets 0, and ``plot_map(changes, within=vector)``
+            hatches those. ``"alone"`` injects only that position, in full, so a fall from the
+            zero-shot loss means that it helps by itself.
     """
     if mode not in ("removed", "alone"):
         raise ValueError(f"mode={mode!r} is unknown; choose 'removed' or 'alone'.")

@@ -11,9 +11,13 @@ Kind = Literal["mask", "probs", "norms"]
 
 
 def position_map(vector: Mapped, kind: Kind = "mask") -> Map:
-    """The mask, the search's probabilities, or the length of each segment of the latents.
+    """Return one number for each (layer, segment) position of a vector or a shared map.
 
     A sum's mask is each position's largest gate. Its latents are its edits', each times its beta.
+
+    Args:
+        kind: ``"mask"`` for the gates, ``"probs"`` for the search's probabilities, or ``"norms"``
+            for the length of each segment of the latents.
     """
     if kind not in ("mask", "probs", "norms"):
         raise ValueError(f"kind={kind!r} is unknown; choose 'mask', 'probs' or 'norms'.")

@@ -34,14 +34,15 @@ def necessity(
     metric: arms.Metric = "accuracy",
     tokenizer: Any = None,
 ) -> pd.DataFrame:
-    """Few-shot accuracy when the last token's activations are set to their mean over other tasks.
+    """Test whether in-context learning needs the vector's positions, by ablating them in ICL.
 
-    The arms ablate nothing (``"intact"``), the vector's positions (``"chosen"``), and as many
-    other positions of the same layers (``"shuffled"``). That can't move a map of whole layers,
-    which also gets ``"other-layers"``. A soft gate ablates in part. ``difference`` is from
+    An ablation sets the last token's activations to their mean over other tasks. For masked ICL, it
+    hides the demonstrations from those heads, and from no others. A soft gate ablates in part.
+
+    The arms ablate nothing (``"intact"``), the vector's positions (``"chosen"``), or as many other
+    positions of the same layers (``"shuffled"``). A mask of whole layers can't move within its
+    layers, so it also gets ``"other-layers"``. ``difference`` is each arm's accuracy minus that of
     ``"chosen"``.
-
-    For masked ICL, an ablation hides the demonstrations from those heads, and from no others.
 
     Args:
         reference: The tasks to take the mean over. The default is the demo tasks. The vector's own

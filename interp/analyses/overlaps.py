@@ -36,6 +36,9 @@ def overlap(vectors: Mapping[Any, Mapped] | Sequence[Mapped], seed: int = 0) -> 
     ``p_value`` is the larger of the two shuffles' p-values, so maps that agree only on layers
     don't pass; ``p_anywhere`` is the first's. Both are NaN for fits that shared their noise or
     their start, which no shuffle accounts for. ``caveat`` says so.
+
+    Args:
+        vectors: Two or more vectors or shared maps, in a list or by name.
     """
     named = dict(vectors) if isinstance(vectors, Mapping) else dict(enumerate(vectors))
     if len(named) < 2 or len(set(map(_space, named.values()))) > 1:

@@ -16,7 +16,13 @@ from interp.analyses.positions import latents_of, plain
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SiteComparison:
-    """A vector and its result at each site, under ``"sar"`` and ``"aha"``, and ``head_spread``."""
+    """The result of ``compare_sites``.
+
+    Attributes:
+        vectors: The vector at each site, under ``"sar"`` and ``"aha"``.
+        results: Each vector's ``Evaluation``.
+        spread: What ``head_spread`` gives for the AHA vector.
+    """
 
     vectors: dict[str, dv.DyVec]
     results: dict[str, dv.Evaluation]
@@ -44,7 +50,11 @@ def compare_sites(
     tokenizer: Any = None,
     **options: Any,
 ) -> SiteComparison:
-    """Fit at both sites on the same shots, with ``fit``'s options, and score both on ``rows``."""
+    """Fit a vector at SAR and one at AHA on the same shots, and score both on ``rows``.
+
+    Args:
+        options: Passed to ``fit``.
+    """
     if "site" in options:
         raise ValueError("compare_sites fits at both 'sar' and 'aha', so it takes no site.")
     adapter = dv.adapt(model, tokenizer)
@@ -65,6 +75,7 @@ def head_spread(
 
     Args:
         heads: Latents at the ``"aha"`` site, or an intervention that has them.
+        segments: How many segments SAR is cut into.
     """
     adapter = dv.adapt(model, tokenizer)
     if segments < 1 or adapter.d_model % segments:

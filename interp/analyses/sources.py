@@ -31,7 +31,7 @@ def as_tasks(tasks: Iterable[dv.Task], name: str) -> list[dv.Task]:
 def other_tasks(
     given: Iterable[dv.Task] | None, own: Sequence[dv.Example], name: str
 ) -> list[dv.Task]:
-    """The tasks, or else the demo tasks, less any that answers as the ``own`` rows do."""
+    """The tasks, or else the demo tasks, without any that answers as the ``own`` rows do."""
     tasks = list(map(dv.load_task, _DEMO_TASKS)) if given is None else as_tasks(given, name)
     same = [task for task in tasks if is_same_task(task, own)]
     if given is None:  # Another data set of the same labels shares no inputs, but is no control.

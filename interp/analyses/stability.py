@@ -36,6 +36,7 @@ class Stability:
         pairs: ``overlap``'s table for the vector and its refits, all cut to the smallest's size.
             ``None`` without refits, as ``share`` is.
         share: The fraction of those maps that hold each position.
+        refits: The refitted vectors, by the names of their arms.
         unit: What a column of ``share`` is.
     """
 
@@ -68,7 +69,7 @@ def stability(
     metric: arms.Metric = "accuracy",
     tokenizer: Any = None,
 ) -> Stability:
-    """Read the latents again from other shots, and search again for the map.
+    """Test whether other shots give the same accuracy, and whether refits give the same mask.
 
     Args:
         vector: A vector, masked ICL, or a shared map, which gets 8 training rows as its shots.

@@ -41,6 +41,7 @@ def strength_sweep(
     Args:
         rows: Test rows, or contrastive pairs as for ``dv.contrast``. For pairs, ``accuracy`` is the
             share whose positive completion is the likelier, and ``value`` is by how many nats.
+        strengths: The multiples of the vector to try.
         texts: The default is 40 model-written English sentences.
         metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
@@ -73,10 +74,13 @@ def choose_strength(
     metric: arms.Metric = "log-prob",
     tokenizer: Any = None,
 ) -> dv.Intervention:
-    """The multiple of the vector that is best on ``rows``. Its ``settings`` hold the ``strength``.
+    """Return the multiple of the vector that scores best on ``rows``.
+
+    The chosen number is in the result's ``settings["strength"]``.
 
     Args:
         rows: Training rows or contrastive pairs, and never test rows. The default is the shots.
+        strengths: The multiples to try.
         metric: Any ``score`` of ``dv.evaluate``. A tie goes to the strength that is nearest to 1.
     """
     adapter, strengths = dv.adapt(model, tokenizer), sorted(strengths, key=lambda x: abs(x - 1))

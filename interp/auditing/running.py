@@ -91,7 +91,7 @@ def audit(
     on_step: Callable[[str], object] | None = None,
     tokenizer: Any = None,
 ) -> Audit:
-    """Run every test of a map on the task's test rows.
+    """Run every test of a vector on the task's test rows, and give a verdict on each claim.
 
     Args:
         vector: Any intervention, masked ICL, or a shared map, which gets 8 training rows as shots.

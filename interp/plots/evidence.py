@@ -42,7 +42,7 @@ _LEVELS = {"zero_shot": ("zero-shot", ":"), "icl": ("ICL", "--")}
 
 
 def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``faithfulness``: accuracy, and the metric or else the loss, by size."""
+    """Draw the ``table`` from ``faithfulness``: accuracy, and the metric or the loss, by size."""
     figure, (accuracy, *losses) = panels(ax, 10, 4, 2)
     _draw_rankings(accuracy, table, ACCURACY)
     accuracy_upwards(accuracy)
@@ -58,7 +58,7 @@ def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
 
 
 def plot_decomposition(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``decompose``: accuracy against the number of reading heads, for each kind of rest."""
+    """Draw the ``table`` from ``decompose``: accuracy against the number of reading heads."""
     label = metric_label(table)
     figure, all_axes = panels(ax, 10 if label else 6.4, 4, 2 if label else 1)
     curves = {_RESTS[rest]: curve for rest, curve in table.groupby("rest", sort=False)}
@@ -74,7 +74,7 @@ def plot_decomposition(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
 
 
 def plot_necessity(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``necessity``: few-shot accuracy under each ablation."""
+    """Draw the ``table`` from ``necessity``: few-shot accuracy under each ablation."""
     return _plot_arms(table, "ablated in ICL", ax)
 
 
@@ -84,12 +84,12 @@ def plot_placement(table: pd.DataFrame) -> Figure:
 
 
 def plot_controls(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``controls``: accuracy with each kind of latents."""
+    """Draw the ``table`` from ``controls``: the accuracy with each kind of latents."""
     return _plot_arms(table, "injected", ax)
 
 
 def plot_portability(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``portability``: the vector, ICL and zero-shot under each template."""
+    """Draw the ``table`` from ``portability``: the vector, ICL and zero-shot, by template."""
     figure, (axes,) = panels(ax, 8.5, 1.3 + 0.5 * len(table))
     draw_points(axes, table, ACCURACY, 0, -0.22, "vector")
     for number, (prefix, name) in enumerate({"icl": "ICL", "zero_shot": "zero-shot"}.items(), 1):
@@ -103,7 +103,7 @@ def plot_portability(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
 
 
 def plot_strength(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``strength_sweep``: accuracy on the task, and harm to ordinary text."""
+    """Draw the ``table`` from ``strength_sweep``: accuracy, and the harm to ordinary text."""
     label = metric_label(table)
     figure, all_axes = panels(ax, 12 if label else 9, 3.6, 3 if label else 2)
     table = table.sort_values("strength")
@@ -122,7 +122,7 @@ def plot_strength(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
 
 
 def plot_stability(result: Stability, *, ax: Ax = None) -> Figure:
-    """``stability``: each run's accuracy, and with refits how far their maps agree."""
+    """Draw the ``result`` of ``stability``: each run's accuracy, and how far any refits agree."""
     table = result.accuracies
     if result.share is None or result.pairs is None:
         return _plot_arms(table, "run", ax)

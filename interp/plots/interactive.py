@@ -22,7 +22,15 @@ def explore_map(
     within: Mapped | None = None,
     unit: str = "",
 ) -> go.Figure:
-    """``plot_map``, with zoom and values on hover. A pooled map has a button for every segment."""
+    """Draw as ``plot_map`` does, with zoom, values on hover and a button for every segment.
+
+    Args:
+        values: As in ``plot_map``.
+        label: As in ``plot_map``.
+        title: As in ``plot_map``.
+        within: As in ``plot_map``.
+        unit: As in ``plot_map``.
+    """
     grid = Grid.of(values, within, unit)
     figure = make_subplots(1, 2, shared_yaxes=True, column_widths=[4, 1], horizontal_spacing=0.03)
     is_pooled, outside = grid.columns < grid.segments, ""
@@ -50,7 +58,7 @@ def explore_map(
 
 
 def explore_curves(curves: pd.DataFrame) -> go.Figure:
-    """``plot_curves``, with strategies that can be hidden one by one."""
+    """Draw ``curves`` as ``plot_curves`` does, with strategies that can be hidden one by one."""
     figure = make_subplots(1, 2)
     for (name, run), colour in zip(strategies(curves).items(), cycle(PALETTE)):
         line = {"color": colour, "width": 4 if run["chosen"].any() else 1.5}

@@ -28,11 +28,14 @@ def plot_map(
     unit: str = "",
     ax: Ax = None,
 ) -> Figure:
-    """A vector's mask, or any (layer, segment) map, with each layer's total beside it.
+    """Draw a value for each (layer, segment) position, with each layer's total beside it.
 
     Dark is in the mask. More than 48 segments are pooled, and the axis says so.
 
     Args:
+        values: A vector, masked ICL, a shared map, or a ``[layer, segment]`` tensor.
+        label: What the values are, for the colour bar.
+        title: The figure's title.
         within: The vector that the values are about. Positions outside its mask are hatched.
         unit: What to call a column. The default is ``"head"`` for a vector whose columns are heads.
     """
@@ -47,9 +50,11 @@ def plot_map(
 
 
 def plot_sites(comparison: SiteComparison, layer: int | None = None, *, ax: Ax = None) -> Figure:
-    """The two accuracies, the two masks, and the heads' spread in one layer.
+    """Draw the two accuracies, the two masks, and the heads' spread in one layer.
 
-    That layer is by default the one that AHA uses most.
+    Args:
+        comparison: The result of ``compare_sites``.
+        layer: The default is the layer that the AHA vector uses most.
     """
     layers = len(comparison.spread)
     if layer is None:
@@ -72,7 +77,7 @@ def plot_sites(comparison: SiteComparison, layer: int | None = None, *, ax: Ax =
 
 
 def plot_heads(scores: pd.DataFrame, vector: Mapped | None = None, *, ax: Ax = None) -> Figure:
-    """``head_scores``, with the heads that a vector or a shared map chose outlined."""
+    """Draw the ``scores`` from ``head_scores``, and outline the heads that ``vector`` chose."""
     shape = scores["layer"].nunique(), scores["head"].nunique()
     chosen = torch.zeros(shape) if vector is None else chosen_heads(vector)
     if chosen is None:

@@ -12,9 +12,10 @@ CURVES = {"loss": "training loss", "size": "sum of the mask's gates"}
 
 
 def plot_curves(curves: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``search_curves``: the loss and the mask's size by step. A dropped strategy's line ends.
+    """Draw the ``curves`` from ``search_curves``: the loss and the mask's size at each step.
 
-    The chosen strategy is drawn heavier, with a star on the step that was kept.
+    A dropped strategy's line ends early. The chosen strategy is drawn heavier, with a star on the
+    step that was kept.
     """
     runs = strategies(curves)
     figure, all_axes = panels(ax, 10, 3.5, 2)
@@ -47,9 +48,10 @@ def strategies(curves: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def plot_logit_lens(lens: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``logit_lens``: each layer's tokens, shaded by their logits, and the first beside noise's.
+    """Draw the ``lens`` from ``logit_lens``: each layer's tokens, shaded by their logits.
 
-    A token that noise matched is in italics and brackets.
+    A second panel sets each layer's top logit beside that of noise. A token whose logit noise
+    matched is in italics and brackets.
     """
     if lens.empty:
         raise ValueError("There is nothing to plot: the vector injects nothing.")
@@ -80,7 +82,7 @@ def plot_logit_lens(lens: pd.DataFrame, *, ax: Ax = None) -> Figure:
 
 
 def plot_overlap(overlaps: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """``overlap``, on the whole scale from 0 to 1, so that a chance-level map looks like one."""
+    """Draw the ``overlaps`` from ``overlap`` on the whole scale from 0 to 1, beside chance."""
     figure, (axes,) = panels(ax, 8.5, 1.4 + 0.45 * len(overlaps))
     draw_overlaps(axes, overlaps)
     return figure

@@ -77,10 +77,16 @@ class Study(BaseModel):
     """Arms to compare in every cell of a grid of models, tasks, numbers of shots and seeds.
 
     Attributes:
+        name: The study's name, for its report.
         arms: The first is a vector, and the others are compared with it.
+        models: The models' hub ids or folders.
+        tasks: The tasks, as ``load_task`` names them.
+        question: What the study asks, for its report.
+        shots: The numbers of shots.
         seeds: How many seeds, counting from 0.
         limit: How many of each task's test rows to use.
         fit: Settings for every arm that doesn't give its own.
+        dtype: The type to load the models in.
         timed: Let no arm share work with another, through the store or the test rows' prefixes.
             That is slower, but makes fitting times comparable and gives inference times.
         map_tasks: The tasks that the ``shared`` arms' maps are learned on.
@@ -88,7 +94,8 @@ class Study(BaseModel):
         analyses: Tests of the first arm's vector, by their names in ``interp``.
         protocol: ``"paper"`` decodes freely, balances ADE, and gives TV and FV their oracle layer.
         score: Another score to report beside accuracy, by its name in ``dyvec_tl.evaluate``.
-        choices_column, answer_form: How to read multiple-choice ``tasks``, as in ``load_task``.
+        choices_column: How to read multiple-choice tasks, as in ``load_task``.
+        answer_form: How their answers name an option, as in ``load_task``.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -117,7 +124,7 @@ class Study(BaseModel):
         return len(self.models) * len(self.tasks) * len(self.shots) * self.seeds
 
     def settings_of(self, arm: Arm) -> dict[str, Any]:
-        """The fit settings that an arm is given, by itself or by the study's ``fit``."""
+        """Return the fit settings that ``arm`` is given, by itself or by the study's ``fit``."""
         given = [*self.fit, *arm]
         return {k: v for k, v in given if v is not None and k in FitSettings.model_fields}
 
@@ -134,9 +141,10 @@ class Study(BaseModel):
 
 
 def load_study(source: str | Path, *, arms: list[str] | None = None, **changes: Any) -> Study:
-    """A built-in study, or one from a TOML file.
+    """Load and check a study's settings.
 
     Args:
+        source: A built-in study's name, or a TOML file.
         arms: Keep only these arms, and the first.
         changes: Settings that replace the study's own. Those in ``fit`` are merged with its own.
     """

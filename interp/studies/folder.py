@@ -90,7 +90,7 @@ class StudyFolder:
         return old, cls(path, grown(kept, study), inputs, notes, dict(old.model_digests))
 
     def begin(self, old: Self | None) -> None:
-        """Make it so. Version 1's cells are stamped anew first, which that version allows for."""
+        """Create the folder, migrating version 1 if needed by stamping its cells anew."""
         if old and old.format_version == 1:
             for cell, record in old.records().items():
                 replace(old, format_version=FORMAT_VERSION).write(cell, record)

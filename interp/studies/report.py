@@ -27,7 +27,12 @@ _LONGEST_LABEL = 40
 
 
 def write_report(folder: StrPath, against: str | None = None) -> Path:
-    """Write ``report.html``, ``summary.csv``, ``summary.tex`` and ``cells.csv`` into the folder."""
+    """Write ``report.html``, ``summary.csv``, ``summary.tex`` and ``cells.csv`` into the folder.
+
+    Args:
+        folder: The study's folder.
+        against: The arm to take differences from. The default is the first.
+    """
     results, path = StudyResults.load(folder), Path(folder).expanduser()
     check_report_files(path, results.study.tasks)
     summary = results.summary(against=against)

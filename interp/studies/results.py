@@ -27,6 +27,8 @@ class StudyResults:
     """The records of a study's cells, and how many haven't run.
 
     Attributes:
+        study: The study's settings.
+        records: Each cell's record, as its file holds it.
         pending: The cells that haven't run, that lack some arms, or whose files are damaged.
         notes: What a reader of the numbers has to know, such as that a limit dropped a class.
     """
@@ -39,7 +41,7 @@ class StudyResults:
 
     @classmethod
     def load(cls, folder: StrPath) -> Self:
-        """Read a study's folder, finished or not."""
+        """Read a study's ``folder``, finished or not."""
         opened = StudyFolder.open(folder)
         study, records = opened.study, list(opened.records().values())
         short = sum(any(lacking(record, study)) for record in records if "arms" in record)
@@ -66,6 +68,7 @@ class StudyResults:
         """Each cell's vector for the arm, or for the first arm. Missing files are left out.
 
         Args:
+            arm: The arm's name.
             cell: Only cells with this ``model``, ``task``, ``shots`` or ``seed``.
         """
         name = self._arm(arm)
@@ -74,7 +77,12 @@ class StudyResults:
                 yield Cell(*(record[key] for key in _CELL)), vector
 
     def predictions(self, arm: str | None = None, **cell: Any) -> pd.DataFrame:
-        """Each test row with the arm's answer. A wrong open answer ends where it went wrong."""
+        """Return each test row with an arm's answer. A wrong open answer ends where it went wrong.
+
+        Args:
+            arm: The arm's name.
+            cell: Keep only cells with this ``model``, ``task``, ``shots`` or ``seed``.
+        """
         name, table = self._arm(arm), []
         rows_of = cache(lambda task: self._folder and self._folder.rows(task))
         for record in self._matching(cell):
@@ -86,7 +94,7 @@ class StudyResults:
         return pd.DataFrame(table, columns=[*_CELL, "input", "output", "prediction", "correct"])
 
     def analysis(self, name: str) -> pd.DataFrame:
-        """One of the study's ``analyses``: every cell's table, one under another."""
+        """Return every cell's table for the analysis called ``name``, one under another."""
         if name not in self.study.analyses:
             raise ValueError(f"The study has no analysis {name!r}; it has {self.study.analyses}.")
         return pd.DataFrame(
@@ -96,10 +104,10 @@ class StudyResults:
         )
 
     def undecided(self, against: str | None = None) -> pd.DataFrame:
-        """The differences whose interval holds zero, and the ``more_seeds`` that would decide each.
+        """List the differences from the arm ``against`` whose interval holds zero.
 
-        That supposes that its mean and spread stay as they are. It is NaN where more test rows
-        are needed first.
+        ``more_seeds`` is how many more seeds would decide each, if its mean and spread stayed as
+        they are. It is NaN where more test rows are needed first.
         """
         against, keys, rows = self._arm(against), ["model", "kind", "shots", "arm"], []
         scores = self._scores(against)
@@ -121,10 +129,14 @@ class StudyResults:
         return pd.DataFrame(rows, columns=[*_CELL, "arm", "reason"])
 
     def summary(self, by_task: bool = False, against: str | None = None) -> pd.DataFrame:
-        """Each arm's mean over tasks and seeds, with 95% intervals.
+        """Return each arm's mean over tasks and seeds, with 95% intervals.
 
-        ``difference`` is the arm less ``against`` (or the first arm), paired by cell and row.
         ``note`` is empty unless the row lacks cells, and so isn't comparable with the others.
+
+        Args:
+            by_task: Give each task a row of its own.
+            against: ``difference`` is each arm minus this one, paired by cell and row. The default
+                is the first arm.
         """
         against = self._arm(against)
         scores, rows = self._scores(against), []

@@ -30,8 +30,12 @@ def run_study(
     The study may have more models, tasks, shots, seeds, arms or analyses than the folder's.
 
     Args:
+        study: The settings, as ``load_study`` gives them.
         workers: Start a Dask cluster of this many processes on this machine.
         scheduler: Use the Dask cluster at this address.
+        data_dir: A folder of named tasks, as in ``load_task``.
+        device: As in ``load_model``.
+        device_map: As in ``load_model``.
         on_cell: Called with each new record, its number, and how many there will be.
     """
     if scheduler == "" or (workers is not None and (scheduler or not 1 <= workers <= MAX_WORKERS)):
