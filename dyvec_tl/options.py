@@ -37,7 +37,7 @@ class FitOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    recipe: Recipe | None = _option("best: the most accurate settings; map: a sparse map of heads")
+    recipe: Recipe | None = _option("best: the most accurate settings; map: a sparse mask of heads")
     site: str | None = _option("where in a block to inject (default: sar)")
     segments: PositiveInt | Literal["auto"] | None = _option(
         "a divisor of the site's width, or auto", "a whole number, or auto"

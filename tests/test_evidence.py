@@ -397,7 +397,7 @@ def test_the_audit_command_takes_a_shared_map(model, tmp_path, monkeypatch, caps
         (lambda m, v: interp.necessity(m, dv.intervention(m), ROWS), "few-shot prompts"),
         (lambda m, v: interp.controls(m, v, ROWS, draws=1), "2 or more"),
         (lambda m, v: interp.controls(m, v.mask, ROWS), "an intervention is needed"),
-        (lambda m, v: interp.attribution_map(m, v + dv.intervention(m)), "no one map"),
+        (lambda m, v: interp.attribution_map(m, v + dv.intervention(m)), "no one mask"),
         (lambda m, v: interp.strength_sweep(m, v, ROWS, texts=["one"]), "two words"),
         (lambda m, v: interp.audit(m, v, TASK, limit=0), "1 or more"),
     ],

@@ -174,7 +174,7 @@ def placement(
     """The vector, against the same gates on random positions that it doesn't use.
 
     A draw that does worse than zero-shot counts as zero-shot. Otherwise one draw that breaks the
-    model would widen the interval, though it is no evidence against the map.
+    model would widen the interval, though it is no evidence against the mask.
     """
     generator, used = torch.Generator().manual_seed(seed), mask_of(vector) > 0
     gates, size = _gates_by_rank(vector, own_order(vector, generator)), int(used.sum())

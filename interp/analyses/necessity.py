@@ -47,7 +47,7 @@ def necessity(
     Args:
         reference: The tasks to take the mean over. The default is the demo tasks. The vector's own
             is left out, since its mean is the vector's latents.
-        draws: How many shuffled maps to average.
+        draws: How many shuffled masks to average.
         metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
     check_count("draws", draws, 2)

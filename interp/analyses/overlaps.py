@@ -1,4 +1,4 @@
-"""How alike maps are, beside how alike they would be by chance."""
+"""How alike masks are, beside how alike they would be by chance."""
 
 import math
 import warnings
@@ -31,9 +31,9 @@ def overlap(vectors: Mapping[Any, Mapped] | Sequence[Mapped], seed: int = 0) -> 
 
     ``chance`` is its mean, and ``chance_low`` to ``chance_high`` its 95% range, when one mask's
     positions are shuffled. ``chance_within_layers``, ``within_low`` and ``within_high`` shuffle
-    each layer by itself. ``adjusted`` is 0 at that level and 1 for the same map.
+    each layer by itself. ``adjusted`` is 0 at that level and 1 for the same mask.
 
-    ``p_value`` is the larger of the two shuffles' p-values, so maps that agree only on layers
+    ``p_value`` is the larger of the two shuffles' p-values, so masks that agree only on layers
     don't pass; ``p_anywhere`` is the first's. Both are NaN for fits that shared their noise or
     their start, which no shuffle accounts for. ``caveat`` says so.
 
@@ -110,7 +110,7 @@ def _reading(one: Map, other: Map, numbers: Mapping[str, float]) -> str:
 
 
 def _shared_origin(one: Any, other: Any) -> str:
-    """Why two maps would be alike whatever their tasks, as far as their records tell."""
+    """Why two masks would be alike whatever their tasks, as far as their records tell."""
     if not (_is_as_found(one) and _is_as_found(other)):
         return ""
     if _is_a_map(one) and _is_a_map(other):

@@ -23,11 +23,11 @@ def sites_of(vector: Mapped) -> list[str]:
 
 
 def site_of(vector: Mapped) -> str:
-    """Its one site. A map of several would add up places that have nothing in common."""
+    """Its one site. A mask of several would add up places that have nothing in common."""
     first, *others = sites_of(vector)
     if others:
         raise ValueError(
-            f"This sum edits {' and '.join([first, *others])}, so it has no one map. Take one "
+            f"This sum edits {' and '.join([first, *others])}, so it has no one mask. Take one "
             f"site's with .at({first!r})."
         )
     return first
@@ -65,7 +65,7 @@ def for_task(adapter: dv.Adapter, given: Mapped, task: dv.Task, seed: int) -> An
 
 
 def unit_of(vector: Mapped) -> str:
-    """What a column of its map is."""
+    """What a column of its mask is."""
     is_head = site_of(vector) == "aha" and vector.segments == vector.fingerprint.n_heads
     return "head" if is_head else "segment"
 

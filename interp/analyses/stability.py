@@ -35,7 +35,7 @@ class Stability:
             gates), and each refit.
         pairs: ``overlap``'s table for the vector and its refits, all cut to the smallest's size.
             ``None`` without refits, as ``share`` is.
-        share: The fraction of those maps that hold each position.
+        share: The fraction of those masks that hold each position.
         refits: The refitted vectors, by the names of their arms.
         unit: What a column of ``share`` is.
     """
@@ -143,7 +143,7 @@ def _fresh_shots(vector: arms.Steered, task: dv.Task, count: int, seed: int) -> 
 
 
 def _at_equal_size(named: Mapping[str, arms.Steered], generator: torch.Generator) -> dict[str, Map]:
-    """Each one's first positions, as a binary map. Soft gates count for their sum."""
+    """Each one's first positions, as a binary mask. Soft gates count for their sum."""
     fraction = min(float(mask_of(vector).mean()) for vector in named.values())
     masks = {}
     for name, vector in named.items():

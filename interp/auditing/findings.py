@@ -1,6 +1,6 @@
 """What the tests show, in sentences, each of which names the two things that it compares.
 
-``docs/evidence.md`` gives the rule for each verdict.
+``docs/analysis.md`` gives the rule for each verdict.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +15,7 @@ from interp.analyses.positions import mask_of
 from interp.analyses.stability import Stability
 
 SHOWN, CONTRADICTED, NOT_SHOWN, NOT_TESTED = "shown", "contradicted", "not shown", "not tested"
-_DENSE = 0.75  # The share of all positions above which a map has nowhere else to lie.
+_DENSE = 0.75  # The share of all positions above which a mask has nowhere else to lie.
 # A difference has to pass this much, plus this share of the gain over zero-shot, to count.
 _SMALLEST, _SMALLEST_SHARE = 0.01, 0.05
 _NATS = ("log-prob", "logit-difference", "kl")
@@ -69,9 +69,9 @@ class Findings:
         name, on = _opening(self.name), f"on {_METRICS.get(self.metric, self.metric)}"
         claims: dict[str, tuple[str, Callable[[], Reading]]] = {
             "gain": (f"{name} beats zero-shot {on}.", self._gain),
-            "positions": (f"The map's positions beat random ones {on}.", self._positions),
+            "positions": (f"The mask's positions beat random ones {on}.", self._positions),
             "necessity": (
-                f"In-context learning needs the map's positions more than others, {on}.",
+                f"In-context learning needs the mask's positions more than others, {on}.",
                 self._necessity,
             ),
             "latents": (f"The task's own latents beat control latents {on}.", self._latents),
@@ -130,7 +130,7 @@ class Findings:
         self._require_sparse()
         table, size = self._table("placement"), int(mask_of(self.vector).count_nonzero())
         other = table.loc["elsewhere"]
-        evidence = self._against(f"{size} other positions at random", "the map's", other, table)
+        evidence = self._against(f"{size} other positions at random", "the mask's", other, table)
         return self._if_it_gains(self._decide([(other, -1)]), evidence)
 
     def _necessity(self) -> Reading:
@@ -143,7 +143,7 @@ class Findings:
             table.loc["other-layers" if is_layers else "shuffled"],
         )
         others = "other layers" if is_layers else "other positions of the same layers"
-        ablated = "ICL with the map's positions ablated"
+        ablated = "ICL with the mask's positions ablated"
         evidence = self._against("intact ICL", ablated, intact, table)
         evidence += " " + self._against(f"ICL with {others} ablated", ablated, control, table)
         return self._decide([(intact, 1), (control, 1)], "ICL"), evidence
@@ -193,9 +193,9 @@ class Findings:
         self._require_sparse()
         passed = int((pairs["p_value"] < 0.05).sum())
         return SHOWN if passed == len(pairs) else NOT_SHOWN, (
-            f"The {len(result.refits) + 1} fits' maps have a mean Jaccard overlap of "
+            f"The {len(result.refits) + 1} fits' masks have a mean Jaccard overlap of "
             f"{pairs['overlap'].mean():.2f}, against {pairs['chance_within_layers'].mean():.2f} "
-            f"for maps shuffled within layers. {passed} of {len(pairs)} pairs are above "
+            f"for masks shuffled within layers. {passed} of {len(pairs)} pairs are above "
             f"chance. {frozen}"
         )
 
@@ -264,15 +264,15 @@ class Findings:
 
 
 def too_dense(vector: arms.Steered) -> str | None:
-    """Why no test of where the map lies could mean anything, if that is so."""
+    """Why no test of where the mask lies could mean anything, if that is so."""
     mask = mask_of(vector)
     if not (used := int(mask.count_nonzero())):
-        return "The map is empty, so there is no other map of its size."
+        return "The mask is empty, so there is no other mask of its size."
     if used <= _DENSE * mask.numel():
         return None
     return (
-        f"The map is dense: it uses {used:,} of {mask.numel():,} positions, so it has nowhere else "
-        "to lie, and even gates that were fitted to noise would pass. Fit with a budget, or "
+        f"The mask is dense: it uses {used:,} of {mask.numel():,} positions, so it has nowhere "
+        "else to lie, and even gates that were fitted to noise would pass. Fit with a budget, or "
         "use a shared map."
     )
 

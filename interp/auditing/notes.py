@@ -29,7 +29,7 @@ def ability(results: Mapping[str, dv.Evaluation]) -> tuple[bool, str]:
     opening = "can barely do" if low > floor else "isn't shown to be able to do"
     return False, (
         f"The model {opening} this task in context: {facts} The verdicts may say more about the "
-        "model and the rows than about the map, so try more rows or a larger model."
+        "model and the rows than about the mask, so try more rows or a larger model."
     )
 
 
@@ -39,7 +39,7 @@ def on_results(results: Mapping[str, Any]) -> Iterator[str]:
     for row in results["compare_heads"].itertuples() if "compare_heads" in results else ():
         yield (
             f"{row.shared} of the model's {row.heads} {row.kind} are reading heads, against "
-            f"{row.chance:.1f} for maps that are shuffled within layers (p = {row.p_value:.3f}). "
+            f"{row.chance:.1f} for masks that are shuffled within layers (p = {row.p_value:.3f}). "
             f"They make up {row.share_of_map:.0%} of the reading heads."
         )
 

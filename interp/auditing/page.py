@@ -35,7 +35,7 @@ _SECTIONS = {
     ),
     "placement": (
         "Placement",
-        "The same gates on positions that the map doesn't use, drawn at random seven times. A "
+        "The same gates on positions that the mask doesn't use, drawn at random seven times. A "
         "draw that does worse than zero-shot counts as zero-shot.",
     ),
     "necessity": (
@@ -52,7 +52,7 @@ _SECTIONS = {
     ),
     "stability": (
         "Stability",
-        "Latents from other shots under the same gates, and any further fits, whose maps are "
+        "Latents from other shots under the same gates, and any further fits, whose masks are "
         "compared at equal size. After arXiv 2510.00845.",
     ),
     "portability": (
@@ -101,7 +101,7 @@ def _sections(audit: Any) -> Iterator[Section]:
     vector = audit.vector
     maps = [plot_map(vector.at(site), title=site.upper()) for site in sites_of(vector)]
     facts = pd.DataFrame(vector.summary().items(), columns=["setting", "value"])
-    yield Section("The map", "Dark positions are in the mask.", list(map(_encoded, maps)), [facts])
+    yield Section("The mask", "Dark positions are in the mask.", list(map(_encoded, maps)), [facts])
     for name, (title, text) in _SECTIONS.items():
         if name in audit.skipped:
             yield Section(title, f"Not run. {audit.skipped[name]}", [], [])

@@ -97,7 +97,7 @@ def audit(
         vector: Any intervention, masked ICL, or a shared map, which gets 8 training rows as shots.
         limit: Use only the first so many test rows.
         others: Other tasks, for necessity and the controls. The default is the demo tasks.
-        refits: How many more fits to test the map's stability on. The default is 1, or 0 if the
+        refits: How many more fits to test the mask's stability on. The default is 1, or 0 if the
             vector holds no fit to repeat.
         metric: What the verdicts rest on: any ``score`` of ``dv.evaluate``.
         on_step: Called with each analysis's name, before it runs.
@@ -207,7 +207,7 @@ def _refits(adapter: dv.Adapter, vector: arms.Steered, given: int | None) -> int
 def _inapplicable(vector: arms.Steered) -> dict[str, str]:
     skipped: dict[str, str] = {}
     if len(sites_of(vector)) > 1:
-        reason = "The vector edits several sites, so it has no one map to rank."
+        reason = "The vector edits several sites, so it has no one mask to rank."
         skipped |= dict.fromkeys(("faithfulness", "placement", "attribution_map"), reason)
     elif dense := too_dense(vector):
         skipped["placement"] = dense

@@ -1,4 +1,4 @@
-"""matplotlib figures of the tests of a map."""
+"""matplotlib figures of the tests of a mask."""
 
 import math
 
@@ -27,7 +27,7 @@ _NAMES = {
     "norms": "longest latents",
     "random": "random positions",
     "intact": "nothing ablated",
-    "chosen": "the map's positions",
+    "chosen": "the mask's positions",
     "shuffled": "others in the same layers",
     "other-layers": "other layers",
     "reread": "the shots' mean latents",
@@ -79,7 +79,7 @@ def plot_necessity(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
 
 
 def plot_placement(table: pd.DataFrame) -> Figure:
-    names = {"own": "the map's positions", "elsewhere": "other positions"}
+    names = {"own": "the mask's positions", "elsewhere": "other positions"}
     return _plot_arms(table.assign(arm=table["arm"].map(names)), "gates on", None)
 
 
@@ -134,7 +134,7 @@ def plot_stability(result: Stability, *, ax: Ax = None) -> Figure:
     draw_accuracies(all_axes[0], table, [_NAMES.get(arm, arm) for arm in table["arm"]], "run")
     for axes in all_axes[1:2]:
         image = draw_grid(axes, Grid.of(result.share, unit=result.unit))
-        figure.colorbar(image, ax=axes, label="share of the maps")
+        figure.colorbar(image, ax=axes, label="share of the masks")
     for axes in all_axes[2:]:
         draw_overlaps(axes, result.pairs)
     return figure
@@ -155,7 +155,7 @@ def _plot_arms(table: pd.DataFrame, kind: str, ax: Ax) -> Figure:
 
 
 def _draw_rankings(axes: Axes, table: pd.DataFrame, columns: tuple[str, str, str]) -> None:
-    names = _NAMES | {"own": "the map's ranking"}
+    names = _NAMES | {"own": "the mask's ranking"}
     groups = table.groupby("ranking", sort=False)
     _draw_by_size(axes, table, {names.get(name, name): curve for name, curve in groups}, columns)
     axes.set_xlabel("positions kept")

@@ -93,13 +93,13 @@ def plot_heads(scores: pd.DataFrame, vector: Mapped | None = None, *, ax: Ax = N
             corner, weight = (head - 0.45, layer - 0.45), float(chosen[layer, head])
             axes.add_patch(Rectangle(corner, 0.9, 0.9, alpha=weight, **style))  # type: ignore[arg-type]
         axes.set_title(
-            name.capitalize() + ("" if vector is None else "; the map's heads are outlined")
+            name.capitalize() + ("" if vector is None else "; the mask's heads are outlined")
         )
     return figure
 
 
 def _draw_key(image: Any, axes: Axes, label: str) -> None:
-    """A colour bar, or two swatches for a binary map."""
+    """A colour bar, or two swatches for a binary mask."""
     if not np.isin(image.get_array().compressed(), (0, 1)).all() or label != "mask":
         axes.figure.colorbar(image, ax=axes, label=drawable(label))
         return

@@ -103,6 +103,6 @@ def draw_overlaps(axes: Axes, overlaps: pd.DataFrame) -> None:
         for row in overlaps.itertuples()
     ]
     axes.set_yticks(rows, names, fontsize="small")
-    axes.set(xlim=(0, 1), xlabel="Jaccard overlap (1 is the same map)")
+    axes.set(xlim=(0, 1), xlabel="Jaccard overlap (1 is the same mask)")
     axes.set(ylim=(len(rows) - 0.5, -0.5), ylabel="pair")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
