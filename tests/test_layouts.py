@@ -142,3 +142,10 @@ def test_a_contrastive_file_keeps_both_completions(load):
 def test_text_is_not_dropped_in_silence(load, text, options, message):
     with pytest.warns(UserWarning, match=message):
         load(text, "t.csv", **options)
+
+
+def test_options_with_no_question_are_left_out_with_a_warning(load):
+    records = [{"question": f"Q{n}?", "choices": OPTIONS, "answer": n % 3} for n in range(12)]
+    with pytest.warns(UserWarning, match="left out 1 rows with no input"):
+        task = load([*records, {"question": None, "choices": OPTIONS, "answer": 0}])
+    assert rows(task) == QUIZ

@@ -222,7 +222,7 @@ def _multiple_choice(table: Table, listed: list[int], options: ReadOptions, firs
     found = _each_row(table, first, read)
     letters = choices.letters(table.source, [row[1:3] for row in found], options.answer_form)
     rows = [
-        [choices.lettered(question, list(given.values())), letter, *rest]
+        [question.strip() and choices.lettered(question, list(given.values())), letter, *rest]
         for (question, _, given, rest), letter in zip(found, letters, strict=True)
     ]
     return Table(table.source, rows, ["input", "output", *other_names], table.instruction, True)
