@@ -24,9 +24,9 @@ from interp.studies.statistics import mean_interval
 Fits = dict[str, Callable[[], dv.Method]]
 """The others are compared with the first."""
 
+# For demo-json, this was the best of four wordings on training rows.
 _INSTRUCTIONS = {
-    "demo-json": "Extract the person from the sentence. Reply with only one line of JSON, in the "
-    'form {"name": "...", "age": 0, "job": "...", "city": "..."}.',
+    "demo-json": "Convert the sentence to JSON with the keys name, age, job and city.",
     "demo-quiz": "Answer the question with only the letter of the right option.",
 }
 _MORE_ROWS = 256

@@ -6,6 +6,7 @@ import warnings
 from itertools import combinations
 
 import torch
+from matplotlib.figure import Figure
 
 import dyvec_tl as dv
 import interp
@@ -66,11 +67,19 @@ def speed(model: dv.Adapter, options: argparse.Namespace) -> None:
 
 
 def figure(model: dv.Adapter, options: argparse.Namespace) -> None:
-    """The README's figure, on a task that the map never saw."""
-    task, readers = tasks.load("choose_last_of_3"), dv.load_map(model.name, kind="readers")
-    table = interp.decompose(model, readers, task.sample(8), task.test[:60])
-    print(table[["size", "rest", "accuracy", "low", "high", "icl_accuracy"]].round(2).to_string())
-    interp.plot_decomposition(table).savefig(options.maps[0], dpi=130)
+    """The README's figure: a task that a constant can do and one that it can't, both unseen."""
+    readers, drawing = (
+        dv.load_map(model.name, kind="readers"),
+        Figure((10, 4), layout="constrained"),
+    )
+    titles = {"choose_last_of_3": "Pick the last of three words", "trec6": "Classify a question"}
+    for (name, title), axes in zip(titles.items(), drawing.subplots(1, 2), strict=True):
+        task = tasks.load(name)
+        table = interp.decompose(model, readers, task.sample(8), task.test[:60])
+        print(name, table[["size", "rest", "accuracy", "icl_accuracy"]].round(2), sep="\n")
+        interp.plot_decomposition(table, ax=axes)
+        axes.set_title(title)
+    drawing.savefig(options.maps[0], dpi=130)
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
 # `make results` runs the command behind each figure in the docs, and keeps what it prints in
 # $(RESULTS)/NAME.txt. A name that has that file is done. The studies and `benchmarks.accuracy`
-# also resume part way. Only `speed` and `cost` need an idle machine.
+# also resume part way. Only `speed` and `reader-costs` need an idle machine.
 
 RESULTS ?= runs/results
 SMOL := HuggingFaceTB/SmolLM2-360M-Instruct
+SMALL := HuggingFaceTB/SmolLM2-135M-Instruct
 CLAIMS := benchmarks/studies/claims.toml
 LATENTS := benchmarks/studies/latents.toml
 
@@ -12,19 +13,20 @@ study = $(BIN)/dyvec-interp study $1 --out $(RESULTS)/$*$2 && $(BIN)/dyvec-inter
 verdicts = $(BIN)/python -m benchmarks.verdicts
 map_test = $(BIN)/python -m benchmarks.maps $1
 
-# docs/results.md
 WORDS := antonym capitalize country-capital english-french present-past singular-plural
 twelve = recipes --rows 200 --tasks nhsd sarcasm sst2 ade ag_news trec6 $(WORDS)
 run.recipes = $(call accuracy,$(twelve) --arms icl calibrated-icl map best --against icl calibrated-icl,-gpt2) \
 	&& $(call accuracy,$(twelve) --model $(SMOL) --arms icl calibrated-icl default random-mask best --against icl calibrated-icl random-mask,-360M)
 run.more-data = $(call accuracy,$(twelve) --model $(SMOL) --arms icl best-256) \
 	&& $(call accuracy,recipes --rows 200 --tasks sst2 trec6 --model $(SMOL) --seeds 1 --arms best-256 lora-256,-lora)
-run.searches = $(call study,search --model $(SMOL) --limit 200 --arms gradient soft icl calibrated-icl,,--against icl)
-run.searches-gpt2 = $(call study,search --model gpt2 --limit 100 --tasks sarcasm sst2 trec6 --arms paper gradient soft icl,-classes,--against icl) \
-	&& $(call study,main --model gpt2 --limit 100 --tasks capitalize present-past singular-plural --shots 8 --search soft --arms icl,-words)
+run.chat = $(call accuracy,chat --model $(SMALL) --tasks demo-json --rows 50,-json) \
+	&& $(call accuracy,chat --model $(SMOL) --tasks demo-quiz --rows 50,-quiz)
+answers = answers --model $(SMALL) --arms best-without best-with icl
+run.answers = $(call accuracy,$(answers) --seeds 2 --rows 40 --tasks capitalize country-capital english-french singular-plural present-past,-words) \
+	&& $(call accuracy,$(answers) --seeds 1 --rows 30 --tasks demo-json,-json)
 settings = settings --arms soft-sar soft-aha free-0.3 free-1.0 icl --seeds 2 --rows 64 --tasks sst2 trec6 sarcasm present-past
 run.settings = $(call accuracy,$(settings) capitalize,-gpt2) \
-	&& $(call accuracy,$(settings) antonym --model HuggingFaceTB/SmolLM2-135M-Instruct,-135M)
+	&& $(call accuracy,$(settings) antonym --model $(SMALL),-135M)
 run.draft = $(call accuracy,draft --model distilbert/distilgpt2 --tasks sst2 trec6 sarcasm nhsd --seeds 4,-classes) \
 	&& $(call accuracy,draft --tasks present-past capitalize --rows 64,-words)
 run.baselines = $(call accuracy,baselines --tasks sarcasm sst2 trec6 --seeds 2 --rows 64)
@@ -38,22 +40,28 @@ run.claims = $(call study,$(CLAIMS) --arms $(all_but_mtv)) \
 	&& $(call study,$(CLAIMS) --arms random-50 random-100 lora probe --seeds 10,-10) \
 	&& $(call study,$(CLAIMS) --arms S=1 S=H full other-4 other-8 --seeds 20,-20) \
 	&& $(verdicts) $(addprefix $(RESULTS)/claims,-20 -10 -4-shots -16-shots -mtv) $(RESULTS)/claims
-run.latents = $(call study,$(LATENTS)) \
-	&& $(call study,$(LATENTS) --arms random-1 partial other-4 other-16 --seeds 20,-20) \
-	&& $(verdicts) $(RESULTS)/latents-20 $(RESULTS)/latents
-run.cost = $(call study,cost --model distilbert/distilgpt2 --limit 50 --shots 8 --tasks sarcasm sst2 trec6)
+run.latents = $(call study,$(LATENTS)) && $(verdicts) $(RESULTS)/latents
 
-# docs/maps.md
 run.shipped-maps = $(MAKE) maps MAP_FOLDER=$(RESULTS)
 run.map-words = $(call map_test,words) && $(call map_test,words --model $(SMOL) --rows 40)
 run.map-stability = $(call map_test,stability)
-run.map-classes = $(call map_test,classes --rows 100)
 run.map-sites = $(call study,maps --model gpt2 --limit 30,,--against sar-10%)
 
-# docs/studies.md and docs/performance.md
+readers = $(BIN)/python -m benchmarks.readers
+HIDDEN = $(RESULTS)/hidden.safetensors
+both_rests = --model $(SMOL) --maps $(SMOL) $(HIDDEN)
+run.readers = $(readers) learn $(HIDDEN) --model $(SMOL) --rest hidden \
+	&& $(call accuracy,rest $(both_rests) --tasks seen --seeds 1 --rows 24 --arms icl fifth-mean fifth-hidden,-rest) \
+	&& $(call accuracy,readers $(both_rests) --tasks unseen --rows 40,-360M) \
+	&& $(call accuracy,readers --tasks unseen --rows 40,-gpt2)
+run.reader-kinds = $(readers) kinds && $(readers) kinds --model $(SMOL)
+run.reader-costs = $(readers) learn $(RESULTS)/seed-1.safetensors --model $(SMOL) --seed 1 \
+	&& $(readers) overlap $(RESULTS)/seed-1.safetensors --model $(SMOL) && $(readers) speed --model $(SMOL)
+run.figure = $(readers) figure docs/decomposition.png --model $(SMOL)
+
+run.audit = $(BIN)/python tests/test_audit_simulation.py 100
 run.coverage = $(BIN)/pytest -v tests/test_study_intervals.py
-run.speed = $(MAKE) bench ARGS="--models gpt2 --rounds 3" \
-	&& $(MAKE) bench ARGS="--models $(SMOL) --rounds 2 --only masks release_fits release_scorers"
+run.speed = $(MAKE) bench ARGS="--models gpt2 --rounds 3"
 
 ONLY ?= $(sort $(patsubst run.%,%,$(filter run.%,$(.VARIABLES))))
 

@@ -97,6 +97,6 @@ def test_false_claims_are_not(case, seed):
 if __name__ == "__main__":
     os.environ["DYVEC_STORE"], runs = "off", int(sys.argv[1])
     for name, tests in ({"the right vector": TRUE} | FALSE).items():
-        each = [verdicts(name, 1000 + run) for run in range(runs)]
+        each = [verdicts(name, 2000 + run) for run in range(runs)]
         shown = Counter(test for found in each for test in tests if found[test] == "shown")
         print(name, {test: f"{shown[test]} of {runs}" for test in tests}, flush=True)

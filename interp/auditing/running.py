@@ -162,7 +162,8 @@ def _steps(
         "faithfulness": lambda: faithfulness(*given, _sizes(vector), draws=2, **how),
         "placement": lambda: placement(*given, **how),
         "necessity": lambda: necessity(*given, others, **how),
-        "controls": lambda: controls(*given, others, **how),
+        # Draws of noise differ so much that five of them often hide a true effect.
+        "controls": lambda: controls(*given, others, draws=10, **how),
         "attribution_map": lambda: attribution_map(*given),
         "portability": lambda: portability(*given, _FORMATS, metric=metric),
         "strength_sweep": lambda: strength_sweep(*given, _STRENGTHS, metric=metric),
