@@ -27,8 +27,9 @@ def decompose(
 ) -> pd.DataFrame:
     """The accuracy of masked ICL when only the map's first ``size`` heads read the demonstrations.
 
-    There is a row for each ``size`` and each ``rest``. With ``rest="mean"``, size 0 is the part of
-    ICL that a constant can do. With all the heads, both are ICL. ``difference`` is from ICL.
+    There is a row for each ``size`` and each ``rest``. With ``rest="mean"``, size 0 is what the
+    demonstrations' mean effect does alone, and a learned constant may do better. With all the
+    heads, both are ICL. ``difference`` is the accuracy minus ICL's.
 
     Args:
         readers: A map of reading heads, whose ``probs`` rank all the heads.
