@@ -72,13 +72,17 @@ def figure(model: dv.Adapter, options: argparse.Namespace) -> None:
         dv.load_map(model.name, kind="readers"),
         Figure((10, 4), layout="constrained"),
     )
-    titles = {"choose_last_of_3": "Pick the last of three words", "trec6": "Classify a question"}
+    titles = {
+        "choose_last_of_3": "Pick the last of three words",
+        "english-french": "Translate a word",
+    }
     for (name, title), axes in zip(titles.items(), drawing.subplots(1, 2), strict=True):
         task = tasks.load(name)
         table = interp.decompose(model, readers, task.sample(8), task.test[:60])
         print(name, table[["size", "rest", "accuracy", "icl_accuracy"]].round(2), sep="\n")
         interp.plot_decomposition(table, ax=axes)
         axes.set_title(title)
+    drawing.axes[0].get_legend().remove()
     drawing.savefig(options.maps[0], dpi=130)
 
 
