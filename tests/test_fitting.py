@@ -191,7 +191,7 @@ def test_gpt2_writes_queries_and_learns_the_task(gpt2):
 
 
 def test_the_plug_ins_in_the_docs_run(model):
-    text = (Path(__file__).parents[1] / "docs" / "searches.md").read_text()
+    text = (Path(__file__).parents[1] / "docs" / "fitting.md").read_text()
     names = {"model": model, "shots": dv.Shots(tiny.REVIEWS, tiny.LABELS)}
     exec(re.findall(r"```python\n(.*?)```", text.split("## Your own")[1], re.S)[0], names)
     vector = names["vector"]
