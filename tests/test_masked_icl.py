@@ -14,7 +14,10 @@ from reference import Reference
 import dyvec_tl as dv
 import interp
 from dyvec_tl.cli import main
+from dyvec_tl.engine.backend import Node, answer_nodes
+from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.fused import FusedBackend
+from dyvec_tl.interventions.batch import EditBatch
 from interp.cli import main as interp_main
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")
@@ -262,3 +265,18 @@ def test_the_shipped_maps_are_a_fifth_of_the_heads(name):
     assert shipped.fingerprint.name.endswith(name)
     assert shipped.mask.sum() == shipped.mask.numel() // 5
     assert not {"sst2", "trec6"} & set(shipped.tasks)
+
+
+@pytest.mark.parametrize("backend", ["fused", "cached"])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_other_nodes_on_kept_prefixes_equal_whole_prompts(model, vector, backend, is_masked):
+    adapter, shots = dv.adapt(model), dv.Shots(tiny.WORDS)
+    method = dv.masked_icl(model, shots, random_masks(3, 4), rest="mean") if is_masked else vector
+    prompts = [adapter.encoder().prompt(text, shots) for text in ("a", "two words", "b c d e", "f")]
+    spans = adapter.encoder().spans(prompts, shots) if is_masked else None
+    first = [*answer_nodes(0, (5, 6, 7)), Node(1), Node(2), Node(3)]
+    later = [*answer_nodes(3, (9, 8, 0)), *answer_nodes(1, (4, 0))]
+    edits, sites = EditBatch.of([method.edits], adapter.device), [method.site]
+    kept = Engine(adapter, prompts, 3, sites, backend, spans).prepare(range(4), first)
+    plain = Engine(adapter, prompts, 3, sites, "plain", spans).prepare(range(4), later)
+    assert_close(kept.with_nodes(later).predict(edits).logits, plain.predict(edits).logits, 1e-4)

@@ -125,7 +125,11 @@ def answer_each(
                 answers.append(_classify(backend, logits, labels, [options[row] for row in rows]))
             else:
                 if forcing:
-                    decoded = _followed(rows, along, forcing.answers, is_over)
+                    known = _followed([forcing.answers[row] for row in rows], along)
+                    decoded = _ended(rows, known, is_over)
+                    going = {n: known[n] for n, row in enumerate(rows) if row not in decoded}
+                    if going and give_up:  # One more token shows most of these to be wrong.
+                        decoded |= _ended(rows, _extended(backend, batch_edits, going), is_over)
                 if left := [row for row in rows if row not in decoded]:
                     fresh = prepare(left, [[]] * len(left)) if forcing else backend
                     decoded |= _generate(fresh, batch_edits, left, is_over)
@@ -166,17 +170,34 @@ def _classify(
     return list(map(Answer, texts, firsts, map(len, backend.prompts), map(tuple, scores.tolist())))
 
 
-def _followed(
-    rows: list[int], logits: list[Tensor], answers: Sequence[Tokens], is_over: Finished
+def _followed(answers: Sequence[Tokens], logits: list[Tensor]) -> dict[int, Tokens]:
+    """Each prompt's greedy answer, up to the token at which it leaves the right answer's path."""
+    found, likeliest = {}, iter(torch.cat(logits).argmax(-1).tolist())
+    for prompt, answer in enumerate(answers):
+        greedy = tuple(islice(likeliest, len(answer)))
+        found[prompt] = greedy[: 1 + len(shared_start([greedy, answer]))]
+    return found
+
+
+def _extended(backend: Backend, edits: EditBatch, known: dict[int, Tokens]) -> dict[int, Tokens]:
+    """These prompts' greedy answers with one more token each, if the model's window has room."""
+    further = backend.with_nodes(n for p, own in known.items() for n in answer_nodes(p, (*own, 0)))
+    if further.limit < 1:
+        return {}
+    check_finite(logits := further.predict(edits).logits[0], backend.adapter.dtype)
+    best = logits.argmax(-1).tolist()
+    return {p: (*own, best[further.nodes[Node(p, own)]]) for p, own in known.items()}
+
+
+def _ended(
+    rows: list[int], known: dict[int, Tokens], is_over: Finished
 ) -> dict[int, Sequence[int]]:
-    """The greedy answers that are over by the time that they leave the right answer's path."""
+    """The answers that end within their known tokens, by their inputs' numbers."""
     found: dict[int, Sequence[int]] = {}
-    likeliest = iter(torch.cat(logits).argmax(-1).tolist())
-    for row in rows:
-        greedy = tuple(islice(likeliest, len(answers[row])))
-        known = min(len(greedy), 1 + len(shared_start([greedy, answers[row]])))
-        if length := next((n for n in range(1, known + 1) if is_over(row, greedy[:n])), None):
-            found[row] = greedy[:length]
+    for prompt, tokens in known.items():
+        starts = (tokens[:n] for n in range(1, len(tokens) + 1))
+        if answer := next((start for start in starts if is_over(rows[prompt], start)), None):
+            found[rows[prompt]] = answer
     return found
 
 

@@ -1,9 +1,10 @@
 """The question that every back end answers: what comes next after these prompts, under edits?"""
 
+import copy
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import torch
 from jaxtyping import Float, Int
@@ -122,6 +123,12 @@ class Backend(ABC):
         self.spans = spans_or_empty(prompts, spans)
         self.adapter, self.prompts = adapter, list(prompts)
         self.nodes = {node: index for index, node in enumerate(dict.fromkeys(nodes))}
+
+    def with_nodes(self, nodes: Iterable[Node]) -> Self:
+        """The same prompts, or some of them, with other places to predict at."""
+        other = copy.copy(self)
+        other.nodes = {node: index for index, node in enumerate(dict.fromkeys(nodes))}
+        return other
 
     @property
     @abstractmethod

@@ -1,9 +1,10 @@
 """The cached back end: the model's own forward pass, with its hooks, on kept prefixes."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -40,18 +41,33 @@ class CachedBackend(Backend):
         super().__init__(adapter, prompts, nodes, spans)
         pairs = list(zip(self.prompts, self.spans, strict=True))
         self._reach = [reach_of(prompt[: span.stop], shared.tokens) for prompt, span in pairs]
-        # A sample's tokens: the nodes, and then the earlier tokens of any masked queries.
-        lane = list(self.nodes) + [
-            Node(number, (), back)
-            for number, (prompt, span) in enumerate(pairs)
-            for back in range(1, len(prompt) - span.stop)
-        ]
-        rows, device = pack(lane), adapter.device
-        self._chunk = Chunk.of_nodes(rows, {node: self._slot(node) for node in lane}, device)
-        self._prompt, self._part = torch.tensor([(n.prompt, n.part) for n in lane], device=device).T
-        self._budget = token_budget(adapter)
+        self._budget, lane = token_budget(adapter), self._lane()
+        self._lay_out(lane, rows := pack(lane))
         with torch.no_grad():
             self._cache = self._run_prefixes(rows, shared)
+
+    def with_nodes(self, nodes: Iterable[Node]) -> Self:
+        """The prefixes aren't run again."""
+        other, by_row = super().with_nodes(nodes), defaultdict(list)
+        for node in (lane := other._lane()):
+            by_row[self._row_of[node.prompt]].append(node)
+        other._lay_out(lane, list(by_row.values()))
+        other._cache = self._cache.rows(torch.tensor(list(by_row), device=self.adapter.device))
+        return other
+
+    def _lane(self) -> list[Node]:
+        """A sample's tokens: the nodes, and then the earlier tokens of any masked queries."""
+        return list(self.nodes) + [
+            Node(number, (), back)
+            for number in sorted({node.prompt for node in self.nodes})
+            for back in range(1, len(self.prompts[number]) - self.spans[number].stop)
+        ]
+
+    def _lay_out(self, lane: list[Node], rows: list[list[Node]]) -> None:
+        device = self.adapter.device
+        self._chunk = Chunk.of_nodes(rows, {node: self._slot(node) for node in lane}, device)
+        self._prompt, self._part = torch.tensor([(n.prompt, n.part) for n in lane], device=device).T
+        self._row_of = {node.prompt: number for number, row in enumerate(rows) for node in row}
 
     @property
     def span(self) -> int:

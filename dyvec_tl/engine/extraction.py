@@ -39,10 +39,10 @@ def extract_latents(
     template: Template | None = None,
     prompts: Sequence[Prompt] | None = None,
     shots_per_prompt: int | None = None,
-    at: Literal["prompt", "answer"] = "prompt",
+    at: Literal["prompt", "answer", "both"] = "prompt",
     store: StoreOption = True,
     tokenizer: Any = None,
-) -> Float[Tensor, "prompt layer d"]:
+) -> Float[Tensor, "prompt *part layer d"]:
     """Read the last token's activations in every layer, for each rotation (Eq. 4 and 5).
 
     Prompt n has shot n as its query, and the mean over prompts is Eq. 6. The result is float32.
@@ -51,13 +51,16 @@ def extract_latents(
         prompts: ``(demonstrations, query example)`` pairs to read in place of the rotations.
         shots_per_prompt: Rotate within groups of this many shots, as ``fit`` does.
         at: ``"answer"`` gives answer latents: the mean over the tokens of the query's answer.
+            ``"both"`` reads both kinds in one pass, and stacks them on a second axis.
     """
-    check_choice("at", at, Literal["prompt", "answer"])
+    check_choice("at", at, Literal["prompt", "answer", "both"])
     adapter = adapt(model, tokenizer)
     reader = Reader(adapter, template, ModelStore(store, adapter))
     if prompts is not None:
-        return reader.read(prompts, site, answers=at == "answer").latents[:, -1]
-    return reader.rotations(Shots(shots), site, shots_per_prompt, at == "answer")[:, -1]
+        latents = reader.read(prompts, site, answers=at != "prompt").latents
+    else:
+        latents = reader.rotations(Shots(shots), site, shots_per_prompt, at != "prompt")
+    return latents if at == "both" else latents[:, -1]
 
 
 def leave_one_out(

@@ -72,15 +72,12 @@ def read(
     options["prompts"] = _prompts(source, shots if source == "zero-shot" else shots[:size], rng)
     answering = {edit.site for edit in vector.edits if edit.answer_latents is not None}
 
-    def mean(site: str, at: Any) -> Tensor:
-        return plain(dv.extract_latents(adapter, shots, site, at=at, **options).mean(0))
+    def mean(site: str) -> Tensor:
+        at: Any = "both" if site in answering else "prompt"
+        latents = plain(dv.extract_latents(adapter, shots, site, at=at, **options).mean(0))
+        return latents if at == "both" else latents[None]
 
-    return {
-        site: torch.stack(
-            [mean(site, at) for at in ("prompt", "answer")[: 1 + (site in answering)]]
-        )
-        for site in sites_of(vector)
-    }
+    return {site: mean(site) for site in sites_of(vector)}
 
 
 def control(

@@ -190,7 +190,7 @@ def _sizes(vector: arms.Steered) -> list[int]:
     """No size is more than about three times the last."""
     mask = mask_of(vector)
     used, total = max(1, int(mask.count_nonzero())), mask.numel()
-    steps = max(1, min(4, round(math.log(total / used, 2.5))))
+    steps = max(1, min(4, round(math.log(total / used, 3))))
     above = [round(used * (total / used) ** (n / steps)) for n in range(steps + 1)]
     return [0, math.ceil(used / 3), *above]
 
