@@ -1,18 +1,20 @@
 PYTHON ?= python3
 MODEL ?= gpt2
+DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 tests = $(addprefix tests/test_,$(addsuffix .py,$1))
 ADAPTER_TESTS := $(call tests,exactness engine scoring injection calls masked_icl staleness)
 METHOD_TESTS := $(call tests,algebra store vector fitting evaluation baselines analysis answer_latents)
 COMMAND_TESTS := $(call tests,notebooks studies study_guards study_work)
+DEVICE_TESTS := $(call tests,devices exactness engine masked_icl)
 MAP_FOLDER := dyvec_tl/vector/maps
 MAP_MODELS := gpt2 HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
 MAP_TASKS := antonym capitalize country-capital present-past synonym english-german person-instrument \
 	park-country product-company lowercase_first_letter country-currency next_item
 STUDIES := main source eqr segments transfer cost search controls
 
-.PHONY: demo test lint test-library test-commands test-tl3 docs bench maps paper
+.PHONY: demo test lint test-library test-commands test-device test-tl3 docs bench maps paper
 
 demo: .venv/installed
 	$(BIN)/python -m benchmarks.demo --model $(MODEL)
@@ -25,7 +27,10 @@ test-library: .venv/installed-for-tests
 
 test-commands: .venv/installed-for-tests
 	$(BIN)/pytest -q $(COMMAND_TESTS)
-	$(BIN)/pytest -q tests/test_devices.py --device pretend
+	$(BIN)/pytest -q --device pretend $(DEVICE_TESTS) -k "test_devices or llama-aha or llama-mean"
+
+test-device: .venv/installed-for-tests
+	$(BIN)/pytest -q --device $(DEVICE) -m "not real" $(DEVICE_TESTS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -26,7 +27,7 @@ CLASSES = ["bridge", "hooked"] if tiny.HAS_HOOKED else ["bridge"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="for test_devices.py: cuda, mps or pretend")
+    parser.addoption("--device", default="cpu", help="for the tiny models: cuda, mps or pretend")
 
 
 def pytest_configure(config):
@@ -44,17 +45,27 @@ def _no_shared_state():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def device(request):
+    """Where ``build`` puts its models. The plain reference always stays on the CPU."""
+    kind = request.config.getoption("--device")
+    if kind == "pretend":
+        import pretend
+    with pretend.running() if kind == "pretend" else nullcontext():
+        yield kind
+
+
 @pytest.fixture(scope="session", params=CLASSES)
-def build(request):
+def build(request, device):
     """Makes a fresh tiny model, of each class that this TransformerLens has."""
 
     def make(architecture="gpt2", process=False):
         if request.param == "hooked":
-            return tiny.hooked(architecture, process)
+            return tiny.moved(tiny.hooked(architecture, process), device)
         model = tiny.bridge(architecture)
         if process:
             model.enable_compatibility_mode(disable_warnings=True)
-        return model
+        return tiny.moved(model, device)
 
     return make
 

@@ -5,12 +5,15 @@ torch lets a process register them only once, so tests use them through ``--devi
 """
 
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from dyvec_tl.models import weights
 
 backend_registration._setup_privateuseone_for_python_backend("pretend")
 DEVICES = "pretend:0", "pretend:1"
@@ -108,5 +111,11 @@ class _Literals(TorchFunctionMode):
 
 @contextmanager
 def running():
-    with _Operations(), _Literals(), torch.autograd.set_multithreading_enabled(False):
+    with (
+        _Operations(),
+        _Literals(),
+        torch.autograd.set_multithreading_enabled(False),
+        # Or the fused back end would take these weights for quantised ones, and never be tested.
+        mock.patch.object(weights, "PLAIN_TENSORS", (*weights.PLAIN_TENSORS, Remote)),
+    ):
         yield

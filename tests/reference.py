@@ -147,7 +147,8 @@ class Reference:
         """``edit`` is (site, latents, mask, alpha, beta), and then any answer latents."""
         if edit is None:
             return self.model(torch.tensor([tokens])).logits[0]
-        site, latents, mask, alpha, beta, *answer = edit
+        on_cpu = (part.cpu() if torch.is_tensor(part) else part for part in edit)
+        site, latents, mask, alpha, beta, *answer = on_cpu
 
         def inject(layer, x):
             gate = mask[layer].repeat_interleave(x.shape[-1] // mask.shape[1])

@@ -4,7 +4,6 @@ The counts of operations need no accelerator, and don't vary with the machine.
 """
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -20,16 +19,12 @@ SHOTS, ROWS = dv.Shots(tiny.REVIEWS, tiny.LABELS), [("a", "quite small"), ("big 
 
 
 @pytest.fixture
-def devices(request):
+def devices(device):
     """Two devices of the chosen kind, or its only one twice."""
-    kind = request.config.getoption("--device")
-    if kind == "cpu":
+    if device == "cpu":
         pytest.skip("needs --device")
-    if kind == "pretend":
-        import pretend
-    with pretend.running() if kind == "pretend" else nullcontext():
-        has_two = kind == "pretend" or (kind == "cuda" and torch.cuda.device_count() > 1)
-        yield (f"{kind}:0", f"{kind}:1") if has_two else (kind, kind)
+    has_two = device == "pretend" or (device == "cuda" and torch.cuda.device_count() > 1)
+    return (f"{device}:0", f"{device}:1") if has_two else (device, device)
 
 
 def spread(model, first, second):

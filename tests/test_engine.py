@@ -98,7 +98,9 @@ def test_no_hook_is_skipped(build, kind):
     assert calls
 
 
-def test_an_untracked_edit_to_the_weights_is_noticed(build):
+def test_an_untracked_edit_to_the_weights_is_noticed(build, device):
+    if device != "cpu":
+        pytest.skip("weights are sampled only on a CPU")
     model, masks = build("gpt2"), random_masks(2, 3, 4)
     scorer = dv.MaskScorer(model, tiny.WORDS, LATENTS)
     before = scorer(masks)
@@ -228,7 +230,9 @@ def test_a_draft_fit_reports_exact_numbers_and_says_what_it_used(wide, build):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gptj"])
-def test_half_precision_unembeds_in_float32(build, architecture):
+def test_half_precision_unembeds_in_float32(build, architecture, device):
+    if device == "pretend":
+        pytest.skip("a pretend weight can't change its dtype")
     model = build(architecture).to(torch.bfloat16)
     seen = []
     scorer = dv.MaskScorer(model, tiny.WORDS, LATENTS)

@@ -53,7 +53,7 @@ def test_tiny_models(build, architecture, site):
 
     tokens = vector.tokens(plain, "early", tokenizer=tiny.tokenizer())
     with vector.apply(plain), vector.apply(model):
-        assert_close(plain(tokens).logits, model(tokens), 1e-3)
+        assert_close(plain(tokens).logits, model(vector.tokens(model, "early")), 1e-3)
 
 
 @pytest.mark.real
@@ -132,7 +132,7 @@ def test_unusual_attention_is_never_silently_wrong(architecture, settings):
 def test_the_sar_site_is_what_joins_the_residual_stream(build, architecture):
     model = build(architecture)
     tokens = torch.tensor([Reference(tiny.hugging_face(), tiny.tokenizer()).encode("a")])
-    _, cache = model.run_with_cache(tokens)
+    _, cache = model.run_with_cache(tokens.to(dv.adapt(model).device))
     joined = cache["blocks.1.hook_resid_mid"] - cache["blocks.1.hook_resid_pre"]
     latents = dv.extract_latents(model, [], prompts=[([], ("a", "b"))])
     assert_close(latents[0, 1], joined[0, -1], 1e-4)

@@ -427,3 +427,9 @@ def test_the_files_of_a_source(saved, tmp_path):
     assert source_files(str(val)) == [val]
     assert [path.name for path in source_files("demo-antonym")] == ["antonym.csv"]
     assert source_files(FRAME) == source_files("lab/set") == source_files("ade", tmp_path) == []
+
+
+def test_advice_about_flags_tells_python_users_the_arguments(saved):
+    with pytest.raises(ValueError, match="--input-column") as caught:
+        dv.load_task(saved("a.csv", "word,twin\nhot,cold\n"))
+    assert "input_column=" in caught.value.__notes__[0]

@@ -95,6 +95,20 @@ def bridge(architecture="gpt2", seed=0, dtype=torch.float32, **changes):
     ).eval()
 
 
+def moved(model, device):
+    """``Module.to`` can't give a parameter a pretend device, so there the weights are replaced."""
+    if not device.startswith("pretend"):
+        return model.to(device)
+    for module in torch.nn.Module.modules(model):
+        for key, weight in module._parameters.items():
+            if weight is not None:
+                module._parameters[key] = torch.nn.Parameter(weight.detach().to(device))
+        for key, buffer in module._buffers.items():
+            module._buffers[key] = buffer if buffer is None else buffer.to(device)
+    model.cfg.device = device
+    return model
+
+
 def save(folder, architecture="gpt2", seed=0):
     hugging_face(architecture, seed).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

@@ -15,6 +15,7 @@ Rotation = Callable[[Int[Tensor, " token"]], tuple[Tensor, Tensor]]
 """From positions to their rotary cosines and sines, each ``[token, d_head]``."""
 
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
+PLAIN_TENSORS = (Tensor, nn.Parameter)
 _ACTIVATIONS: dict[str, Layer] = {
     "gelu_new": _TANH_GELU,
     "gelu_pytorch_tanh": _TANH_GELU,
@@ -104,7 +105,7 @@ def detached(tensor: Any) -> Any:
     """A view of a weight that no gradient reaches. Anything but a plain tensor is refused."""
     if tensor is None:
         return None
-    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_floating_point():
+    if type(tensor) not in PLAIN_TENSORS or not tensor.is_floating_point():
         raise NotImplementedError("its weights are quantised")
     return tensor.detach()
 
