@@ -44,3 +44,4 @@ plugins:
             show_source: false
             show_bases: false
             merge_init_into_class: true
+extra_css: [tables.css]

@@ -79,6 +79,13 @@ def load_task(
         splits, columns, table = _read(name, parts, options, dropped)
     except OSError as error:
         raise ValueError(f"Can't read the task {name!r}: {error}") from error
+    except ValueError as error:
+        if " --" in str(error):  # The commands print no notes.
+            error.add_note(
+                "In Python, a flag such as --input-column is the argument input_column=, and "
+                "--no-header is header=False."
+            )
+        raise
     splits = relabelled(splits, label_map or {})
     as_classes = spelled_one_way(splits)
     if classification is None:
