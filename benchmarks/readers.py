@@ -22,10 +22,9 @@ def learn(model: dv.Adapter, options: argparse.Namespace) -> None:
         given,
         kind="readers",
         budget=0.2,
-        draws=4,
-        rows=48,
         folds=0,
-        **{name: vars(options)[name] for name in ("rest", "seed", "steps")},
+        template=dv.Template(instruction=options.instruction),
+        **{name: vars(options)[name] for name in ("rest", "seed", "steps", "draws", "rows")},
     )
     found.save(options.maps[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -93,7 +92,10 @@ def main() -> None:
     parser.add_argument("--model", default="gpt2")
     parser.add_argument("--rest", default="mean")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--instruction", default="", help="for a model that needs it as a sink")
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--draws", type=int, default=4)
+    parser.add_argument("--rows", type=int, default=48)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     globals()[options.job](dv.adapt(dv.load_model(options.model)), options)

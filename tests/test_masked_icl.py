@@ -280,3 +280,25 @@ def test_other_nodes_on_kept_prefixes_equal_whole_prompts(model, vector, backend
     kept = Engine(adapter, prompts, 3, sites, backend, spans).prepare(range(4), first)
     plain = Engine(adapter, prompts, 3, sites, "plain", spans).prepare(range(4), later)
     assert_close(kept.with_nodes(later).predict(edits).logits, plain.predict(edits).logits, 1e-4)
+
+
+def sink_model(place):
+    """Every head attends to the token at ``place``, whatever it is."""
+    plain = tiny.hugging_face("gpt2")
+    with torch.no_grad():
+        plain.transformer.wpe.weight[place, 0] = 100
+        for block in plain.transformer.h:
+            block.attn.c_attn.weight[:, :64] = 0
+            block.attn.c_attn.weight[0, 32:64], block.attn.c_attn.bias[:32] = 1, 1
+    return dv.adapt(plain, tiny.tokenizer())
+
+
+def test_a_sink_among_the_demonstrations_gets_a_warning_whose_advice_works(recwarn):
+    dv.masked_icl(sink_model(0), SHOTS, MASK)
+    dv.masked_icl(sink_model(1), SHOTS, MASK, template=dv.Template(instruction="Examples:"))
+    assert not [one for one in recwarn if "sink" in str(one.message)]
+    with pytest.warns(UserWarning, match="'Q' as an attention sink"):
+        dv.masked_icl(sink_model(1), SHOTS, MASK)
+    tasks = [dv.load_task(name) for name in ("demo-antonym", "demo-gerund")]
+    with pytest.warns(UserWarning, match="attention sink"):
+        dv.fit_map(sink_model(1), tasks, kind="readers", shots=2, rows=2, draws=1, steps=1, folds=0)

@@ -1,5 +1,6 @@
 """Checking a fast back end against the plain one, on the user's own model."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -25,6 +26,7 @@ from dyvec_tl.sites import Site
 
 _FLOAT32_LIMIT = 5e-5  # Of the largest logit.
 _HALF_LIMIT = 0.2  # Of what the probe itself does to the log-probabilities.
+_SINK_PROBE, _SINK_SHARE = 24, 0.2  # How many tokens to look at, and the attention of a sink.
 
 
 class MismatchError(ArithmeticError):
@@ -87,6 +89,28 @@ def check_hiding(adapter: Adapter) -> None:
         if not (got - wanted).abs().max() <= limit * wanted.abs().max():
             raise NotApplicableError(f"Masked ICL wouldn't be exact on this model: {fault}.")
     adapter.verified["hiding"] = True
+
+
+@torch.no_grad()
+def warn_of_hidden_sink(adapter: Adapter, prompt: Tokens, span: Span) -> None:
+    """Warn if the heads rest their attention on a token that masked ICL would hide."""
+    start = prompt[: span.start + _SINK_PROBE]
+    # The nearest tokens get much attention in any model, and aren't sinks.
+    stop = min(span.stop, len(start) - 8)
+    if stop <= span.start:
+        return
+    with without_user_hooks(adapter.modules):
+        patterns = adapter.attention_patterns(torch.tensor([start], device=adapter.device))
+    shares = patterns[:, 0, :, -4:, span.start : stop].mean((0, 1, 2)).cpu()
+    if (share := float(shares.max())) > _SINK_SHARE:
+        token = adapter.tokenizer.decode([start[span.start + int(shares.argmax())]])
+        warnings.warn(
+            f"This model uses the demonstrations' token {token!r} as an attention sink: it gets "
+            f"{share:.0%} of all attention. Masked ICL hides that token too, so a head may seem to "
+            "read the demonstrations when it only needs its sink. Give the template an "
+            "instruction, such as 'Examples:', which stays visible and can hold the sink.",
+            stacklevel=4,
+        )
 
 
 def check_gradients(adapter: Adapter) -> None:

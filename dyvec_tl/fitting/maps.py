@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dyvec_tl.checks import check_choice, check_count
 from dyvec_tl.config import as_search, as_strategies, describe
+from dyvec_tl.engine.checks import warn_of_hidden_sink
 from dyvec_tl.engine.extraction import Reader
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.evaluation.evaluate import score_methods
@@ -133,6 +134,10 @@ def fit_map(
         answer_latents=answer_latents,
     )
 
+    if kind == "readers":  # Said before the search, which may take an hour.
+        shown = tasks[0].train[:4]
+        prompt = reader.encoder.prompt("a", shown)
+        warn_of_hidden_sink(adapter, prompt, *reader.encoder.spans([prompt], shown))
     drawn = [
         draw_from(reader, task, blank, seed=seed, **counts)
         for task in track(tasks, "Reading the tasks")

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
+from dyvec_tl.engine.checks import warn_of_hidden_sink
 from dyvec_tl.engine.core import check_can_mask
 from dyvec_tl.engine.extraction import Reader
 from dyvec_tl.engine.store import ModelStore, StoreOption
@@ -140,6 +141,8 @@ def masked_icl(
     check_can_mask(adapter)
     encoder = adapter.encoder(template)
     prompt = encoder.prompt("a", shots)
+    (span,) = encoder.spans([prompt], shots)
+    warn_of_hidden_sink(adapter, prompt, span)
     method = MaskedICL(
         [HeadMask(mask)],
         template=encoder.template,
@@ -147,7 +150,7 @@ def masked_icl(
         fingerprint=Fingerprint.of(adapter),
         origin=Origin(),
         probs=None,
-        _shown=(prompt, encoder.spans([prompt], shots)[0]),
+        _shown=(prompt, span),
     )
     if rest == "hidden":
         return method
