@@ -55,6 +55,8 @@ maps: .venv/installed
 		$(BIN)/python -m benchmarks.readers learn --model $$model \
 			$(MAP_FOLDER)/readers/$$(basename $$model).safetensors; \
 	done
+	$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification --answer-latents --model $(LARGE) --folds 0 \
+		--out $(MAP_FOLDER)/$(notdir $(LARGE)).safetensors
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

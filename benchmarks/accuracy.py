@@ -230,6 +230,23 @@ def report(cells: pd.DataFrame, against: str) -> None:
             print("; ".join(parts))
 
 
+def report_change(cells: pd.DataFrame, other: pd.DataFrame, against: str) -> None:
+    """How each arm's gap differs from another model's, paired by shots and row."""
+
+    def gaps(cells: pd.DataFrame, arm: str, task: str) -> np.ndarray:
+        chosen = cells[cells["task"] == task].sort_values("seed")
+        own, base = (_digits(chosen["correct"][chosen["arm"] == one]) for one in (arm, against))
+        return own - base
+
+    for (is_classes, arm), group in cells[cells["arm"] != against].groupby(
+        ["classification", "arm"]
+    ):
+        changes = [gaps(cells, arm, t) - gaps(other, arm, t) for t in group["task"].unique()]
+        mean, low, high = (100 * value for value in mean_interval(changes))
+        kind = "classification" if is_classes else "words"
+        print(f"{kind}, {arm}: change in the gap {mean:+.1f} [{low:+.1f}, {high:+.1f}]")
+
+
 def _digits(texts: list[str]) -> np.ndarray:
     return np.array([list(map(int, text)) for text in texts], float)
 
@@ -243,6 +260,7 @@ def main() -> None:
     parser.add_argument("--maps", nargs="+", help="of reading heads (default: the shipped one)")
     parser.add_argument("--arms", nargs="+", help="default: all")
     parser.add_argument("--against", nargs="+", help="default: the first arm")
+    parser.add_argument("--since", type=Path, help="another model's file, to compare gaps with")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rows", type=int, default=100)
     options = parser.parse_args()
@@ -250,13 +268,15 @@ def main() -> None:
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.touch()
 
-    def read() -> list[dict]:
-        return list(map(json.loads, options.out.read_text().splitlines()))
+    def read(path: Path = options.out) -> list[dict]:
+        return list(map(json.loads, path.read_text().splitlines()))
 
     run(options, {(cell["task"], cell["seed"], cell["arm"]) for cell in read()})
     cells = pd.DataFrame(read())
     for against in options.against or cells["arm"][:1]:
         report(cells, against)
+        if options.since:
+            report_change(cells, pd.DataFrame(read(options.since)), against)
 
 
 if __name__ == "__main__":

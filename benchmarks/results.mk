@@ -5,6 +5,7 @@
 RESULTS ?= runs/results
 SMOL := HuggingFaceTB/SmolLM2-360M-Instruct
 SMALL := HuggingFaceTB/SmolLM2-135M-Instruct
+LARGE := HuggingFaceTB/SmolLM2-1.7B-Instruct
 CLAIMS := benchmarks/studies/claims.toml
 LATENTS := benchmarks/studies/latents.toml
 
@@ -58,6 +59,13 @@ run.reader-kinds = $(readers) kinds && $(readers) kinds --model $(SMOL)
 run.reader-costs = $(readers) learn $(RESULTS)/seed-1.safetensors --model $(SMOL) --seed 1 \
 	&& $(readers) overlap $(RESULTS)/seed-1.safetensors --model $(SMOL) && $(readers) speed --model $(SMOL)
 run.figure = $(readers) figure docs/decomposition.png --model $(SMOL)
+
+sizes = sizes --tasks english-french choose_first_of_3 fruit_v_animal_3 sst2 trec6 sarcasm
+run.sizes = $(call accuracy,$(sizes) --model $(SMALL),-135M) && $(call accuracy,$(sizes) --model $(SMOL),-360M) \
+	&& $(call accuracy,$(sizes) --model $(LARGE) --arms icl best vector-map --since $(RESULTS)/sizes-135M.jsonl,-1.7B)
+precision = $(BIN)/python -m benchmarks.precision
+run.precision = $(precision) knockouts $(SMALL) && $(precision) accuracy $(SMALL) \
+	&& $(precision) backends gpt2 $(SMALL) $(SMOL) $(LARGE)
 
 run.audit = $(BIN)/python tests/test_audit_simulation.py 100
 run.coverage = $(BIN)/pytest -v tests/test_study_intervals.py

@@ -189,13 +189,20 @@ def test_the_commands(model_folder, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", ["SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", "gpt2"]
+    "name",
+    [
+        "SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "SmolLM2-1.7B-Instruct",
+        "gpt2",
+    ],
 )
 def test_the_shipped_maps_are_a_tenth_of_the_heads(name):
     shipped = dv.load_map(name)
     assert shipped.fingerprint.name.endswith(name)
     assert shipped.mask.sum() == shipped.mask.numel() // 10
-    assert len(shipped.held_out) == len(shipped.tasks) == 12
+    assert len(shipped.tasks) == 12
+    assert len(shipped.held_out) == (0 if "1.7B" in name else 12)
 
 
 @pytest.mark.real

@@ -272,8 +272,8 @@ def load_map(
 ) -> SharedMap:
     """Load a shared map: one that ships in the package, a file, or one on the hub.
 
-    Maps ship for ``"gpt2"``, ``"HuggingFaceTB/SmolLM2-135M-Instruct"`` and
-    ``"HuggingFaceTB/SmolLM2-360M-Instruct"``, which may be named without the organisation.
+    Maps ship for ``"gpt2"``, and for ``"HuggingFaceTB/SmolLM2-135M-Instruct"`` and its 360M and
+    1.7B siblings, which may be named without the organisation. The last has no reading heads.
 
     Args:
         source: A model's name, a file, or the id of a repository on the Hugging Face hub.
