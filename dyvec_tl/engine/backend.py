@@ -101,6 +101,10 @@ class Recorder:
 Edits = EditBatch | Recorder
 
 
+def _numbered(nodes: Iterable[Node]) -> dict[Node, int]:
+    return {node: index for index, node in enumerate(dict.fromkeys(nodes))}
+
+
 class Backend(ABC):
     """Runs fixed prompts again and again, under different edits.
 
@@ -121,13 +125,12 @@ class Backend(ABC):
         spans: Sequence[Span] | None = None,
     ) -> None:
         self.spans = spans_or_empty(prompts, spans)
-        self.adapter, self.prompts = adapter, list(prompts)
-        self.nodes = {node: index for index, node in enumerate(dict.fromkeys(nodes))}
+        self.adapter, self.prompts, self.nodes = adapter, list(prompts), _numbered(nodes)
 
     def with_nodes(self, nodes: Iterable[Node]) -> Self:
         """The same prompts, or some of them, with other places to predict at."""
         other = copy.copy(self)
-        other.nodes = {node: index for index, node in enumerate(dict.fromkeys(nodes))}
+        other.nodes = _numbered(nodes)
         return other
 
     @property

@@ -115,6 +115,8 @@ class _Pass:
             lanes: How many lanes each layer runs. New ones copy the first.
         """
         weights, chunk = self.weights, self.chunk
+        tokens, positions = map(self._by_slot, chunk.slots[:2, chunk.row, chunk.column])
+        places = places and Places(*map(self._by_slot, places))
         editors = edits.editors(places) if places else {}
         gates: Sequence[Tensor] = ()
         if places and edits.reading is not None:
@@ -122,7 +124,6 @@ class _Pass:
             own_mask = self.mask.masked_fill(self.cache.hidden_from(chunk)[:, None], -torch.inf)
             lanes = [len(edits)] * len(weights.blocks)
         first = self.lane_tokens * (len(edits) if gates else 1)
-        tokens, positions = chunk.slots[:2, chunk.row, chunk.column]
         x = weights.embedding[tokens[:first]]
         if weights.positions is not None:
             x = x + weights.positions[positions[:first]]
@@ -145,13 +146,19 @@ class _Pass:
                 x, z = (torch.cat([a, a[: self.lane_tokens].repeat(joining, 1)]) for a in (x, z))
             visits = {site: partial(editor, layer) for site, editor in editors.items()}
             x = families.BLOCKS[weights.family](weights, block, x, z, visits)
-        return weights.final_norm(x)
+        return self._by_slot(weights.final_norm(x), undo=True)
+
+    def _by_slot(self, tokens: Tensor, undo: bool = False) -> Tensor:
+        """Full lanes run slot after slot, so that attention's rows are views and not copies."""
+        if not self.chunk.is_full:
+            return tokens
+        sizes = (len(self.source), self.lane_width)[:: -1 if undo else 1]
+        return tokens.unflatten(0, (-1, *sizes)).transpose(1, 2).flatten(0, 2)
 
     def _in_rows(self, heads: Tensor) -> Tensor:
         """From ``[token, head, d_head]`` to ``[row, head, slot, d_head]``."""
         if self.chunk.is_full:
-            by_lane = heads.unflatten(0, (-1, len(self.source), self.lane_width))
-            return by_lane.transpose(0, 1).flatten(1, 2).transpose(1, 2)
+            return heads.unflatten(0, (-1, len(self.source))).permute(1, 2, 0, 3)
         source = self.source[:, : len(heads) // self.lane_tokens * self.lane_width]
         return heads.index_select(0, source.flatten()).unflatten(0, source.shape).transpose(1, 2)
 
@@ -171,8 +178,7 @@ class _Pass:
         is_grouped = keys.shape[1] != queries.shape[1]
         z = scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=is_grouped)
         if self.chunk.is_full:
-            by_lane = z.transpose(1, 2).unflatten(1, (-1, self.lane_width)).transpose(0, 1)
-            return by_lane.flatten(0, 2)
+            return z.permute(2, 0, 1, 3).flatten(0, 1)
         if n not in self._slots:
             self._slots[n] = self.chunk.row[:n] * z.shape[2] + self.chunk.column[:n]
         return z.transpose(1, 2).flatten(0, 1).index_select(0, self._slots[n])
