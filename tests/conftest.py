@@ -111,6 +111,10 @@ def random_masks(*shape, seed=0):
     return (torch.rand(*shape, generator=torch.Generator().manual_seed(seed)) < 0.5).float()
 
 
+def on(model, tokens):
+    return tokens.to(dv.adapt(model).device)
+
+
 def assert_close(got, wanted, within):
     torch.testing.assert_close(got.detach().cpu(), wanted.detach().cpu(), atol=within, rtol=0)
 

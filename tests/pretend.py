@@ -12,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from dyvec_tl.models import weights
 
 backend_registration._setup_privateuseone_for_python_backend("pretend")
+torch.pretend.get_amp_supported_dtype = lambda: [torch.float16]  # Checkpointing asks for it.
 DEVICES = "pretend:0", "pretend:1"
 COPIED = []
 """The size in bytes of each read from a device."""
@@ -99,6 +101,8 @@ class _Literals(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (torch.tensor, torch.as_tensor) and kwargs.get("device"):
             return func(*args, **kwargs | {"device": "cpu"}).to(kwargs["device"])
+        if func is torch.Tensor.new_tensor and isinstance(args[0], Remote):
+            return args[0].held.new_tensor(*args[1:], **kwargs).to(args[0].device)
         if func is torch.Tensor.__getitem__ and isinstance(args[0], Remote):
             parts = args[1] if isinstance(args[1], tuple) else (args[1],)
             listed = (
@@ -115,6 +119,8 @@ def running():
         _Operations(),
         _Literals(),
         torch.autograd.set_multithreading_enabled(False),
+        # An early stop is an exception in the backward pass, which aborts on a device in Python.
+        set_checkpoint_early_stop(False),
         # Or the fused back end would take these weights for quantised ones, and never be tested.
         mock.patch.object(weights, "PLAIN_TENSORS", (*weights.PLAIN_TENSORS, Remote)),
     ):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from conftest import assert_close, random_masks
+from conftest import assert_close, on, random_masks
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import edit_of
@@ -43,15 +43,15 @@ def make(model, site="sar", segments=4, alpha=0, beta=1, steer="prompt", seed=0,
 @torch.no_grad()
 def logits(model, vector, tokens=TOKENS, **options):
     with vector.apply(model, **options):
-        return model(tokens)
+        return model(on(model, tokens))
 
 
 @given(recipes())
 def test_one_is_the_identity_and_zero_is_the_unsteered_model(model, recipe):
     a = make(model, **recipe)
     assert 1 * a == a
-    assert torch.equal(logits(model, 0 * a), model(TOKENS))
-    assert_close(logits(model, a - a), model(TOKENS), 1e-4)
+    assert torch.equal(logits(model, 0 * a), model(on(model, TOKENS)))
+    assert_close(logits(model, a - a), model(on(model, TOKENS)), 1e-4)
 
 
 @given(recipes(), recipes())
@@ -99,10 +99,10 @@ def test_arithmetic_is_on_displacements(model, reference):
 def test_rows_and_samples_equal_single_calls(model, chosen):
     each = [r and make(model, **r) + make(model, "mlp", seed=r["seed"]) for r in chosen]
     with dv.apply_each(model, each), torch.no_grad():
-        together = model(TOKENS.repeat(len(each), 1))
+        together = model(on(model, TOKENS).repeat(len(each), 1))
     scorer = dv.Scorer(model, tiny.WORDS, whole_answers=True)
     for row, loss, one in zip(together, scorer(each), each, strict=True):
-        assert_close(row, (logits(model, one) if one else model(TOKENS))[0], 1e-4)
+        assert_close(row, (logits(model, one) if one else model(on(model, TOKENS)))[0], 1e-4)
         assert_close(loss, scorer([one])[0], 1e-3)
 
 
@@ -118,9 +118,11 @@ def test_each_row_generates_under_its_own_vector(model, reference):
     assert len(set(map(tuple, wanted))) == 3
     options = {"max_new_tokens": 4, "do_sample": False}
     with dv.apply_each(model, each):
-        got = model.generate(TOKENS.repeat(3, 1), stop_at_eos=False, verbose=False, **options)
+        got = model.generate(
+            on(model, TOKENS).repeat(3, 1), stop_at_eos=False, verbose=False, **options
+        )
         with pytest.raises(ValueError, match="3 vectors for a batch of 6"):
-            model(TOKENS.repeat(6, 1))
+            model(on(model, TOKENS).repeat(6, 1))
     assert got[:, -4:].tolist() == wanted
 
     plain, beams = tiny.hugging_face("llama"), options | {"num_beams": 2, "eos_token_id": -1}
@@ -171,7 +173,7 @@ def test_gradients_reach_a_hand_made_intervention(model, reference, site):
     vector = dv.intervention(model, site, mask, latents, alpha=0, beta=2)
     with vector.apply(model):
         for _ in range(2):  # The second pass follows an optimiser's step.
-            ours = model(TOKENS)[0, -1].logsumexp(-1)
+            ours = model(on(model, TOKENS))[0, -1].logsumexp(-1)
             theirs = reference.logits(TOKENS[0].tolist(), (site, latents, mask, 0, 2))[
                 -1
             ].logsumexp(-1)
@@ -192,10 +194,10 @@ def test_a_slice_counts_each_rows_real_tokens(model, vector, reference, side):
     )
     for positions in (slice(1, None), real.cumsum(1) > 1):
         with vector.apply(model, positions=positions):
-            got = model(tokens, attention_mask=real)
+            got = model(on(model, tokens), attention_mask=on(model, real))
         for n, row in enumerate(rows):
             wanted = reference.logits(row.tolist(), edit_of(vector), range(1, len(row)))
             assert_close(got[n, real[n].bool()], wanted, 1e-3)
     for wrong in (torch.ones(2, 4, dtype=torch.bool), real):
         with pytest.raises(ValueError, match="2 rows of 5"), vector.apply(model, positions=wrong):
-            model(tokens, attention_mask=real)
+            model(on(model, tokens), attention_mask=on(model, real))

@@ -84,8 +84,8 @@ def test_the_heads_add_up_with_the_vectors_own_term(model, vector, reference):
     term = interp.own_term(model, vector, tokens)
     assert term[:, 0, -1].abs().max() > 0.1
     for layer, block in enumerate(reference.blocks):
-        heads = block.self_attn.o_proj(cache[f"blocks.{layer}.attn.hook_z"].flatten(2))
-        assert_close(heads + term[layer], cache[f"blocks.{layer}.hook_attn_out"], 1e-4)
+        heads = block.self_attn.o_proj(cache[f"blocks.{layer}.attn.hook_z"].flatten(2).cpu())
+        assert_close(heads + term[layer].cpu(), cache[f"blocks.{layer}.hook_attn_out"], 1e-4)
 
 
 def test_attribution_is_the_references_integrated_gradient(model, vector, reference):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from conftest import assert_close, quick_fit
+from conftest import assert_close, on, quick_fit
 from reference import edit_of
 
 import dyvec_tl as dv
@@ -45,8 +45,8 @@ def test_scoring_answering_and_applying_equal_the_reference(model, reference, ve
             new = model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)
         assert new[0, len(prompt) :].tolist() == wanted[: new.shape[1] - len(prompt)]
         with vector.apply(model, positions=len(prompt) - 1):
-            logits = model(torch.tensor([prompt + answer[:-1]]))[0, len(prompt) - 1 :]
-        assert_close(-loss, logits.log_softmax(-1)[range(len(answer)), answer].sum(), 1e-3)
+            logits = model(on(model, torch.tensor([prompt + answer[:-1]])))[0, len(prompt) - 1 :]
+        assert_close(-loss, logits.cpu().log_softmax(-1)[range(len(answer)), answer].sum(), 1e-3)
 
 
 def test_the_search_trains_with_them(model):

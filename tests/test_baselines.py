@@ -198,7 +198,8 @@ def test_lora_equals_peft_on_the_plain_model(build, architecture):
     for name, module in plain.named_modules():
         if name.endswith(tuple(targets)):
             ours = method.adapters[name.split(".")[-1][0] + name.split(".")[2]]
-            module.lora_A, module.lora_B = ours.lora_A, ours.lora_B
+            module.lora_A.load_state_dict(ours.lora_A.state_dict())
+            module.lora_B.load_state_dict(ours.lora_B.state_dict())
     assert_answers_as(method, model, Reference(plain, tiny.tokenizer()), None)
 
 

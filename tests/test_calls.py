@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from conftest import assert_close
+from conftest import assert_close, on
 from reference import edit_of
 
 import dyvec_tl as dv
@@ -91,7 +91,7 @@ def test_checkpointing_changes_no_gradient(plain, vector, reference, reentrant):
 def test_a_copy_inside_the_block_is_refused(model, plain, vector):
     for one in (model, plain):
         with vector.apply(one):
-            one(TOKENS)
+            one(on(one, TOKENS))
             with pytest.raises(ValueError, match=r"outside vector\.apply"):
                 copy.deepcopy(one)
     assert torch.equal(copy.deepcopy(plain)(TOKENS).logits, plain(TOKENS).logits)

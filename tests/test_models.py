@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from conftest import assert_close, quick_fit
+from conftest import assert_close, on, quick_fit
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from reference import Reference, edit_of
 
@@ -23,7 +23,7 @@ TOKENS = torch.tensor([[0, 50, 60, 70, 80]])
 
 
 def with_lora(model):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         config = LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
         return get_peft_model(model, config).eval()
@@ -209,7 +209,7 @@ def test_switching_an_adapter_is_noticed_everywhere(reference, tmp_path):
 def test_using_a_model_leaves_its_digest_as_it_was(build):
     model = build("gpt2")
     before = dv.model_digest(model)
-    model.run_with_cache(TOKENS)
+    model.run_with_cache(on(model, TOKENS))
     model.generate(TOKENS, max_new_tokens=2, verbose=False)
     quick_fit(model, tiny.WORDS)
     assert dv.model_digest(model) == before == dv.model_digest(build("gpt2"))

@@ -190,7 +190,7 @@ def test_a_vector_far_behind_icl_gets_a_remedy(model, monkeypatch, right, is_war
 def test_the_free_vector_learns_what_no_gate_could(model, reference):
     free = dv.baselines.free_vector(model, SHOTS)
     assert reference.loss(SHOTS, edit_of(free)) < reference.loss(SHOTS, None) - 1
-    signs = free.latents.sign() * dv.extract_latents(model, SHOTS).mean(0).sign()
+    signs = free.latents.sign() * dv.extract_latents(model, SHOTS).mean(0).sign().cpu()
     assert 0.25 < (signs < 0).float().mean() < 0.75
 
 

@@ -169,7 +169,7 @@ def _compare(
         error = (got - wanted)[:, allowed].std(-1).mean()
         limit = _HALF_LIMIT * (unedited - wanted)[:, allowed].std(-1).mean()
     if not error <= limit:
-        raise MismatchError(f"its logits differ from the plain path's by {error:.2g}")
+        raise MismatchError(f"its logits differ from the plain path's by {float(error):.2g}")
 
 
 def _probe(adapter: Adapter, samples: int, sites: Sequence[Site]) -> EditBatch:

@@ -57,7 +57,7 @@ class MixedBatch:
         pairs = zip(self.batches, parts, strict=True)
         errors = torch.cat([batch.losses(part, runs) for batch, part in pairs], dim=1)
         errors = errors * (used / used.mean(1, keepdim=True).clamp(min=1e-9))
-        return errors + self.sparsity * gates.mean((-2, -1)).view(len(gates), -1)
+        return errors + self.sparsity * gates.mean((-2, -1)).view(len(gates), -1).to(errors)
 
 
 def draw_from(
