@@ -30,7 +30,7 @@ test-commands: .venv/installed-for-tests
 	$(BIN)/pytest -q --device pretend $(DEVICE_TESTS) -k "test_devices or llama-aha or llama-mean"
 
 test-device: .venv/installed-for-tests
-	$(BIN)/pytest -q --device $(DEVICE) -m "not real" $(DEVICE_TESTS)
+	$(BIN)/pytest -q --device $(DEVICE) -m "not real"
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -57,6 +57,8 @@ maps: .venv/installed
 	done
 	$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification --answer-latents --model $(LARGE) --folds 0 \
 		--out $(MAP_FOLDER)/$(notdir $(LARGE)).safetensors
+	$(BIN)/python -m benchmarks.readers learn --model $(LARGE) --instruction Examples: \
+		$(MAP_FOLDER)/readers/$(notdir $(LARGE)).safetensors
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -149,12 +149,15 @@ def readers(model: object, task: dv.Task, shots: dv.Shots, seed: int, maps: list
 
 
 def sizes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    """A map of reading heads may have a template of its own, so it gets its own ICL too."""
     name = dv.adapt(model).name
+    heads = partial(dv.load_map, name, kind="readers")
     return {
         "icl": partial(dv.baselines.icl, model, shots),
         "best": partial(dv.fit, model, shots, recipe="best", seed=seed),
         "vector-map": lambda: dv.load_map(name).vector(model, shots),
-        "readers": lambda: dv.load_map(name, kind="readers").masked_icl(model, shots),
+        "readers": lambda: heads().masked_icl(model, shots),
+        "readers-icl": lambda: dv.baselines.icl(model, shots, template=heads().template),
     }
 
 

@@ -60,9 +60,9 @@ run.reader-costs = $(readers) learn $(RESULTS)/seed-1.safetensors --model $(SMOL
 	&& $(readers) overlap $(RESULTS)/seed-1.safetensors --model $(SMOL) && $(readers) speed --model $(SMOL)
 run.figure = $(readers) figure docs/decomposition.png --model $(SMOL)
 
-sizes = sizes --tasks english-french choose_first_of_3 fruit_v_animal_3 sst2 trec6 sarcasm
+sizes = sizes --tasks english-french choose_first_of_3 fruit_v_animal_3 sst2 trec6 sarcasm --against icl readers-icl
 run.sizes = $(call accuracy,$(sizes) --model $(SMALL),-135M) && $(call accuracy,$(sizes) --model $(SMOL),-360M) \
-	&& $(call accuracy,$(sizes) --model $(LARGE) --arms icl best vector-map --since $(RESULTS)/sizes-135M.jsonl,-1.7B)
+	&& $(call accuracy,$(sizes) --model $(LARGE) --since $(RESULTS)/sizes-135M.jsonl,-1.7B)
 precision = $(BIN)/python -m benchmarks.precision
 run.precision = $(precision) knockouts $(SMALL) && $(precision) accuracy $(SMALL) \
 	&& $(precision) backends gpt2 $(SMALL) $(SMOL) $(LARGE)

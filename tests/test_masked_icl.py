@@ -259,12 +259,15 @@ def test_map_format_version_2_opens_whole(model):
     assert stored != replace(stored, rest="hidden")
 
 
-@pytest.mark.parametrize("name", ["SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", *(f"SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))]
+)
 def test_the_shipped_maps_are_a_fifth_of_the_heads(name):
     shipped = dv.load_map(name, kind="readers")
     assert shipped.fingerprint.name.endswith(name)
     assert shipped.mask.sum() == shipped.mask.numel() // 5
     assert not {"sst2", "trec6"} & set(shipped.tasks)
+    assert bool(shipped.template.instruction) == ("1.7B" in name)  # It holds that model's sink.
 
 
 @pytest.mark.parametrize("backend", ["fused", "cached"])

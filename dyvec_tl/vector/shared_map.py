@@ -273,7 +273,7 @@ def load_map(
     """Load a shared map: one that ships in the package, a file, or one on the hub.
 
     Maps ship for ``"gpt2"``, and for ``"HuggingFaceTB/SmolLM2-135M-Instruct"`` and its 360M and
-    1.7B siblings, which may be named without the organisation. The last has no reading heads.
+    1.7B siblings, which may be named without the organisation.
 
     Args:
         source: A model's name, a file, or the id of a repository on the Hugging Face hub.
