@@ -130,11 +130,12 @@ def chat(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
 def readers(model: object, task: dv.Task, shots: dv.Shots, seed: int, maps: list[str]) -> Fits:
     """The first map's tests, and a fifth and a tenth of each map's heads under its own rest."""
     found = [dv.load_map(name, kind="readers") for name in maps or [dv.adapt(model).name]]
-    mask, masked = found[0].mask, partial(dv.masked_icl, model, shots)
+    mask, template = found[0].mask, found[0].template
+    masked = partial(dv.masked_icl, model, shots, template=template)
     noise = torch.rand(mask.shape, generator=torch.Generator().manual_seed(seed))
     shuffled = mask.gather(1, noise.argsort())
     return {
-        "icl": partial(dv.baselines.icl, model, shots),
+        "icl": partial(dv.baselines.icl, model, shots, template=template),
         **{
             f"{name}-{one.rest}": partial(one.top(size).masked_icl, model, shots)
             for one in found
@@ -144,7 +145,7 @@ def readers(model: object, task: dv.Task, shots: dv.Shots, seed: int, maps: list
         "none-mean": partial(masked, 0 * mask, rest="mean"),
         "blinded": partial(masked, 1 - mask),
         "blinded-shuffled": partial(masked, 1 - shuffled),
-        "zero-shot": partial(dv.baselines.zero_shot, model, shots),
+        "zero-shot": partial(dv.baselines.zero_shot, model, shots, template=template),
     }
 
 
