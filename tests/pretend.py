@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from dyvec_tl.models import weights
 
@@ -119,8 +118,6 @@ def running():
         _Operations(),
         _Literals(),
         torch.autograd.set_multithreading_enabled(False),
-        # An early stop is an exception in the backward pass, which aborts on a device in Python.
-        set_checkpoint_early_stop(False),
         # Or the fused back end would take these weights for quantised ones, and never be tested.
         mock.patch.object(weights, "PLAIN_TENSORS", (*weights.PLAIN_TENSORS, Remote)),
     ):
