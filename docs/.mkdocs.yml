@@ -21,6 +21,7 @@ nav:
   - results.md
   - api.md
   - architecture.md
+  - changelog.md
 validation:
   anchors: warn
   omitted_files: warn

@@ -25,13 +25,15 @@ def fits(model):
         "paper": partial(fit, words, search="paper"),
         "gradient, budget": partial(fit, reviews, search="gradient", segments=8, budget=6),
         "soft, kl": partial(fit, words, "aha", 8, "soft", objective="kl", steer="all"),
-        "cross-validated": partial(fit, reviews, segments="auto", search="soft"),
+        "best, answer latents": partial(fit, words, recipe="best", answer_latents=True),
+        "unlabelled": partial(fit, words, recipe="best", unlabelled=[row.input for row in rows]),
         "more rows": partial(fit, reviews, segments=4, search="soft", train=rows),
         "groups": partial(fit, dv.Shots(rows[:12], tiny.LABELS), shots_per_prompt=4),
         "refined": lambda: fit(reviews, search="soft", start=fit_map(folds=0)),
         "free vector": partial(dv.baselines.free_vector, model, reviews, steps=3),
         "map": fit_map,
         "map, reinforce": partial(fit_map, search="reinforce", whole_answers=True, folds=2),
+        "map, answer latents": partial(fit_map, answer_latents=True, folds=0),
     }
 
 

@@ -246,12 +246,12 @@ def test_the_half_precision_check_sees_an_edit_that_is_half_lost(monkeypatch):
 
     run = CachedBackend._run
 
-    def forgetful(backend, cache, chunk, edits, places):
+    def forgetful(backend, cache, chunk, edits, places, nodes):
         terms = tuple(term._replace(scale=term.scale / 2) for term in edits.terms)
-        return run(backend, cache, chunk, type(edits)(terms, len(edits)), places)
+        return run(backend, cache, chunk, type(edits)(terms, len(edits)), places, nodes)
 
     monkeypatch.setattr(CachedBackend, "_run", forgetful)
-    with pytest.warns(dv.SlowPathWarning):
+    with pytest.warns(dv.SlowPathWarning, match="logits differ"):
         assert dv.MaskScorer(model, tiny.WORDS, LATENTS).backend == "plain"
 
 
