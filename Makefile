@@ -8,7 +8,7 @@ ADAPTER_TESTS := $(call tests,exactness engine scoring injection calls masked_ic
 METHOD_TESTS := $(call tests,algebra store vector fitting evaluation baselines analysis answer_latents)
 COMMAND_TESTS := $(call tests,notebooks studies study_guards study_work)
 DEVICE_TESTS := $(call tests,devices exactness engine masked_icl)
-MAP_FOLDER := dyvec_tl/vector/maps
+MAP_FOLDER := dyvec_tl/methods/maps
 MAP_MODELS := gpt2 HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
 MAP_TASKS := antonym capitalize country-capital present-past synonym english-german person-instrument \
 	park-country product-company lowercase_first_letter country-currency next_item

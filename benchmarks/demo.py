@@ -8,7 +8,7 @@ import transformers
 
 import dyvec_tl as dv
 import interp
-from dyvec_tl.terminal import print_table
+from dyvec_tl.cli.terminal import print_table
 
 
 def percent(value: float, interval: tuple[float, float], sign: str = "") -> str:

@@ -14,6 +14,7 @@ from benchmarks import contenders
 from benchmarks.accuracy import cold_search
 from benchmarks.timing import interleave, report, require_equal
 from benchmarks.workload import ALPHA, BETA, Workload
+from dyvec_tl.prompts import shuffle_outputs
 
 _OUR_MASKS, _THEIR_MASKS, _MATRIX, _ROWS = 128, 2, 2048, 48
 
@@ -120,7 +121,7 @@ def heads(work: Workload) -> None:
     model, rng, cfg = work.model, random.Random(0), work.model.cfg
     means = dv.extract_latents(model, work.shots, "aha", store=False).mean(0)
     prompts = [
-        work.encode(x, dv.shuffle_outputs(shown, rng)) for shown, (x, _) in dv.rotations(work.shots)
+        work.encode(x, shuffle_outputs(shown, rng)) for shown, (x, _) in dv.rotations(work.shots)
     ]
     tokens, attention = work.batch(prompts)
 

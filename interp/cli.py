@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import interp
-from dyvec_tl.terminal import Parser, print_table, printable, run
+from dyvec_tl.cli.terminal import Parser, print_table, printable, run
 from interp import vector_commands
 from interp.studies.checks import overridden_defaults
 from interp.studies.definition import STUDIES

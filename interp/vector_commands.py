@@ -7,9 +7,9 @@ from typing import Any
 
 import dyvec_tl as dv
 import interp
-from dyvec_tl import flags
+from dyvec_tl.cli import flags
+from dyvec_tl.cli.terminal import printable
 from dyvec_tl.files import atomic_write, check_distinct
-from dyvec_tl.terminal import printable
 
 _LABELS = {"mask": "mask", "probs": "probability", "norms": "latent norm"}
 _FORMATS = ("png", "svg", "pdf", "html")

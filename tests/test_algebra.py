@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from reference import edit_of
 
 import dyvec_tl as dv
-from dyvec_tl.sites import SITES
+from dyvec_tl.models.sites import SITES
 
 TOKENS = torch.tensor([[0, 50, 60, 70, 80]])
 strengths = st.integers(-8, 8).map(lambda n: n / 4)

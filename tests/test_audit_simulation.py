@@ -19,6 +19,7 @@ from planted import OTHERS, TASK, TASK_HEAD
 
 import dyvec_tl as dv
 import interp
+from dyvec_tl.prompts import shuffle_outputs
 from interp.auditing import running
 
 TRUE = ("gain", "positions", "necessity", "latents", "labels")
@@ -51,7 +52,7 @@ def setting(case, seed):
     rows = [dv.Example(f"{n} {x}", y) for n, (x, y) in enumerate(rng.choices(TASK.test, k=50))]
     task, mask = replace(TASK, test=rows), planted.mask(TASK_HEAD)
     if case == "wrong labels":
-        shots = dv.Shots(dv.shuffle_outputs(shots, rng))
+        shots = dv.Shots(shuffle_outputs(shots, rng))
     latents = dv.extract_latents(model, shots, "aha").mean(0)
     if case == "noise":
         latents = torch.randn(latents.shape, generator=generator) * latents[1, 48:72].std()

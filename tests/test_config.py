@@ -9,6 +9,7 @@ from conftest import quick_fit
 
 import dyvec_tl as dv
 from dyvec_tl.search import Reinforce, Soft
+from dyvec_tl.search.options import FitOptions
 
 SHOTS = dv.Shots(tiny.REVIEWS, tiny.LABELS)
 
@@ -80,8 +81,8 @@ def test_what_a_config_cant_hold_is_asked_for(model, tmp_path):
 
 def test_every_option_in_text_is_an_argument_of_fit_and_of_resolve():
     for function in (dv.fit, dv.FitConfig.resolve):
-        assert dv.FitOptions.model_fields.keys() <= inspect.signature(function).parameters.keys()
-    assert set(dv.FitOptions.choices("search")) == set(dv.search.SEARCHES)
+        assert FitOptions.model_fields.keys() <= inspect.signature(function).parameters.keys()
+    assert set(FitOptions.choices("search")) == set(dv.search.SEARCHES)
 
 
 def test_a_budget_may_be_a_fraction(model):

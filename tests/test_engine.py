@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from reference import Reference
 
 import dyvec_tl as dv
-from dyvec_tl import sites
 from dyvec_tl.engine import families
 from dyvec_tl.engine.cached import CachedBackend
 from dyvec_tl.engine.draft import Drafter, EightBitLinear
 from dyvec_tl.engine.layout import choose_shared, reach_of
 from dyvec_tl.engine.predictions import FromLogits, FromStates, Teacher
+from dyvec_tl.models import sites
 from dyvec_tl.models.weights import Linear
 
 LATENTS = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))

@@ -10,8 +10,8 @@ from conftest import assert_close, quick_fit, random_masks
 from reference import Reference, edit_of
 
 import dyvec_tl as dv
+from dyvec_tl.models.sites import SITES
 from dyvec_tl.prompts import Encoder
-from dyvec_tl.sites import SITES
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")
 

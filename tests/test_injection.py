@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from reference import edit_of
 
 import dyvec_tl as dv
-from dyvec_tl.interventions.batch import EditBatch, Places
+from dyvec_tl.edits.batch import EditBatch, Places
 
 TEXTS = ["Q: a\nA:", "Q: a much longer one\nA:", "Q: <|endoftext|>\nA:"]
 

@@ -14,10 +14,10 @@ from reference import Reference
 import dyvec_tl as dv
 import interp
 from dyvec_tl.cli import main
+from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.engine.backend import Node, answer_nodes
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.fused import FusedBackend
-from dyvec_tl.interventions.batch import EditBatch
 from interp.cli import main as interp_main
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")

@@ -13,8 +13,8 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from reference import Reference, edit_of
 
 import dyvec_tl as dv
+from dyvec_tl.models.sites import SITES
 from dyvec_tl.models.state import digest
-from dyvec_tl.sites import SITES
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.CollapseWarning")
 LLAMA = tiny.ARCHITECTURES["llama"]

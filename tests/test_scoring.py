@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from reference import Reference
 
 import dyvec_tl as dv
+from dyvec_tl.edits.segments import divisors, merge, split
 from dyvec_tl.engine.cached import CachedBackend
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.predictions import FromLogits
-from dyvec_tl.interventions.segments import divisors, merge, split
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ import torch
 from conftest import assert_close, quick_fit
 
 import dyvec_tl as dv
-from dyvec_tl.engine import extraction
 from dyvec_tl.engine.store import ModelStore
+from dyvec_tl.methods import latents as extraction
 
 
 @pytest.fixture

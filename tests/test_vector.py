@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from safetensors.torch import save_file
 
 import dyvec_tl as dv
-from dyvec_tl.vector import file
+from dyvec_tl.methods import file
 
 HERE = Path(__file__).parent
 words = st.text(min_size=1).filter(str.strip)

@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from dyvec_tl.config import FitConfig
-from dyvec_tl.engine.extraction import extract_latents
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.fitting.more_data import MoreData
 from dyvec_tl.fitting.selection import run_search
+from dyvec_tl.methods.by_hand import intervention
+from dyvec_tl.methods.intervention import Intervention
+from dyvec_tl.methods.latents import extract_latents
+from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Model, adapt
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template, in_groups
 from dyvec_tl.search import Problem, Step
+from dyvec_tl.search.config import FitConfig
 from dyvec_tl.search.descent import Descent
-from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.by_hand import intervention
-from dyvec_tl.vector.intervention import Intervention
-from dyvec_tl.vector.origin import Origin
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.baselines.layers import at_best_layer
-from dyvec_tl.engine.extraction import extract_latents, leave_one_out
-from dyvec_tl.engine.mask_scorer import MaskScorer
+from dyvec_tl.edits.segments import split
 from dyvec_tl.engine.store import StoreOption
-from dyvec_tl.interventions.segments import split
+from dyvec_tl.evaluation.mask_scorer import MaskScorer
+from dyvec_tl.methods.by_hand import intervention
+from dyvec_tl.methods.intervention import Intervention
+from dyvec_tl.methods.latents import extract_latents, leave_one_out
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.prompts import Template, rotations, shuffle_outputs
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.by_hand import intervention
-from dyvec_tl.vector.intervention import Intervention
 
 
 @torch.no_grad()

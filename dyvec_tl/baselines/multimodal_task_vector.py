@@ -9,19 +9,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.engine.extraction import extract_latents
+from dyvec_tl.edits.batch import EditBatch
+from dyvec_tl.edits.edit import Edit
 from dyvec_tl.engine.predictions import Predictions
 from dyvec_tl.engine.scoring import RowScorer, scored_tokens
 from dyvec_tl.engine.store import StoreOption
-from dyvec_tl.interventions.batch import EditBatch
-from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.methods.intervention import Intervention
+from dyvec_tl.methods.latents import extract_latents
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.options import Precision
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template
+from dyvec_tl.search.options import Precision
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.intervention import Intervention
 
 _INITIAL_LOGIT, _RATE, _CLAMP, _FINALISTS = -1.0, 0.1, 1e-3, 10
 

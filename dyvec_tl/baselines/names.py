@@ -16,9 +16,9 @@ from dyvec_tl.baselines.task_vector import task_vector
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Method
+from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.steering import Steering
 
 NAMES = (
     "zero-shot",

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from dyvec_tl.vector.steering import Steering
+from dyvec_tl.methods.steering import Steering
 
 V = TypeVar("V", bound=Steering)
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from dyvec_tl.baselines.layers import at_best_layer
-from dyvec_tl.engine.extraction import extract_latents, leave_one_out
 from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.methods.by_hand import intervention
+from dyvec_tl.methods.intervention import Intervention
+from dyvec_tl.methods.latents import extract_latents, leave_one_out
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import Template, rotations
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector.by_hand import intervention
-from dyvec_tl.vector.intervention import Intervention
 
 
 def task_vector(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from dyvec_tl.cli import contrast, data, evaluate, fit, fit_map, inspect, predict, store
-from dyvec_tl.terminal import Parser, run
+from dyvec_tl.cli.terminal import Parser, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

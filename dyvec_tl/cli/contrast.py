@@ -2,10 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
-from dyvec_tl import flags
+from dyvec_tl.cli import flags
+from dyvec_tl.cli.terminal import print_table
 from dyvec_tl.progress import show_progress
 from dyvec_tl.tasks.examples import as_triples
-from dyvec_tl.terminal import print_table
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def execute(options: Namespace) -> None:
     flags.check_output(options.out, options, [options.task])
     template, pairs = flags.template_from(options), as_triples(flags.task_from(options).train)
 
-    from dyvec_tl.vector.by_hand import contrast
+    from dyvec_tl.methods.by_hand import contrast
 
     model = flags.model_from(options)
     with show_progress():

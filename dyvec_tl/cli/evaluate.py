@@ -5,12 +5,12 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from dyvec_tl import flags
+from dyvec_tl.cli import flags
+from dyvec_tl.cli.terminal import print_json, print_table
 from dyvec_tl.progress import show_progress
-from dyvec_tl.terminal import print_json, print_table
 
 if TYPE_CHECKING:
-    from dyvec_tl.comparison import Comparison
+    from dyvec_tl.baselines.compare import Comparison
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -36,9 +36,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> None:
-    from dyvec_tl.comparison import check_predictions_path, compare, named_rivals
+    from dyvec_tl.baselines.compare import check_predictions_path, compare, named_rivals
     from dyvec_tl.evaluation.scores import named_scores
-    from dyvec_tl.vector.dyvec import load_vector
+    from dyvec_tl.methods.dyvec import load_vector
 
     names, vector = named_rivals(options.against), load_vector(options.vector)
     if options.predictions:

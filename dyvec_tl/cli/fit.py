@@ -4,11 +4,11 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from dyvec_tl import flags
+from dyvec_tl.cli import flags
 from dyvec_tl.cli.fit_flags import add_fit_options, fit_options_from
+from dyvec_tl.cli.terminal import print_table
 from dyvec_tl.progress import show_progress
 from dyvec_tl.prompts import Template
-from dyvec_tl.terminal import print_table
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def execute(options: Namespace) -> None:
         )
 
     from dyvec_tl.fitting.fit import fit
-    from dyvec_tl.vector.shared_map import load_map
+    from dyvec_tl.methods.shared_map import load_map
 
     start = load_map(options.map) if options.map else None
     model = flags.model_from(options, processed=bool(start and start.fingerprint.processed))

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dyvec_tl.options import FitOptions
+from dyvec_tl.search.options import FitOptions
 
 
 def add_fit_options(

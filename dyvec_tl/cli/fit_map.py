@@ -3,11 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from typing import get_args
 
-from dyvec_tl import flags
+from dyvec_tl.cli import flags
 from dyvec_tl.cli.fit_flags import add_fit_options, fit_options_from
-from dyvec_tl.options import MapKind, Rest
+from dyvec_tl.cli.terminal import print_table
 from dyvec_tl.progress import show_progress
-from dyvec_tl.terminal import print_table
+from dyvec_tl.search.options import MapKind, Rest
 
 _COUNTS = {
     "shots": "in each draw (default: 8)",

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from dyvec_tl.terminal import print_json, print_table
+from dyvec_tl.cli.terminal import print_json, print_table
 
 _SHADES = "·░▒▓█"
 
@@ -14,7 +14,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> None:
-    from dyvec_tl.vector import container, dyvec
+    from dyvec_tl.methods import container, dyvec
 
     try:
         vector, version = dyvec.read_vector(options.vector)
@@ -36,7 +36,7 @@ def execute(options: Namespace) -> None:
 
 
 def _show_map(options: Namespace) -> None:
-    from dyvec_tl.vector.shared_map import describe, load_map
+    from dyvec_tl.methods.shared_map import describe, load_map
 
     shared = load_map(options.vector)
     if options.json:
@@ -57,7 +57,7 @@ def _as_data(vector: Any) -> dict[str, Any]:
 
 
 def _draw(mask: Any, site: str, model: Any) -> None:
-    from dyvec_tl.vector.display import pooled, unit_name
+    from dyvec_tl.methods.display import pooled, unit_name
 
     shown = pooled(mask, model, columns=64)
     heading = f"{site} {unit_name(site, mask.shape[1], model)}s"

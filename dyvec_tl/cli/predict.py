@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from dyvec_tl import flags
+from dyvec_tl.cli import flags
+from dyvec_tl.cli.terminal import print_json, printable
 from dyvec_tl.progress import show_progress
-from dyvec_tl.terminal import print_json, printable
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def execute(options: Namespace) -> None:
         raise ValueError("Give the inputs either as arguments or in a --file.")
     inputs = options.text or flags.read_lines(options.file, options.encoding)
 
-    from dyvec_tl.vector.dyvec import load_vector
+    from dyvec_tl.methods.dyvec import load_vector
 
     model, vector = flags.model_for(load_vector(options.vector), options)
     with show_progress():

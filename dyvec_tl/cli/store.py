@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from rich.filesize import decimal
 
-from dyvec_tl.terminal import print_table
+from dyvec_tl.cli.terminal import print_table
 
 
 def configure(parser: ArgumentParser) -> None:

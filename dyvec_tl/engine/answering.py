@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dyvec_tl.edits.batch import EditBatch
+from dyvec_tl.edits.edit import Change, Edit, HeadMask
 from dyvec_tl.engine.backend import Backend, Finished, Node, answer_nodes
 from dyvec_tl.engine.core import Engine, check_not_applied
 from dyvec_tl.engine.memory import Batcher
 from dyvec_tl.engine.predictions import check_finite
-from dyvec_tl.interventions.batch import EditBatch
-from dyvec_tl.interventions.edits import Change, Edit, HeadMask
 from dyvec_tl.models import Adapter
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template, Tokens, shared_start

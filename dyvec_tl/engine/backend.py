@@ -10,11 +10,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dyvec_tl.edits.batch import ANSWER, LAST, QUERY, EditBatch, Editor, Places
 from dyvec_tl.engine.predictions import Predictions
-from dyvec_tl.interventions.batch import ANSWER, LAST, QUERY, EditBatch, Editor, Places
 from dyvec_tl.models import Adapter
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Span, Tokens
-from dyvec_tl.sites import Site
 
 BackendName = Literal["fused", "cached", "plain"]
 

@@ -9,12 +9,12 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from dyvec_tl.edits.attention import Hidden, hiding
+from dyvec_tl.edits.batch import ANSWER, EditBatch, Editor, Places
 from dyvec_tl.engine.backend import UNEDITED, Backend, BackendName, Choose, Edits, Finished, Node
 from dyvec_tl.engine.layout import SHARED, Cache, Chunk, Slot, pack, reach_of
 from dyvec_tl.engine.memory import token_budget
 from dyvec_tl.engine.predictions import FromLogits, Predictions
-from dyvec_tl.interventions.attention import Hidden, hiding
-from dyvec_tl.interventions.batch import ANSWER, EditBatch, Editor, Places
 from dyvec_tl.models import Adapter
 from dyvec_tl.prompts import Span, Tokens
 

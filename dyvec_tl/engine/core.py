@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
+from dyvec_tl.edits.applying import applied_edits
+from dyvec_tl.edits.edit import Edit, HeadMask
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import Backend, BackendName, Node, spans_or_empty
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
-from dyvec_tl.engine.checks import MismatchError, check_cached, check_fused, check_hiding
 from dyvec_tl.engine.draft import Drafter
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.layout import choose_shared, reach_of
 from dyvec_tl.engine.memory import cache_budget, is_out_of_memory, token_budget
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
+from dyvec_tl.engine.self_check import MismatchError, check_cached, check_fused, check_hiding
 from dyvec_tl.errors import SlowPathWarning
-from dyvec_tl.interventions.applying import applied_edits
-from dyvec_tl.interventions.edits import Edit, HeadMask
 from dyvec_tl.models import Adapter
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Span, Tokens
-from dyvec_tl.sites import Site
 
 _PREFIX_SHARE = 3  # A prefix token isn't unembedded, so a pass can hold more of them.
 

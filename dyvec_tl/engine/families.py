@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from dyvec_tl.models.sites import Site
 from dyvec_tl.models.weights import Block, Layer, Linear, Weights
-from dyvec_tl.sites import Site
 
 Visits = Mapping[Site, Callable[[Tensor], Tensor]]
 

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, einsum
 from torch.nn.functional import scaled_dot_product_attention
 
+from dyvec_tl.edits.batch import EditBatch, Places
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import UNEDITED, Edits, Node
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
 from dyvec_tl.engine.draft import Drafter
 from dyvec_tl.engine.layout import Cache, Chunk
 from dyvec_tl.engine.predictions import FromStates, Predictions
-from dyvec_tl.interventions.batch import EditBatch, Places
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.adapter import Past
 from dyvec_tl.models.weights import Weights

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dyvec_tl.edits.attention import Hidden, hiding
+from dyvec_tl.edits.batch import ANSWER, LAST, QUERY, EditBatch, Editor, Places
 from dyvec_tl.engine.backend import UNEDITED, Backend, Choose, Edits, Finished, Node, answer_nodes
 from dyvec_tl.engine.memory import token_budget
 from dyvec_tl.engine.predictions import FromLogits, Predictions
-from dyvec_tl.interventions.attention import Hidden, hiding
-from dyvec_tl.interventions.batch import ANSWER, LAST, QUERY, EditBatch, Editor, Places
 from dyvec_tl.models.patching import own_pass
 
 

@@ -9,15 +9,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.engine.backend import BackendName, answer_nodes
-from dyvec_tl.engine.checks import check_gradients
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.memory import Batcher
 from dyvec_tl.engine.predictions import Predictions
-from dyvec_tl.interventions.batch import EditBatch
+from dyvec_tl.engine.self_check import check_gradients
 from dyvec_tl.models import Adapter
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Encoder, Span, Tokens, shared_start
-from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example, Shots
 
 NodeLoss = Callable[[Predictions, Int[Tensor, " token"]], Float[Tensor, "sample token"]]

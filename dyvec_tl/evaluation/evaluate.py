@@ -16,14 +16,14 @@ from dyvec_tl.evaluation import scores
 from dyvec_tl.evaluation.methods import Method, Prompted, model_for
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
 from dyvec_tl.evaluation.scores import Score
+from dyvec_tl.methods.intervention import Intervention
+from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.prompts import Encoder, Tokens
 from dyvec_tl.prompts.reachability import warn_of_unreachable
 from dyvec_tl.tasks.examples import Example, Pairs, Shots, accepted, as_examples
 from dyvec_tl.tasks.task import input_hash, warn_of_known, warn_of_overlap
-from dyvec_tl.vector.intervention import Intervention
-from dyvec_tl.vector.steering import Steering
 
 
 def evaluate(

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from dyvec_tl.edits.edit import Change
 from dyvec_tl.engine.answering import Answer, Question, answer_each
-from dyvec_tl.interventions.edits import Change
+from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Example
-from dyvec_tl.vector.steering import Steering
 
 
 class Method(Protocol):

@@ -13,10 +13,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.engine.answering import Answer, Forcing
-from dyvec_tl.engine.extraction import Reader
 from dyvec_tl.engine.scoring import scored_tokens
 from dyvec_tl.engine.store import ModelStore
 from dyvec_tl.errors import NotApplicableError
+from dyvec_tl.methods.latents import Reader
 from dyvec_tl.models import Adapter
 from dyvec_tl.prompts import Encoder
 from dyvec_tl.tasks.examples import Example, Shots

@@ -7,10 +7,10 @@ from typing import Protocol
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.engine.scoring import NodeLoss, RowScorer
-from dyvec_tl.interventions.batch import EditBatch
-from dyvec_tl.options import Steer
-from dyvec_tl.sites import Site
+from dyvec_tl.models.sites import Site
+from dyvec_tl.search.options import Steer
 
 Gates = Float[Tensor, "sample *example layer segment"]
 Runs = Int[Tensor, " sample"]

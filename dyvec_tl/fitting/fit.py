@@ -9,25 +9,25 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.config import SETTINGS, FitConfig, describe
+from dyvec_tl.edits.segments import count_positions
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.fitting.more_data import MoreData
 from dyvec_tl.fitting.selection import run_search
 from dyvec_tl.fitting.tracing import Trace
 from dyvec_tl.fitting.verdict import against_icl, warn_if_far_behind
-from dyvec_tl.interventions.segments import count_positions
+from dyvec_tl.methods.dyvec import DyVec
+from dyvec_tl.methods.origin import Origin
+from dyvec_tl.methods.shared_map import SharedMap
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.objectives import Loss, Objective
-from dyvec_tl.options import Precision, Recipe, Selection, Steer
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template, rotations
 from dyvec_tl.search import Reinforce, Search
-from dyvec_tl.sites import Site
+from dyvec_tl.search.config import SETTINGS, FitConfig, describe
+from dyvec_tl.search.objectives import Loss, Objective
+from dyvec_tl.search.options import Precision, Recipe, Selection, Steer
 from dyvec_tl.tasks.examples import Pairs, Shots
 from dyvec_tl.tasks.task import input_hash
-from dyvec_tl.vector.dyvec import DyVec
-from dyvec_tl.vector.origin import Origin
-from dyvec_tl.vector.shared_map import SharedMap
 
 
 @torch.inference_mode(False)

@@ -9,16 +9,16 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from dyvec_tl.engine.extraction import Reader
 from dyvec_tl.engine.predictions import Teacher
 from dyvec_tl.engine.scoring import RowScorer, scored_tokens
 from dyvec_tl.fitting.batch import Batch, Gates, Runs, injecting, reading
-from dyvec_tl.objectives import Objective, node_loss
+from dyvec_tl.methods.latents import Reader
+from dyvec_tl.methods.shared_map import SharedMap
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Tokens
+from dyvec_tl.search.objectives import Objective, node_loss
 from dyvec_tl.tasks.examples import Example, Shots
 from dyvec_tl.tasks.task import Task, input_key
-from dyvec_tl.vector.shared_map import SharedMap
 
 _ROWS_A_STEP = 36
 # Reading heads run every token of a query, so their steps have fewer and shorter rows.

@@ -13,27 +13,27 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice, check_count
-from dyvec_tl.config import as_search, as_strategies, describe
-from dyvec_tl.engine.checks import warn_of_hidden_sink
-from dyvec_tl.engine.extraction import Reader
+from dyvec_tl.edits.segments import check_segments, count_positions, nearest_divisor
+from dyvec_tl.engine.self_check import warn_of_hidden_sink
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.fitting.map_data import Draw, MixedBatch, draw_from, reader_steps, vector_steps
 from dyvec_tl.fitting.tracing import Runner, noise_seed
-from dyvec_tl.interventions.segments import check_segments, count_positions, nearest_divisor
+from dyvec_tl.methods.latents import Reader
+from dyvec_tl.methods.shared_map import HeldOutTask, SharedMap
+from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.objectives import Objective
-from dyvec_tl.options import MapKind, Rest
+from dyvec_tl.models.sites import Site
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template
 from dyvec_tl.search import Annealed, Gradient, Paper, Reinforce, Search, Soft
 from dyvec_tl.search.base import top_positions
-from dyvec_tl.sites import Site
+from dyvec_tl.search.config import as_search, as_strategies, describe
+from dyvec_tl.search.objectives import Objective
+from dyvec_tl.search.options import MapKind, Rest
 from dyvec_tl.tasks.task import Task
-from dyvec_tl.vector.shared_map import HeldOutTask, SharedMap
-from dyvec_tl.vector.steering import Steering
 
 _SEARCHES: dict[str, Search] = {
     "soft": Soft(steps=32, rate=0.6),

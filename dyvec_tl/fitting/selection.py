@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dyvec_tl.config import FitConfig, segment_options
 from dyvec_tl.engine.store import ModelStore
 from dyvec_tl.fitting.batch import Batch, Gates, Runs
 from dyvec_tl.fitting.more_data import MoreData, build_with_more
 from dyvec_tl.fitting.tracing import Choice, Runner, Trace, noise_seed
 from dyvec_tl.fitting.training import TrainingSet, TrainingSetBuilder
 from dyvec_tl.models import Adapter
-from dyvec_tl.options import Selection
 from dyvec_tl.progress import track
 from dyvec_tl.prompts.reachability import warn_of_unreachable
+from dyvec_tl.search.config import FitConfig, segment_options
+from dyvec_tl.search.options import Selection
 from dyvec_tl.tasks.examples import Shots
 
 _FOLDS = 4

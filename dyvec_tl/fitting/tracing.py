@@ -12,11 +12,11 @@ import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
+from dyvec_tl.edits.segments import count_positions, widen
 from dyvec_tl.fitting.batch import Scored
-from dyvec_tl.interventions.segments import count_positions, widen
+from dyvec_tl.models.sites import Site
 from dyvec_tl.progress import track
 from dyvec_tl.search import Curve, Examples, Problem, Search, Step
-from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example
 
 _CHECKPOINTS = 4

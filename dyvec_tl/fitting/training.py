@@ -8,16 +8,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.config import FitConfig
-from dyvec_tl.engine.extraction import Reader, leave_one_out
 from dyvec_tl.engine.predictions import Teacher
 from dyvec_tl.engine.scoring import RowScorer, scored_tokens
 from dyvec_tl.engine.store import ModelStore
 from dyvec_tl.fitting.batch import Batch, injecting
 from dyvec_tl.fitting.queries import sample_examples
+from dyvec_tl.methods.latents import Reader, leave_one_out
 from dyvec_tl.models import Adapter
-from dyvec_tl.objectives import node_loss
 from dyvec_tl.prompts import rotations
+from dyvec_tl.search.config import FitConfig
+from dyvec_tl.search.objectives import node_loss
 from dyvec_tl.tasks.examples import Example, Shots, as_examples
 
 _BATCH_SIZE = 8

@@ -7,9 +7,9 @@ from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.intervals import paired_difference
 from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.fitting.training import HeldOut
+from dyvec_tl.methods.dyvec import DyVec, describe_held_out
 from dyvec_tl.models import Adapter
 from dyvec_tl.search.descent import Descent
-from dyvec_tl.vector.dyvec import DyVec, describe_held_out
 
 _FAR = 0.1
 

@@ -1,40 +1,6 @@
 """Everything that knows a model's class. No other package imports TransformerLens."""
 
-from typing import Any
+import lazy_loader
 
-from dyvec_tl.models.adapter import Adapter, Model
-from dyvec_tl.models.huggingface import HuggingFace
-
-__all__ = ["Adapter", "Model", "adapt"]
-
-
-def adapt(model: Model, tokenizer: Any = None) -> Adapter:
-    """One interface to a model of any class. Every function that takes a model takes it too.
-
-    Args:
-        model: A ``TransformerBridge``, a ``HookedTransformer``, a Hugging Face causal model or a
-            ``PeftModel``, compiled or not.
-        tokenizer: For a Hugging Face model whose tokenizer can't be found by its name.
-    """
-    if isinstance(model, Adapter):
-        if tokenizer is None:
-            return model
-        model = model.model
-    # Classes are told by name, since even asking TransformerLens 4 for HookedTransformer raises.
-    classes = {cls.__name__ for cls in type(model).__mro__}
-    if "OptimizedModule" in classes:
-        return adapt(model._orig_mod, tokenizer)
-    if "TransformerBridge" in classes:
-        from dyvec_tl.models.bridge import Bridge
-
-        return Bridge(model, tokenizer)
-    if "HookedTransformer" in classes:
-        from dyvec_tl.models.hooked import Hooked
-
-        return Hooked(model, tokenizer)
-    if "PeftModel" in classes or {"PreTrainedModel", "GenerationMixin"} <= classes:
-        return HuggingFace(model, tokenizer)
-    raise ValueError(
-        f"Got a {type(model).__name__} for a model. Pass a TransformerBridge, a HookedTransformer "
-        "or a Hugging Face causal model, such as dyvec_tl.load_model('gpt2')."
-    )
+# Each name is imported on first use, so that the table of sites can be read without torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

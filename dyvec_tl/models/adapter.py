@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from dyvec_tl.models import patching
 from dyvec_tl.models.inspection import Inspection, Location, inspect
+from dyvec_tl.models.sites import SITES, Site, check_site, site_width
 from dyvec_tl.models.state import digest, has_foreign_attention, is_foreign, state_of
 from dyvec_tl.models.weights import Weights, unembed_in_float32
 from dyvec_tl.prompts import Encoder, Template
-from dyvec_tl.sites import SITES, Site, check_site, site_width
 
 Model = Any
 """Anything that ``adapt`` takes."""

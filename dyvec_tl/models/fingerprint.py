@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.models.sites import Site, site_width
 from dyvec_tl.models.state import content_digest, describe, digest, sample_digest, tokenizer_digest
-from dyvec_tl.sites import Site, site_width
 
 _remembered: WeakKeyDictionary[Any, tuple[Any, "Fingerprint"]] = WeakKeyDictionary()
 

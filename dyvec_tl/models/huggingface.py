@@ -14,9 +14,9 @@ from dyvec_tl.models import transformers_parts as parts
 from dyvec_tl.models.adapter import Adapter, Layout, Model, Past
 from dyvec_tl.models.inspection import Location
 from dyvec_tl.models.patching import shadowing, without_user_hooks
+from dyvec_tl.models.sites import ATTENTION, SITES, Site
 from dyvec_tl.models.weights import Weights
 from dyvec_tl.prompts.tokens import load_tokenizer
-from dyvec_tl.sites import ATTENTION, SITES, Site
 
 _FINAL_NORM = r"norm|ln_f|norm_f|final_layer_?norm"
 _PROJECTIONS = {

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from dyvec_tl.models.patching import without_user_hooks
-from dyvec_tl.sites import SITES, Site, site_width
+from dyvec_tl.models.sites import SITES, Site, site_width
 
 # Stored fingerprints depend on these three, and on how the tokens are chosen.
 _TOKENS, _PLACES, _COLUMNS = 16, 4, 16

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dyvec_tl.models.adapter import Adapter, Model
 from dyvec_tl.models.inspection import Location
-from dyvec_tl.sites import SITES, Site
+from dyvec_tl.models.sites import SITES, Site
 
 _FINAL = "unembed.hook_in"
 

@@ -1,64 +1,6 @@
-"""Searches for the mask, and the protocol for writing another."""
+"""Searches for the mask, the protocol for writing another, and the settings of a fit."""
 
-from collections.abc import Callable
-from typing import Any
+import lazy_loader
 
-from dyvec_tl.search.annealed import Annealed
-from dyvec_tl.search.base import Curve, Examples, Problem, Search, Step, round_probs
-from dyvec_tl.search.descent import Gradient, Soft
-from dyvec_tl.search.paper import Paper
-from dyvec_tl.search.reinforce import Reinforce
-
-__all__ = [
-    "SEARCHES",
-    "Annealed",
-    "Curve",
-    "Examples",
-    "Gradient",
-    "Paper",
-    "Problem",
-    "Reinforce",
-    "Search",
-    "Soft",
-    "Step",
-    "by_name",
-    "round_probs",
-]
-
-SEARCHES: dict[str, Callable[..., Search]] = {
-    "reinforce": Reinforce,
-    "paper": Paper,
-    "gradient": Gradient,
-    "soft": Soft,
-    "annealed": Annealed,
-}
-
-_CLASSIFICATION: dict[str, dict[str, Any]] = {
-    "reinforce": {"warm_up": 0.75},
-    "gradient": {"start": 0.0},
-    "soft": {"start": 0.0},
-}
-_OPEN_ANSWERS: dict[str, dict[str, Any]] = {
-    "reinforce": {
-        "steps": 40,
-        "samples": 8,
-        "rate": 0.6,
-        "per_example": True,
-        "decay": True,
-        "warm_up": 0.75,
-    },
-    "gradient": {"steps": 20},
-    "soft": {"steps": 20},
-}
-
-
-def by_name(name: str, *, classification: bool, **changes: Any) -> Search:
-    """The search that ``fit`` means by ``name`` on that kind of task, with any ``changes``.
-
-    Args:
-        classification: Whether the task is classification, which decides the search's settings.
-    """
-    if name not in SEARCHES:
-        raise ValueError(f"search={name!r} is unknown; choose one of {', '.join(SEARCHES)}.")
-    settings = (_CLASSIFICATION if classification else _OPEN_ANSWERS).get(name, {})
-    return SEARCHES[name](**settings | changes)
+# Each name is imported on first use, so that the settings can be read without torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

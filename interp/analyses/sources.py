@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
+from dyvec_tl.prompts import shuffle_outputs
 from interp.analyses.positions import noise_like, plain, sites_of, widen
 
 Latents = Mapping[str, Float[Tensor, "part layer d"]]
@@ -155,7 +156,7 @@ def _mislabelled(shots: Sequence[dv.Example], rng: random.Random) -> list[dv.Exa
     """A shuffle that changes something, which with few shots a first try may not."""
     dealt = list(shots)
     while dealt == list(shots) and len({shot.output for shot in shots}) > 1:
-        dealt = dv.shuffle_outputs(shots, rng)
+        dealt = shuffle_outputs(shots, rng)
     return dealt
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 
-from dyvec_tl.terminal import printable
+from dyvec_tl.cli.terminal import printable
 from interp.analyses.heads import chosen_heads
 from interp.analyses.positions import sites_of
 from interp.analyses.stability import Stability

@@ -12,8 +12,8 @@ import pandas as pd
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
+from dyvec_tl.cli.terminal import printable
 from dyvec_tl.files import StrPath, atomic_write
-from dyvec_tl.terminal import printable
 from interp.analyses import arms, sources
 from interp.analyses.attribution import attribution_map
 from interp.analyses.controls import controls

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from dyvec_tl import FitOptions, Template
+from dyvec_tl import Template
+from dyvec_tl.search.options import FitOptions
 from interp.studies.toml_file import read_toml
 
 _BUILTIN = Path(__file__).parent / "builtin"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import dyvec_tl as dv
+from dyvec_tl.edits.segments import nearest_divisor
 from interp.analyses.sources import control
 from interp.studies.definition import HEAD_MULTIPLE, Arm
 from interp.studies.jobs import Job
@@ -91,7 +92,7 @@ class Maker:
             ).site
             width = adapter.width(options.get("site", "aha" if arm.shared else site))
             wanted = adapter.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
-            options["segments"] = dv.nearest_divisor(width, wanted)
+            options["segments"] = nearest_divisor(width, wanted)
         if arm.shared or arm.map:
             return self._from_map(arm, options)
         config = dv.FitConfig.resolve(

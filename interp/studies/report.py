@@ -9,8 +9,8 @@ from pathlib import Path
 import jinja2
 import pandas as pd
 
+from dyvec_tl.cli.terminal import printable
 from dyvec_tl.files import StrPath, atomic_write, write_csv
-from dyvec_tl.terminal import printable
 from interp.plots.style import PALETTE, Figure, literal
 from interp.studies import details
 from interp.studies.outputs import check_report_files

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 import dyvec_tl as dv
+from dyvec_tl.cli.terminal import printable
 from dyvec_tl.files import StrPath
-from dyvec_tl.terminal import printable
 from interp.studies.checks import surprises, unused_settings
 from interp.studies.definition import Study
 from interp.studies.folder import StudyFolder

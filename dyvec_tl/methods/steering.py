@@ -11,15 +11,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dyvec_tl.edits.segments import check_segments, widen
 from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, Question, answer_each
-from dyvec_tl.interventions.segments import check_segments, widen
+from dyvec_tl.methods import display
+from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template, in_groups
-from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example, Shots
-from dyvec_tl.vector import display
-from dyvec_tl.vector.origin import Origin
 
 
 class Steering(ABC):

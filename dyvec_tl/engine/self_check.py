@@ -8,6 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from dyvec_tl.edits.batch import EditBatch
+from dyvec_tl.edits.edit import Edit
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import Backend, Node, Recorder, answer_nodes
 from dyvec_tl.engine.cached import SharedPrefix
@@ -16,13 +18,11 @@ from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.errors import NotApplicableError
-from dyvec_tl.interventions.batch import EditBatch
-from dyvec_tl.interventions.edits import Edit
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.patching import without_user_hooks
+from dyvec_tl.models.sites import Site
 from dyvec_tl.models.state import is_foreign
 from dyvec_tl.prompts import Span, Tokens
-from dyvec_tl.sites import Site
 
 _FLOAT32_LIMIT = 5e-5  # Of the largest logit.
 _HALF_LIMIT = 0.2  # Of what the probe itself does to the log-probabilities.

@@ -6,9 +6,9 @@ from html import escape
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.edits.edit import Edit
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.sites import SITES, Site
+from dyvec_tl.models.sites import SITES, Site
 
 _MAP_WIDTH, _ROW_HEIGHT, _MARGIN, _COLOUR = 480, 12, 42, "#0072b2"
 _MAX_COLUMNS = 48  # More than this read as a barcode.

@@ -14,7 +14,7 @@ from dyvec_tl.tasks.loading import load_task, source_files
 from dyvec_tl.tasks.task import Task
 
 if TYPE_CHECKING:
-    from dyvec_tl.vector.intervention import Intervention
+    from dyvec_tl.methods.intervention import Intervention
 
 __all__ = ["add_model", "add_task", "model_from", "task_from"]
 
@@ -160,7 +160,7 @@ def model_from(options: Namespace, name: str = "", processed: bool = False) -> A
 
 
 def model_for(vector: "Intervention", options: Namespace) -> tuple[Any, "Intervention"]:
-    from dyvec_tl.vector.dyvec import DyVec
+    from dyvec_tl.methods.dyvec import DyVec
 
     model = model_from(options, vector.fingerprint.name, vector.fingerprint.processed)
     vector = vector.rebind(model) if options.rebind else vector

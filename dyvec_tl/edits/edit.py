@@ -8,9 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.interventions.segments import check_segments
-from dyvec_tl.options import Steer
-from dyvec_tl.sites import Site, check_site
+from dyvec_tl.edits.segments import check_segments
+from dyvec_tl.models.sites import Site, check_site
+from dyvec_tl.search.options import Steer
 
 Scalar = float | Float[Tensor, ""]
 

@@ -10,14 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
+from dyvec_tl.edits.batch import PARTS
 from dyvec_tl.engine.backend import Recorder, answer_nodes
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.store import ModelStore, StoreOption
-from dyvec_tl.interventions.batch import PARTS
 from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.models.sites import Site
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Prompt, Span, Template, Tokens, in_groups, rotations
-from dyvec_tl.sites import Site
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
 
 

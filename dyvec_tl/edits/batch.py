@@ -12,10 +12,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.interventions.edits import Change, HeadMask
-from dyvec_tl.interventions.segments import check_segments, merge, split, widen
-from dyvec_tl.options import Steer
-from dyvec_tl.sites import Site
+from dyvec_tl.edits.edit import Change, HeadMask
+from dyvec_tl.edits.segments import check_segments, merge, split, widen
+from dyvec_tl.models.sites import Site
+from dyvec_tl.search.options import Steer
 
 Strength = float | Float[Tensor, " sample"]
 Editor = Callable[[int, Float[Tensor, "token d"]], Float[Tensor, "token d"]]

@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from dyvec_tl.edits.edit import Edit, check_values
 from dyvec_tl.files import StrPath
-from dyvec_tl.interventions.edits import Edit, check_values
+from dyvec_tl.methods import container
+from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.options import Steer
 from dyvec_tl.prompts import Template
 from dyvec_tl.search.base import Curve
-from dyvec_tl.vector import container
-from dyvec_tl.vector.origin import Origin
+from dyvec_tl.search.options import Steer
 
 FORMAT_VERSION = 3
 

@@ -11,20 +11,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from dyvec_tl.edits.applying import applying
+from dyvec_tl.edits.edit import Edit, Scalar, as_scalar, check_values
+from dyvec_tl.edits.positions import Positions
+from dyvec_tl.edits.segments import widen
 from dyvec_tl.files import StrPath
-from dyvec_tl.interventions.applying import applying
-from dyvec_tl.interventions.edits import Edit, Scalar, as_scalar, check_values
-from dyvec_tl.interventions.positions import Positions
-from dyvec_tl.interventions.segments import widen
+from dyvec_tl.methods import display, file, hub
+from dyvec_tl.methods.origin import Origin
+from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.options import Steer
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
-from dyvec_tl.sites import Site
+from dyvec_tl.search.options import Steer
 from dyvec_tl.tasks.examples import Shots
-from dyvec_tl.vector import display, file, hub
-from dyvec_tl.vector.origin import Origin
-from dyvec_tl.vector.steering import Steering
 
 
 class _NoSinglePartError(ValueError, AttributeError):

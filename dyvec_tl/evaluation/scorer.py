@@ -9,16 +9,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from dyvec_tl.edits.batch import EditBatch
+from dyvec_tl.edits.edit import Edit
 from dyvec_tl.engine.core import check_not_applied
 from dyvec_tl.engine.scoring import RowScorer
-from dyvec_tl.interventions.batch import EditBatch
-from dyvec_tl.interventions.edits import Edit
+from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.models.sites import SITES
 from dyvec_tl.prompts import Template
-from dyvec_tl.sites import SITES
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
-from dyvec_tl.vector.steering import Steering
 
 
 class Scorer:

@@ -9,17 +9,16 @@ from inspect import Parameter, Signature
 from numbers import Integral
 from typing import Any, Literal, NoReturn, Self
 
-from dyvec_tl import defaults
 from dyvec_tl.checks import check_budget, check_choice, check_count
-from dyvec_tl.defaults import Strategies
-from dyvec_tl.interventions.segments import check_segments, nearest_divisor
+from dyvec_tl.edits.segments import check_segments, nearest_divisor
 from dyvec_tl.models import Model, adapt
-from dyvec_tl.objectives import Objective
-from dyvec_tl.options import FitOptions, Precision, Selection, Steer
+from dyvec_tl.models.sites import Site, check_site
 from dyvec_tl.prompts import Template, in_groups
-from dyvec_tl.search import SEARCHES, Paper, Reinforce, Search, by_name
+from dyvec_tl.search import SEARCHES, Paper, Reinforce, Search, by_name, recipes
 from dyvec_tl.search.descent import Descent
-from dyvec_tl.sites import Site, check_site
+from dyvec_tl.search.objectives import Objective
+from dyvec_tl.search.options import FitOptions, Precision, Selection, Steer
+from dyvec_tl.search.recipes import Strategies
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 
@@ -79,7 +78,7 @@ class FitConfig:
         given = {name: value for name, value in given.items() if value is not None}
         more = {name: n for name in ("train", "unlabelled") if (n := len(given.pop(name, ())))}
         recipe, steps = given.pop("recipe", None), given.pop("steps", None)
-        settings = defaults.settings(recipe, shots, given.pop("start", None))
+        settings = recipes.settings(recipe, shots, given.pop("start", None))
         settings |= given | _steering(settings, given)
 
         beyond = len(shots) - len(in_groups(shots, given.get("shots_per_prompt"))[0])
@@ -88,8 +87,8 @@ class FitConfig:
         search = as_search(settings["search"], classification)
         is_descent = isinstance(search, Descent)
         if steps is None and rows and is_named and is_descent:
-            steps = defaults.steps_for(rows)
-        usual = defaults.objective(recipe, search, shots, labelled, rows)
+            steps = recipes.steps_for(rows)
+        usual = recipes.objective(recipe, search, shots, labelled, rows)
         objective = _as_objective(settings.get("objective", usual))
         if is_named and isinstance(search, Reinforce) and callable(objective.loss):
             search = dataclasses.replace(search, warm_up=0.0)  # Its gradient may be only a part's.
@@ -97,12 +96,12 @@ class FitConfig:
         if adapter is None:
             settings.pop("segments", None)
         width, heads = (adapter.width(settings["site"]), adapter.n_heads) if adapter else (1, 1)
-        per_head = defaults.FINE_SEGMENTS_PER_HEAD if is_descent and recipe != "map" else 1
+        per_head = recipes.FINE_SEGMENTS_PER_HEAD if is_descent and recipe != "map" else 1
         segments = settings.get("segments", nearest_divisor(width, per_head * heads))
         is_choosing = len(segment_options(segments, width, heads)) > 1
         can_hold_out = objective.sampled_queries or rows
         derived: dict[str, Any] = {
-            "strategies": defaults.strategies(search, shots),
+            "strategies": recipes.strategies(search, shots),
             "selection": "held-out" if can_hold_out else "cv" if is_choosing else "loss",
         }
         settings |= {"search": search, "objective": objective}
@@ -249,7 +248,7 @@ class _Unsaved:
 def segment_options(given: int | str, width: int, heads: int) -> list[int]:
     """The numbers of segments to try."""
     if given == "auto":
-        return sorted({nearest_divisor(width, n * heads) for n in defaults.AUTO_SEGMENTS_PER_HEAD})
+        return sorted({nearest_divisor(width, n * heads) for n in recipes.AUTO_SEGMENTS_PER_HEAD})
     check_segments(width, given)
     return [int(given)]
 

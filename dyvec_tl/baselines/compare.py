@@ -22,10 +22,10 @@ from dyvec_tl.evaluation.methods import Method, Prompted
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
 from dyvec_tl.evaluation.scores import Score, named_scores
 from dyvec_tl.files import StrPath, atomic_write, check_writable, write_csv
+from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.tasks.examples import Example, Pairs, as_examples
 from dyvec_tl.tasks.task import Task
-from dyvec_tl.vector.steering import Steering
 
 _SHARES = ("first-token", "token-f1", "json")
 Rivals = str | Method | Iterable[str | Method] | Mapping[str, str | Method]

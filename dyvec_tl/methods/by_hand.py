@@ -9,19 +9,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.engine.extraction import Reader
+from dyvec_tl.edits.applying import applying
+from dyvec_tl.edits.edit import Edit, Scalar, check_values
+from dyvec_tl.edits.positions import Positions
 from dyvec_tl.engine.store import ModelStore, StoreOption
-from dyvec_tl.interventions.applying import applying
-from dyvec_tl.interventions.edits import Edit, Scalar, check_values
-from dyvec_tl.interventions.positions import Positions
+from dyvec_tl.methods.intervention import Intervention
+from dyvec_tl.methods.latents import Reader
+from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.options import Steer
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
-from dyvec_tl.sites import Site
+from dyvec_tl.search.options import Steer
 from dyvec_tl.tasks.examples import Pairs, Shots, as_triples
-from dyvec_tl.vector.intervention import Intervention
-from dyvec_tl.vector.origin import Origin
 
 
 def intervention(

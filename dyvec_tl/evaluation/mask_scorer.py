@@ -8,15 +8,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
+from dyvec_tl.edits.batch import EditBatch, Strength
 from dyvec_tl.engine.backend import BackendName
 from dyvec_tl.engine.core import check_not_applied
 from dyvec_tl.engine.predictions import Predictions
 from dyvec_tl.engine.scoring import RowScorer
-from dyvec_tl.interventions.batch import EditBatch, Strength
 from dyvec_tl.models import Model, adapt
-from dyvec_tl.options import Precision, Steer
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
-from dyvec_tl.sites import Site
+from dyvec_tl.search.options import Precision, Steer
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
 
 Masks = Float[Tensor, "sample *shot layer segment"]

@@ -14,22 +14,22 @@ from pydantic import BaseModel, ConfigDict, create_model
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.engine.extraction import Reader
+from dyvec_tl.edits.edit import Edit
+from dyvec_tl.edits.segments import count_positions
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.files import StrPath
-from dyvec_tl.interventions.edits import Edit
-from dyvec_tl.interventions.segments import count_positions
+from dyvec_tl.methods import container, display, hub
+from dyvec_tl.methods.dyvec import DyVec
+from dyvec_tl.methods.latents import Reader
+from dyvec_tl.methods.masked import MaskedICL, masked_icl
+from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.options import MapKind, Rest, Steer
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
 from dyvec_tl.search.base import Curve, top_positions
-from dyvec_tl.sites import Site
+from dyvec_tl.search.options import MapKind, Rest, Steer
 from dyvec_tl.tasks.examples import Pairs, Shots
-from dyvec_tl.vector import container, display, hub
-from dyvec_tl.vector.dyvec import DyVec
-from dyvec_tl.vector.masked import MaskedICL, masked_icl
-from dyvec_tl.vector.origin import Origin
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator
 
 from dyvec_tl.checks import check_budget
-from dyvec_tl.sites import SITES, check_site
+from dyvec_tl.models.sites import SITES, check_site
 
 SearchName = Literal["reinforce", "paper", "gradient", "soft", "annealed"]
 LossName = Literal["ce", "centred", "kl", "kl+ce"]

@@ -2,7 +2,7 @@
 
 Models share no hook on their attention scores, and the plain Hugging Face ones have none. They all
 call torch's softmax or its fused attention, though, so those calls are caught inside each block.
-``engine.checks`` shows on each model that this is exact.
+``engine.self_check`` shows on each model that this is exact.
 """
 
 from collections.abc import Callable, Iterator

@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.objectives import Objective
-from dyvec_tl.options import Recipe
 from dyvec_tl.prompts import Template
 from dyvec_tl.search import Paper, Search
 from dyvec_tl.search.descent import Descent
+from dyvec_tl.search.objectives import Objective
+from dyvec_tl.search.options import Recipe
 from dyvec_tl.tasks.examples import Shots
 
 Strategies = tuple[tuple[float, float], ...]

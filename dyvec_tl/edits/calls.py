@@ -17,7 +17,7 @@ from jaxtyping import Bool
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dyvec_tl.interventions.positions import Positions, choose_tokens
+from dyvec_tl.edits.positions import Positions, choose_tokens
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.patching import OWN_PASS, shadowing, uncompiled
 

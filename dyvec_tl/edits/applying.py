@@ -10,15 +10,15 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from dyvec_tl.interventions.attention import Hidden, hiding
-from dyvec_tl.interventions.batch import ANSWER, LAST, PARTS, QUERY, EditBatch, Editor, Places
-from dyvec_tl.interventions.calls import CallTracker, Pass
-from dyvec_tl.interventions.edits import Change, HeadMask
-from dyvec_tl.interventions.positions import Positions
+from dyvec_tl.edits.attention import Hidden, hiding
+from dyvec_tl.edits.batch import ANSWER, LAST, PARTS, QUERY, EditBatch, Editor, Places
+from dyvec_tl.edits.calls import CallTracker, Pass
+from dyvec_tl.edits.edit import Change, HeadMask
+from dyvec_tl.edits.positions import Positions
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.patching import OWN_PASS
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Span, Tokens
-from dyvec_tl.sites import Site
 
 # The blocks that are open on each model, by its first layer, which its wrappers share.
 _open: WeakKeyDictionary[Any, list[list[Change]]] = WeakKeyDictionary()

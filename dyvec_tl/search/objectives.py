@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dyvec_tl.engine.predictions import Predictions, Teacher
 from dyvec_tl.engine.scoring import NodeLoss
-from dyvec_tl.options import LossName
+from dyvec_tl.search.options import LossName
 
 LogProbs = Float[Tensor, "sample token vocab"]
 

@@ -10,22 +10,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.engine.checks import warn_of_hidden_sink
+from dyvec_tl.edits.applying import applying
+from dyvec_tl.edits.edit import HeadMask, check_values
+from dyvec_tl.edits.positions import Positions
 from dyvec_tl.engine.core import check_can_mask
-from dyvec_tl.engine.extraction import Reader
+from dyvec_tl.engine.self_check import warn_of_hidden_sink
 from dyvec_tl.engine.store import ModelStore, StoreOption
-from dyvec_tl.interventions.applying import applying
-from dyvec_tl.interventions.edits import HeadMask, check_values
-from dyvec_tl.interventions.positions import Positions
+from dyvec_tl.methods import display
+from dyvec_tl.methods.latents import Reader
+from dyvec_tl.methods.origin import Origin
+from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.options import Rest
+from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Span, Template, Tokens
-from dyvec_tl.sites import Site
+from dyvec_tl.search.options import Rest
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
-from dyvec_tl.vector import display
-from dyvec_tl.vector.origin import Origin
-from dyvec_tl.vector.steering import Steering
 
 
 class MaskedICL(Steering):

@@ -1,0 +1,1 @@
+"""Edits, batches of them, and applying them to a user's calls."""

@@ -1,1 +1,0 @@
-"""Edits to activations, their arithmetic, and applying them to a user's calls."""

@@ -1,0 +1,1 @@
+"""Latents, interventions, masked ICL and shared maps, with their files."""

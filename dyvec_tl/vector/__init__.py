@@ -1,1 +1,0 @@
-"""What users keep: interventions, vectors and shared maps, with their files and notebook views."""
