@@ -10,10 +10,10 @@ from .errors import NotApplicableError as NotApplicableError
 from .errors import SlowPathWarning as SlowPathWarning
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.evaluate import evaluate_each as evaluate_each
-from .evaluation.mask_scorer import MaskScorer as MaskScorer
 from .evaluation.methods import Method as Method
 from .evaluation.methods import Prompted as Prompted
 from .evaluation.results import Evaluation as Evaluation
+from .evaluation.scorer import MaskScorer as MaskScorer
 from .evaluation.scorer import Scorer as Scorer
 from .fitting.fit import fit as fit
 from .fitting.maps import fit_map as fit_map
@@ -24,6 +24,7 @@ from .methods.dyvec import DyVec as DyVec
 from .methods.dyvec import load_vector as load_vector
 from .methods.intervention import Intervention as Intervention
 from .methods.latents import extract_latents as extract_latents
+from .methods.latents import rotations as rotations
 from .methods.masked import MaskedICL as MaskedICL
 from .methods.masked import masked_icl as masked_icl
 from .methods.shared_map import SharedMap as SharedMap
@@ -34,7 +35,6 @@ from .models.fingerprint import model_digest as model_digest
 from .models.loading import load_model as load_model
 from .progress import show_progress as show_progress
 from .prompts import Template as Template
-from .prompts import rotations as rotations
 from .search.config import FitConfig as FitConfig
 from .search.objectives import Objective as Objective
 from .search.objectives import Targets as Targets

@@ -1,9 +1,8 @@
-"""Checks of arguments, which ``interp`` shares. Each raises a ``ValueError`` with the cause."""
+"""Checks of arguments. Each raises a ``ValueError`` with the cause."""
 
+import math
 from numbers import Integral
 from typing import Any, get_args
-
-__all__ = ["check_choice", "check_count"]
 
 
 def check_choice(name: str, value: Any, kind: Any) -> None:
@@ -12,10 +11,11 @@ def check_choice(name: str, value: Any, kind: Any) -> None:
         raise ValueError(f"{name}={value!r} is unknown; choose one of {', '.join(get_args(kind))}.")
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
+def check_count(name: str, value: Any, least: float = 1) -> int:
     """Return the argument ``name``'s ``value`` as an ``int``, if it is ``least`` or more."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name}={value!r} must be a whole number, {least} or more.")
+        bound = f", {least} or more" if math.isfinite(least) else ""
+        raise ValueError(f"{name}={value!r} must be a whole number{bound}.")
     return int(value)
 
 

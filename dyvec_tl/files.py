@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-__all__ = ["StrPath", "atomic_write", "check_distinct", "check_writable", "write_csv"]
-
 StrPath = str | os.PathLike[str]
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")

@@ -54,6 +54,20 @@ def test_one_is_the_identity_and_zero_is_the_unsteered_model(model, recipe):
     assert_close(logits(model, a - a), model(on(model, TOKENS)), 1e-4)
 
 
+@given(recipes())
+def test_the_engine_injects_as_equation_9_says(model, recipe):
+    vector, adapter = make(model, **recipe), dv.adapt(model)
+    (edit,) = vector.edits
+
+    def at_the_last_token(layer, act):
+        return torch.cat([act[:, :-1], edit(layer, act[:, -1:].cpu()).to(act)], dim=1)
+
+    with adapter.hooks(edit.site, at_the_last_token):
+        wanted = model(vector.tokens(model, "hot"))[0, -1].log_softmax(-1)
+    loss = dv.Scorer(model, [("hot", "cold")])([vector])
+    assert_close(-loss[0, 0], wanted[adapter.encoder().answer("hot", "cold")[0]], 1e-3)
+
+
 @given(recipes(), recipes())
 def test_sums_commute(model, first, second):
     a, b = make(model, **first), make(model, **second)

@@ -164,11 +164,18 @@ def test_unrelated_fits_with_one_seed_share_no_starting_mask(model):
     table = interp.overlap([words, reviews, words.replace(mask=heads.mask)])
     assert (table["p_value"] > 0.05).all()
 
-    old = [replace(fitted, search={"name": "gradient"}) for fitted in (words, reviews)]
+    old = [
+        replace(fitted, fit=replace(fitted.fit, search={"name": "gradient"}))
+        for fitted in (words, reviews)
+    ]
     for pair in old, [words, words.transfer(model, tiny.REVIEWS)]:
         with pytest.warns(UserWarning, match="shared their search's noise"):
             assert interp.overlap(pair)["p_value"].isna().all()
-    assert interp.overlap([old[0], replace(old[1], seed=1)])["p_value"].notna().all()
+    assert (
+        interp.overlap([old[0], replace(old[1], origin=replace(old[1].origin, seed=1))])["p_value"]
+        .notna()
+        .all()
+    )
 
 
 def test_fits_from_one_shared_map_get_no_p_value(model, vector):

@@ -225,23 +225,21 @@ def test_lora_learns_and_leaves_the_model_as_it_was(build, architecture):
     assert not adapter.user_hooks()
 
 
-def test_by_name_lora_and_the_probe_get_their_tuned_settings(model, classifier):
+def test_a_baseline_is_the_same_by_name_and_when_called(model, classifier):
     assert [enough_epochs(rows) for rows in (4, 8, 9, 16, 256)] == [60, 30, 20, 15, 10]
     named = dv.baselines.by_name("lora", model, classifier).adapters.state_dict()
-    epochs = enough_epochs(len(classifier.shots))
-    tuned = dv.baselines.lora(model, classifier.shots, epochs=epochs, rate=3e-4)
-    wanted = tuned.adapters.state_dict()
-    assert epochs > 10
+    wanted = dv.baselines.lora(model, classifier.shots).adapters.state_dict()
     assert all(named[key].equal(wanted[key]) for key in wanted)
-    assert dv.baselines.by_name("probe", model, classifier).classifier[-1].C == 10_000
+    probes = dv.baselines.by_name("probe", model, classifier), dv.baselines.probe(model, SHOTS)
+    assert [probe.classifier[-1].C for probe in probes] == [10_000] * 2
 
 
 def test_by_name_mtv_learns_from_the_loss_among_the_labels(model, classifier, monkeypatch):
     short = partial(dv.baselines.multimodal_task_vector, steps=12, samples=6)
     monkeypatch.setattr("dyvec_tl.baselines.names.multimodal_task_vector", short)
     named = dv.baselines.by_name("mtv", model, classifier)
-    assert named == short(model, classifier.shots, among_labels=True)
-    assert named != short(model, classifier.shots)
+    assert named == short(model, classifier.shots)
+    assert named != short(model, classifier.shots, among_labels=False)
 
 
 def test_lora_is_skipped_without_its_extra(model, classifier, monkeypatch):

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tiny
@@ -20,8 +19,8 @@ def saved(model_folder, tmp_path_factory):
 
 
 def test_steps_leaves_the_other_defaults_for_the_kind_of_task(saved):
-    search = dv.load_vector(saved).search
-    assert (search["steps"], search["start"]) == (2, 0)
+    search = dv.load_vector(saved).config.search
+    assert (search.steps, search.start) == (2, 0)
 
 
 @pytest.fixture
@@ -68,7 +67,7 @@ def test_the_tables(saved, output):
     )
     assert "negative, positive" in output("inspect", saved)
     assert (
-        json.loads(output("inspect", saved, "--json"))["mask"]
+        json.loads(output("inspect", saved, "--json"))["edits"][0]["mask"]
         == dv.load_vector(saved).mask.tolist()
     )
     assert "classification (inferred" in output("data", "demo-sentiment")
@@ -181,15 +180,6 @@ def test_a_sum_can_be_inspected_and_used(saved, model_folder, output, tmp_path):
     assert output("predict", path, "good", "--strength", 2).split() == (2 * total).predict(
         model, "good"
     )
-
-
-def test_inspect_keeps_the_keys_of_version_1(output):
-    shown = json.loads(
-        output("inspect", Path(__file__).parent / "fixtures/vector-v1.safetensors", "--json")
-    )
-    keys = "model segments mask site alpha beta steer template labels shots search seed fingerprint"
-    assert {*keys.split(), "history", "fit_seconds"} <= shown.keys()
-    assert (shown["format_version"], shown["beta"]) == (1, 2)
 
 
 def test_no_command_overwrites_an_input(saved, model_folder, tmp_path, capsys):

@@ -1,15 +1,15 @@
 """A fit's resolved settings."""
 
-import inspect
-
 import pytest
 import tiny
 import torch
 from conftest import quick_fit
 
 import dyvec_tl as dv
+from dyvec_tl.cli import main
 from dyvec_tl.search import Reinforce, Soft
-from dyvec_tl.search.options import FitOptions
+from dyvec_tl.search import config as config_module
+from interp.studies.definition import Arm
 
 SHOTS = dv.Shots(tiny.REVIEWS, tiny.LABELS)
 
@@ -48,7 +48,7 @@ def test_a_name_and_an_object_show_how_they_differ(model):
             "budget": 0.5,
             "template": dv.Template(separator="\n"),
         },
-        {"search": "gradient", "segments": "auto", "steer": "all", "strategies": [(1, 3)]},
+        {"search": "gradient", "steer": "all", "strategies": [(1, 3)]},
         {"search": "soft", "objective": dv.Objective("kl", whole_answers=True)},
     ],
 )
@@ -79,10 +79,19 @@ def test_what_a_config_cant_hold_is_asked_for(model, tmp_path):
         dv.fit(model, SHOTS, config=config, latents=torch.ones(3, 32))
 
 
-def test_every_option_in_text_is_an_argument_of_fit_and_of_resolve():
-    for function in (dv.fit, dv.FitConfig.resolve):
-        assert FitOptions.model_fields.keys() <= inspect.signature(function).parameters.keys()
-    assert set(FitOptions.choices("search")) == set(dv.search.SEARCHES)
+def test_every_setting_is_a_flag_and_a_key_of_a_study(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help"])
+    flags, names = capsys.readouterr().out, set(config_module.SETTINGS)
+    assert all(f"--{name.replace('_', '-')}" in flags for name in names - {"strategies"})
+    assert names - {"seed"} <= Arm.model_fields.keys()
+
+
+def test_a_config_that_isnt_resolved_gives_its_settings(model):
+    config = dv.FitConfig(search="soft", steps=3).replace(site="aha")
+    assert dv.fit(model, SHOTS, config=config) == dv.fit(
+        model, SHOTS, "aha", search="soft", steps=3
+    )
 
 
 def test_a_budget_may_be_a_fraction(model):

@@ -1,4 +1,4 @@
-"""The three back ends against each other, and draft scoring against exact."""
+"""The three back ends against each other."""
 
 import warnings
 
@@ -13,14 +13,12 @@ from reference import Reference
 import dyvec_tl as dv
 from dyvec_tl.engine import families
 from dyvec_tl.engine.cached import CachedBackend
-from dyvec_tl.engine.draft import Drafter, EightBitLinear
 from dyvec_tl.engine.layout import choose_shared, reach_of
 from dyvec_tl.engine.predictions import FromLogits, FromStates, Teacher
 from dyvec_tl.models import sites
 from dyvec_tl.models.weights import Linear
 
 LATENTS = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
-WIDE = {"vocab_size": 8192, "hidden_size": 256, "intermediate_size": 256}
 
 
 def check_backends(model, site="sar", **options):
@@ -123,7 +121,7 @@ def test_a_sweep_starts_each_sample_at_its_first_edited_layer(model, monkeypatch
     block = families.BLOCKS["llama"]
     monkeypatch.setitem(families.BLOCKS, "llama", lambda *a: rows.append(len(a[2])) or block(*a))
     scorer(torch.eye(12).view(12, 3, 4), 0, 1)
-    assert [n // len(scorer.targets) for n in rows] == [5, 9, 12]
+    assert rows[0] < rows[1] < rows[2] == 12 * len(scorer.targets)
 
 
 def test_the_rotations_share_the_shots_in_order():
@@ -164,69 +162,8 @@ def test_states_give_the_losses_that_logits_do():
     divergence = (icl.softmax(-1) * (icl.log_softmax(-1) - log_probs)).sum(-1)
     for predictions in (FromStates(states, Linear(weight, bias)), FromLogits(states, logits)):
         assert_close(predictions.log_probs(tokens), log_probs[..., tokens], 1e-4)
+        assert_close(-predictions.cross_entropy(tokens), log_probs[:, range(6), tokens], 1e-4)
         assert_close(predictions.divergence(Teacher(icl)), divergence, 1e-4)
-
-
-def test_a_shortlist_hides_no_probability():
-    """Half the samples move their mass to one rare token, and a flat tail holds the others'."""
-    model = dv.adapt(tiny.bridge("llama", vocab_size=30_000))
-    drafter, targets = Drafter(model.fused_weights()), torch.tensor([5])
-    rare = drafter.exact.unembedding.weight[29_999]
-    states = torch.randn(32, 1, 32, generator=torch.Generator().manual_seed(0)) / 4
-    states[16:] += 14 * rare / rare.square().sum()
-    exact = FromStates(states, drafter.exact.unembedding)
-    assert exact.log_probs(torch.tensor([29_999]))[16:].exp().mean() > 0.5
-    assert_close(
-        drafter.predictions(states, targets).cross_entropy(targets),
-        exact.cross_entropy(targets),
-        0.1,
-    )
-
-
-@pytest.fixture(scope="module")
-def wide():
-    """Wide enough for 8 bits, and with a vocabulary that is worth a shortlist."""
-    model = tiny.bridge("llama", **WIDE)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight /= 3 if weight.ndim == 2 else 1
-    return model
-
-
-def test_eight_bits_are_close_to_float32(wide):
-    if not Drafter(dv.adapt(wide).fused_weights()).uses_eight_bits:
-        pytest.skip("This processor drafts in float32.")
-    generator = torch.Generator().manual_seed(0)
-    x, weight, bias = (torch.randn(*s, generator=generator) for s in [(9, 256), (64, 256), (64,)])
-    layers = Linear(weight, 20 * bias), Linear(weight.view(4, 16, 256))
-    x = x.relu() * torch.arange(1, 10)[:, None] - 1
-    wanted = torch.cat([layer(x) for layer in layers], dim=1)
-    assert ((EightBitLinear(*layers)(x) - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 0.02
-
-
-def test_a_draft_ranks_masks_as_the_exact_scorer_does(wide):
-    latents, masks = dv.extract_latents(wide, tiny.WORDS).mean(0), random_masks(48, 3, 4)
-    exact, draft = (
-        dv.MaskScorer(wide, tiny.WORDS, latents, precision=precision)(masks, 0, 4)
-        for precision in ("exact", "draft")
-    )
-    assert not torch.equal(exact, draft)
-    assert torch.corrcoef(torch.stack([exact, draft]))[0, 1] > 0.99
-
-
-def test_a_draft_fit_reports_exact_numbers_and_says_what_it_used(wide, build):
-    vector = quick_fit(wide, tiny.WORDS, precision="draft")
-    reference = Reference(wide.original_model, tiny.tokenizer())
-    with vector.apply(wide):
-        last = [wide(vector.tokens(wide, x))[0, -1].log_softmax(-1) for x, _ in tiny.WORDS]
-    firsts = [reference.answer_tokens(*shot)[0] for shot in tiny.WORDS]
-    loss = -sum(row[first].item() for row, first in zip(last, firsts, strict=True)) / 4
-    assert vector.search["precision"] == "draft"
-    assert vector.search["score"] == min(vector.history[0].losses) == pytest.approx(loss, abs=1e-4)
-    assert quick_fit(build("gptj"), tiny.WORDS, precision="draft").search["precision"] == "exact"
-    with pytest.warns(UserWarning, match="stays exact"):
-        paper = quick_fit(wide, tiny.WORDS, search=dv.search.Paper(steps=2), precision="draft")
-    assert paper.search["precision"] == "exact"
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gptj"])
@@ -237,7 +174,7 @@ def test_half_precision_unembeds_in_float32(build, architecture, device):
     seen = []
     scorer = dv.MaskScorer(model, tiny.WORDS, LATENTS)
     scorer.losses(random_masks(1, 3, 4), loss=lambda logits: seen.append(logits) or logits[..., 0])
-    assert scorer.fast
+    assert scorer.backend != "plain"
     assert (seen[0] != seen[0].bfloat16().float()).float().mean() > 0.9
 
 

@@ -62,7 +62,7 @@ def test_gpt2(gpt2, site):
     plain = transformers.AutoModelForCausalLM.from_pretrained("gpt2")
     reference = Reference(plain, transformers.AutoTokenizer.from_pretrained("gpt2"))
     scorer, vector = check_against(reference, gpt2, tiny.WORDS, site)
-    assert scorer.fast
+    assert scorer.backend != "plain"
     with vector.apply(plain):
         logits = plain(vector.tokens(plain, "early")).logits[0]
     assert_close(logits, reference.logits(reference.encode("early"), edit_of(vector)), 1e-3)
@@ -80,7 +80,7 @@ def test_processed_weights_score_as_their_own_forward_pass(build, architecture, 
             for x, y in tiny.WORDS
         ]
     scorer = dv.MaskScorer(model, tiny.WORDS, vector.latents, site=site)
-    assert scorer.fast
+    assert scorer.backend != "plain"
     assert_close(scorer(vector.mask[None], 0, 2)[0], torch.stack(losses).mean(), 1e-3)
 
 
@@ -90,7 +90,7 @@ def test_bfloat16_stays_fast_and_keeps_losses_in_float32():
     masks = random_masks(4, 3, 4)
     scorer = dv.MaskScorer(half, tiny.WORDS, vector.latents)
     losses = scorer(masks)
-    assert scorer.fast
+    assert scorer.backend != "plain"
     assert losses.dtype == vector.latents.dtype == torch.float32
     assert_close(losses, dv.MaskScorer(full, tiny.WORDS, vector.latents)(masks), 0.05)
     with vector.apply(half):
@@ -122,7 +122,7 @@ def test_unusual_attention_is_never_silently_wrong(architecture, settings):
         scorer = dv.MaskScorer(model, tiny.WORDS[1:2], vector.latents)
         losses = scorer(masks, 0, 2)
     said = [w for w in caught if w.category is dv.SlowPathWarning]
-    assert len(said) == (0 if scorer.fast else 1)
+    assert len(said) == (0 if scorer.backend != "plain" else 1)
     with vector.replace(mask=masks[-1]).apply(model):
         logits = model(vector.tokens(model, tiny.WORDS[1][0]))[0, -1]
     assert_close(losses[-1], -logits.log_softmax(-1)[scorer.targets[0]], 1e-3)

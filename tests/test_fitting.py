@@ -8,7 +8,7 @@ from conftest import assert_close, quick_fit, random_masks
 from reference import edit_of
 
 import dyvec_tl as dv
-from dyvec_tl.fitting import selection, training
+from dyvec_tl.fitting import training
 from dyvec_tl.fitting.queries import sample_examples
 from dyvec_tl.search import Gradient, Paper, Reinforce, Soft, Step, round_probs
 
@@ -139,40 +139,6 @@ def test_held_out_queries_are_scored_against_icl_and_never_trained_on(model, ref
     )
 
 
-@torch.no_grad()
-def test_cross_validation_extracts_each_fold_without_its_held_out_shots(model, reference):
-    def misses(alpha, beta):
-        total = 0
-        for n, shot in enumerate(tiny.WORDS):
-            latents = reference.latents(tiny.WORDS[:n] + tiny.WORDS[n + 1 :], "sar").mean(0)
-            total += 1 - (-reference.loss([shot], ("sar", latents, MASK, alpha, beta))).exp().item()
-        return total / 4
-
-    scores = {strategy: misses(*strategy) for strategy in [(0, 1), (0, 4), (1, 2)]}
-    vector = quick_fit(
-        model, tiny.WORDS, search=fixed, segments=4, strategies=list(scores), selection="cv"
-    )
-    assert (vector.alpha, vector.beta) == min(scores, key=scores.get)
-    assert vector.search["score"] == pytest.approx(min(scores.values()), abs=1e-6)
-
-
-def test_folds_spread_the_classes():
-    shots = dv.load_task("demo-sentiment").sample(8)
-    parts = selection.folds(shots)
-    assert sorted(shot for _, held in parts for shot in held) == sorted(shots)
-    assert all(
-        {s.output for s in held} == set(shots.labels) and len(seen) == 6 for seen, held in parts
-    )
-
-
-def test_auto_takes_the_segments_with_the_best_held_out_score(model):
-    options = {"search": Soft(steps=4), "selection": "cv"}
-    each = [quick_fit(model, tiny.WORDS, segments=n, **options) for n in (4, 16, 32)]
-    assert quick_fit(model, tiny.WORDS, segments="auto", **options) == min(
-        each, key=lambda v: v.search["score"]
-    )
-
-
 @pytest.mark.parametrize("search", [QUICK[0], *QUICK[2:]])
 def test_a_budget_holds(model, search, invented):
     assert dv.fit(model, tiny.WORDS, search=search, budget=3).mask.count_nonzero() <= 3
@@ -195,7 +161,7 @@ def test_the_plug_ins_in_the_docs_run(model):
     names = {"model": model, "shots": dv.Shots(tiny.REVIEWS, tiny.LABELS)}
     exec(re.findall(r"```python\n(.*?)```", text.split("## Your own")[1], re.S)[0], names)
     vector = names["vector"]
-    assert (vector.search["name"], vector.search["objective"]["loss"]) == ("hill_climb", "brier")
+    assert (vector.search["name"], vector.config.objective.loss.__name__) == ("hill_climb", "brier")
     assert vector.search["score"] < min(curve.losses[0] for curve in vector.history)
 
 
@@ -205,7 +171,9 @@ def test_the_plug_ins_in_the_docs_run(model):
         ({"shots": tiny.WORDS[:1]}, "at least 2"),
         ({"shots": ["ab", "cd"]}, "pair of strings"),
         ({"shots": [("a " * 200, "b")] * 2}, "context holds 256"),
-        ({"shots": tiny.WORDS[:2], "selection": "cv"}, "at least 3"),
+        ({"selection": "cv"}, "loss, held-out"),
+        ({"precision": "draft"}, "no setting 'precision'"),
+        ({"segments": "auto"}, "whole number"),
         ({"labels": ["cold", "late"]}, "aren't among the labels"),
         ({"segments": 5}, "divisors: 1, 2, 4, 8, 16, 32"),
         ({"site": "head"}, "sar, aha, mlp, block"),

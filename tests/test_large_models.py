@@ -50,7 +50,7 @@ def test_two_layers_of_the_papers_shapes(name):
     scorer = dv.MaskScorer(model, shots[:1], vector.latents)
     with vector.apply(model):
         logits = model(vector.tokens(model, "a"))[0, -1]
-    assert scorer.fast
+    assert scorer.backend != "plain"
     assert_close(
         scorer(vector.mask[None], 0, 1)[0], -logits.log_softmax(-1)[scorer.targets[0]], 1e-3
     )

@@ -13,8 +13,7 @@ import dyvec_tl as dv
 import interp
 from dyvec_tl.cli import main
 from dyvec_tl.fitting import more_data, verdict
-from dyvec_tl.fitting.batch import Batch
-from dyvec_tl.fitting.training import TrainingSetBuilder
+from dyvec_tl.fitting.batches import Batch, BatchBuilder
 from dyvec_tl.search import Reinforce, Soft, Step
 from interp.studies import cells
 
@@ -33,13 +32,13 @@ def numbered(count):
 @pytest.fixture
 def seen(monkeypatch):
     """The rows of each batch that a fit makes, after its shots'."""
-    batches, make = [], TrainingSetBuilder.batch_of
+    batches, make = [], BatchBuilder.rows
 
-    def record(self, rows, prompt, latents):
-        batches.append(rows)
-        return make(self, rows, prompt, latents)
+    def record(self, groups, prompt, latents):
+        batches.extend(groups)
+        return make(self, groups, prompt, latents)
 
-    monkeypatch.setattr(TrainingSetBuilder, "batch_of", record)
+    monkeypatch.setattr(BatchBuilder, "rows", record)
     return batches
 
 
@@ -64,7 +63,6 @@ def test_a_recipe_gives_defaults_that_other_arguments_override(model):
         ({"unlabelled": "Fine"}, "not one string"),
         ({"unlabelled": [("Fine", "positive")]}, "inputs as text"),
         ({"shots_per_prompt": 1}, "2 or more"),
-        ({"train": ROWS, "selection": "cv"}, "held-out"),
         ({"train": ROWS, "search": "paper"}, "one prompt"),
     ],
 )
@@ -184,7 +182,7 @@ def test_a_vector_far_behind_icl_gets_a_remedy(model, monkeypatch, right, is_war
         warnings.simplefilter("always")
         quick_fit(model, SHOTS, search=Reinforce(steps=1, samples=2), train=ROWS)
     said = [str(warning.message) for warning in caught if "far behind" in str(warning.message)]
-    assert ["recipe='best'" in text for text in said] == [True] * is_warned
+    assert ["train=" in text for text in said] == [True] * is_warned
 
 
 def test_the_free_vector_learns_what_no_gate_could(model, reference):
@@ -200,7 +198,7 @@ def test_the_flags(model_folder, tmp_path, capsys):
     command = ["fit", "demo-sentiment", "--model", model_folder, "--shots", "4", "--steps", "2"]
     more = ["--recipe", "best", "--train", "20", "--unlabelled", str(inputs)]
     assert main([*command, *more, "--out", str(out)]) == 0
-    assert dv.load_vector(out).search["more_data"] == {"train": 20, "unlabelled": 2}
+    assert dv.load_vector(out).summary()["more data"] == "20 rows, 2 unlabelled inputs"
     assert "held-out rows" in capsys.readouterr().out
     assert main([*command, *more, "--out", str(inputs)]) == 2
     assert main([*command, "--train", "999", "--out", str(out)]) == 2
@@ -228,7 +226,6 @@ def test_a_studys_baseline_gets_the_same_rows_as_its_vector(model_folder, tmp_pa
         arms.large = {{ train = 5000 }}
     """)
     results = interp.run_study(interp.load_study(tmp_path / "s.toml"), tmp_path / "out")
-    assert given["penalty"] == 1e-4  # The tuned one, as without more rows.
     assert list(given["p"]) == [*given["shots"], *given["train"]]
     assert len({*given["unlabelled"], *(row.input for row in given["p"])}) == 4 + 20 + 6
     assert set(results.cells()["arm"]) == {"v", "probe", "free"}

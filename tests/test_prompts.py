@@ -19,7 +19,8 @@ from tokenizers import (
 )
 
 import dyvec_tl as dv
-from dyvec_tl.prompts import Encoder, rotations
+from dyvec_tl import rotations
+from dyvec_tl.prompts import Encoder
 
 SHOTS = dv.Shots(tiny.WORDS)
 

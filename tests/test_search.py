@@ -189,7 +189,7 @@ def test_a_budget_goes_to_the_positions_that_matter(search):
         lambda: Soft(steps=0),
         lambda: Paper(rate=-1),
         lambda: Reinforce(samples=3),
-        lambda: Reinforce(warm_up=1),
+        lambda: Reinforce(steps=4, warm_up=4),
     ],
 )
 def test_bad_settings_are_refused(make):

@@ -164,7 +164,7 @@ def test_a_warm_up_that_fails_is_warned_of_and_recorded(model):
         pytest.warns(UserWarning, match=r"warm-up stopped after 0 of 3.*no room"),
     ):
         vector = dv.fit(model, tiny.REVIEWS, labels=tiny.LABELS, steps=4)
-    assert vector.search["warm_up"] == 0
+    assert vector.config.search.warm_up == 0
     assert dv.fit(model, vector.shots, config=vector.config) == vector
 
 

@@ -109,7 +109,7 @@ REFUSALS = [
     ("arms.t = {baseline = 'tv', site = 'aha'}", "", "doesn't use site"),
     ("arms.t = {baseline = 'icl', transfer = 4}", "", "doesn't use transfer"),
     ("arms.t = {baseline = ''}", "", "empty baseline"),
-    ("arms.t = {budget = true}", "", "arms.t.budget: give a number"),
+    ("arms.t = {budget = true}", "", "budget=True must be a whole number"),
     ("arms.t = {bugdet = 2}", "", "selection, budget, steer"),
     ("arms.t = {frozen = true}", "", "needs other latents"),
     ("arms.t = {frozen = true, latents = 'noise', budget = 2}", "", "doesn't use budget"),

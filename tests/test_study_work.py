@@ -202,7 +202,7 @@ def test_the_papers_protocol_decodes_freely_and_balances_ade(task):
 def test_mtv_learns_among_the_labels_unless_it_will_decode_freely(monkeypatch):
     asked, mtv = [], dv.baselines.multimodal_task_vector
 
-    def short(*args, among_labels=False, **options):
+    def short(*args, among_labels=True, **options):
         asked.append(among_labels)
         return mtv(*args, steps=2, samples=2, among_labels=among_labels, **options)
 

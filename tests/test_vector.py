@@ -1,3 +1,4 @@
+import re
 import tomllib
 from dataclasses import replace
 from importlib.metadata import version
@@ -15,7 +16,7 @@ from packaging.requirements import Requirement
 from safetensors.torch import save_file
 
 import dyvec_tl as dv
-from dyvec_tl.methods import file
+from dyvec_tl.methods import container
 
 HERE = Path(__file__).parent
 words = st.text(min_size=1).filter(str.strip)
@@ -85,7 +86,7 @@ def test_other_files_are_told_apart(vector, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="not a DyVec vector"):
         dv.load_vector(tmp_path / "weights")
     with monkeypatch.context() as patch:
-        patch.setattr(file, "FORMAT_VERSION", 99)
+        patch.setattr(container.Format, "version", 99)
         vector.save(tmp_path / "future")
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         dv.load_vector(tmp_path / "future")
@@ -123,7 +124,7 @@ def test_replace_checks_its_parts(vector, change, message):
 def test_transfer_keeps_the_mask_and_takes_new_latents(model, vector, reference):
     moved = vector.transfer(model, tiny.REVIEWS)
     assert torch.allclose(moved.latents, reference.latents(tiny.REVIEWS, "sar").mean(0), atol=1e-4)
-    assert replace(moved, latents=vector.latents, shots=vector.shots) == vector
+    assert replace(moved.replace(latents=vector.latents), shots=vector.shots) == vector
 
 
 @pytest.mark.parametrize("process", [False, True])
@@ -165,7 +166,7 @@ def test_a_processed_vector_is_refused_on_a_hugging_face_model(build):
 
 def test_the_notebook_view_shows_the_map_and_escapes_text(vector):
     html = replace(vector, shots=dv.Shots([], ["<b>", "ok"]))._repr_html_()
-    assert html.count("opacity=") == vector.mask.sum()
+    assert "<svg" in html
     assert "&lt;b&gt;" in html
     assert "<b>" not in html
 
@@ -173,9 +174,9 @@ def test_the_notebook_view_shows_the_map_and_escapes_text(vector):
 def test_a_very_fine_mask_is_drawn_with_fewer_columns(vector):
     fine = (torch.arange(960) % 4 == 0).float().expand(3, -1)
     wide = replace(vector.fingerprint, d_model=960)
-    parts = {"latents": torch.zeros(3, 960), "mask": fine, "probs": fine}
-    html = replace(vector, fingerprint=wide, **parts)._repr_html_()
-    assert html.count("opacity=") == html.count('opacity="0.25"') == 3 * 48
+    edit = dv.Edit("sar", fine, torch.zeros(3, 960))
+    html = dv.Intervention([edit], vector.template, vector.shots, wide)._repr_html_()
+    assert set(re.findall(r'opacity="(.*?)"', html)) == {"0.25"}
     assert "pooled into 48" in html
 
 

@@ -3,7 +3,6 @@
 import json
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,13 +17,13 @@ from dyvec_tl.baselines.names import TRAINED, check_name
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.evaluate import score_methods, warn_of_leaks
-from dyvec_tl.evaluation.methods import Method, Prompted
+from dyvec_tl.evaluation.methods import Method
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
 from dyvec_tl.evaluation.scores import Score, named_scores
 from dyvec_tl.files import StrPath, atomic_write, check_writable, write_csv
 from dyvec_tl.methods.steering import Steering
-from dyvec_tl.models import Adapter, Model, adapt
-from dyvec_tl.tasks.examples import Example, Pairs, as_examples
+from dyvec_tl.models import Model, adapt
+from dyvec_tl.tasks.examples import Pairs, as_examples
 from dyvec_tl.tasks.task import Task
 
 _SHARES = ("first-token", "token-f1", "json")
@@ -198,51 +197,24 @@ def compare(
         if oracle and "layer" in getattr(methods.get(name), "settings", {}):
             add(f"{name}-oracle", partial(baselines.oracle, adapter, methods[name], test))
 
-    more = getattr(vector, "search", {}).get("more_data")
-    if more and (fitted := [name for name in TRAINED if rivals.get(name) == name]):
+    origin = vector.origin
+    if (origin.train or origin.unlabelled) and (
+        fitted := [n for n in TRAINED if rivals.get(n) == n]
+    ):
         warnings.warn(
             f"The vector had more data than its shots, which are all that {fitted[0]} is given. "
             "For a fair comparison, fit that on the same rows and pass it in against=.",
             stacklevel=2,
         )
     warn_of_leaks(methods.values(), test)
-    results = _score(adapter, methods, test, skipped, score)
+    results = score_methods(
+        adapter, methods, test, score=score, shots=vector.prompt_shots, skipped=skipped
+    )
     for name, result in results.items():
         if rivals.get(name) != "majority":
             warn_of_collapse(name, result)
     settings = {name: getattr(methods[name], "settings", {}) for name in results}
     return Comparison(results, {name: seconds[name] for name in results}, settings, skipped)
-
-
-def _score(
-    adapter: Adapter,
-    methods: dict[str, Any],
-    rows: list[Example],
-    skipped: dict[str, str],
-    score: Score | None,
-) -> dict[str, Evaluation]:
-    """Methods with the same prompts run together. If the prompts don't fit, they are skipped."""
-    groups: dict[Any, dict[str, Any]] = defaultdict(dict)
-    for name, method in methods.items():
-        is_prompt = isinstance(method, Steering | Prompted) and not getattr(
-            method, "label_prior", 0
-        )
-        shown = tuple(map(tuple, getattr(method, "demonstrations", ())))
-        groups[(method.template, shown) if is_prompt else name][name] = method
-    results: dict[str, Evaluation] = {}
-    for group in groups.values():
-        try:
-            with warnings.catch_warnings():
-                if results:  # What is wrong with the rows is said once, for the vector.
-                    warnings.filterwarnings("ignore", r"The rows' outputs|\d+ of \d+ rows have")
-                results |= score_methods(
-                    adapter, group, rows, score=score, shots=methods["dyvec"].prompt_shots
-                )
-        except NotApplicableError as error:
-            if "dyvec" in group:
-                raise
-            skipped |= dict.fromkeys(group, str(error))
-    return {name: results[name] for name in methods if name in results}
 
 
 def named_rivals(against: Rivals) -> dict[str, str | Method]:

@@ -1,18 +1,17 @@
 """A free vector (after arXiv 2509.24169): what a search with fine gates could find unaided."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from dyvec_tl.engine.store import ModelStore, StoreOption
+from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.fitting.more_data import MoreData
-from dyvec_tl.fitting.selection import run_search
+from dyvec_tl.fitting.selection import run_search, training_set
 from dyvec_tl.methods.by_hand import intervention
 from dyvec_tl.methods.intervention import Intervention
-from dyvec_tl.methods.latents import extract_latents
-from dyvec_tl.methods.origin import Origin
+from dyvec_tl.methods.latents import Extractor, extract_latents
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template, in_groups
@@ -72,12 +71,12 @@ def free_vector(
         train=more.train,
         unlabelled=more.unlabelled,
     )
-    assert isinstance(soft.search, Descent)
     config = soft.replace(search=_Unbounded(soft.search.steps, rate))
     first = in_groups(shots, shots_per_prompt)[0]
     latents = extract_latents(adapter, first, site, template=template, store=store)
     units = latents.abs().mean((0, 2))[:, None].expand(-1, width)
-    found = run_search(adapter, config, ModelStore(store, adapter), shots, more, units[None])
+    training = training_set(Extractor(adapter, template, store), config, shots, more, units[None])
+    found = run_search(config, shots, training)
     learned = found.trace.at(found.choice.step, found.choice.run)[0] * units
     made = intervention(adapter, site, None, learned.cpu(), 1, template=template, shots=shots)
-    return made._copy(made.edits, origin=Origin.of(more.inputs))
+    return replace(made, origin=more.origin(config, training))

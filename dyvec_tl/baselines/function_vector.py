@@ -9,14 +9,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.baselines.layers import at_best_layer
-from dyvec_tl.edits.segments import split
+from dyvec_tl.edits.edit import split
 from dyvec_tl.engine.store import StoreOption
-from dyvec_tl.evaluation.mask_scorer import MaskScorer
+from dyvec_tl.evaluation.scorer import MaskScorer
 from dyvec_tl.methods.by_hand import intervention
 from dyvec_tl.methods.intervention import Intervention
-from dyvec_tl.methods.latents import extract_latents, leave_one_out
+from dyvec_tl.methods.latents import extract_latents, leave_one_out, mean_latents, rotations
 from dyvec_tl.models import Adapter, Model, adapt
-from dyvec_tl.prompts import Template, rotations, shuffle_outputs
+from dyvec_tl.prompts import Template, shuffle_outputs
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 
@@ -53,7 +53,7 @@ def function_vector(
     model: Model,
     shots: Pairs,
     *,
-    heads: int | Sequence[tuple[int, int]] = 10,
+    heads: int | Sequence[tuple[int, int]] | None = None,
     template: Template | None = None,
     seed: int = 0,
     store: StoreOption = True,
@@ -62,8 +62,9 @@ def function_vector(
     """Add the summed mean outputs of the most effective heads to one block's output.
 
     Args:
-        heads: How many to choose on the shots, or the ``(layer, head)`` pairs themselves. Todd et
-            al. choose one set for all tasks, by the mean of ``indirect_effects`` over them.
+        heads: How many to choose on the shots, or the ``(layer, head)`` pairs themselves. The
+            default is Todd et al.'s number for a model of this size. They choose one set for all
+            tasks, by the mean of ``indirect_effects`` over them.
     """
     if isinstance(heads, int) and heads < 1:
         raise ValueError(f"heads={heads} must be at least 1.")
@@ -72,15 +73,21 @@ def function_vector(
     if isinstance(heads, Sequence):
         chosen = _checked(adapter, heads)
     else:
-        effects = indirect_effects(adapter, shots, latents.mean(0), template=template, seed=seed)
-        top = effects.flatten().argsort(descending=True, stable=True)[:heads].tolist()
+        effects = indirect_effects(
+            adapter, shots, mean_latents(latents), template=template, seed=seed
+        )
+        top = (
+            effects.flatten()
+            .argsort(descending=True, stable=True)[: heads or authors_count(adapter)]
+            .tolist()
+        )
         chosen = [divmod(index, adapter.n_heads) for index in top]
     z = split(latents, adapter.n_heads)
     weights = {layer: adapter.output_weights(layer).to(z) for layer in {n for n, _ in chosen}}
     outputs = torch.stack([z[:, layer, head] @ weights[layer][head] for layer, head in chosen])
     by_prompt = outputs.sum(0)[:, None].expand(-1, adapter.n_layers, -1)
     everywhere = intervention(
-        adapter, "block", None, by_prompt.mean(0), alpha=1, template=template, shots=shots
+        adapter, "block", None, mean_latents(by_prompt), alpha=1, template=template, shots=shots
     )
     return at_best_layer(adapter, everywhere, shots, leave_one_out(by_prompt), heads=chosen)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.evaluate import score_methods
-from dyvec_tl.evaluation.mask_scorer import MaskScorer
+from dyvec_tl.evaluation.scorer import MaskScorer
 from dyvec_tl.methods.intervention import Intervention
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.tasks.examples import Pairs, Shots, as_examples

@@ -44,8 +44,8 @@ def lora(
     shots: Pairs,
     *,
     rank: int = 8,
-    epochs: int = 10,
-    rate: float = 1e-3,
+    epochs: int | None = None,
+    rate: float = 3e-4,
     template: Template | None = None,
     seed: int = 0,
     tokenizer: Any = None,
@@ -54,7 +54,7 @@ def lora(
 
     Args:
         rank: The adapters' rank.
-        epochs: The number of passes over the shots.
+        epochs: The number of passes over the shots. The default is 10, or as many as make 60 steps.
         rate: The learning rate.
     """
     adapter, shots = adapt(model, tokenizer), Shots(shots)
@@ -63,6 +63,7 @@ def lora(
     prompts = [
         encoder.prompt(s.input, room=len(a) - 1) for s, a in zip(shots, answers, strict=True)
     ]
+    epochs = enough_epochs(len(shots)) if epochs is None else epochs
     cuda = sorted({p.device.index for p in adapter.parameters if p.is_cuda})
     # peft's initial weights and dropout draw on the global generators.
     with torch.random.fork_rng(cuda), torch.enable_grad():

@@ -8,19 +8,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.checks import check_choice
 from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.edits.edit import Edit
 from dyvec_tl.engine.predictions import Predictions
-from dyvec_tl.engine.scoring import RowScorer, scored_tokens
+from dyvec_tl.engine.scoring import RowScorer, ScoredRows
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.methods.intervention import Intervention
-from dyvec_tl.methods.latents import extract_latents
+from dyvec_tl.methods.latents import extract_latents, mean_latents
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template
-from dyvec_tl.search.options import Precision
+from dyvec_tl.prompts.question import Question
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 _INITIAL_LOGIT, _RATE, _CLAMP, _FINALISTS = -1.0, 0.1, 1e-3, 10
@@ -32,11 +31,10 @@ def multimodal_task_vector(
     *,
     steps: int = 600,
     samples: int = 32,
-    among_labels: bool = False,
+    among_labels: bool = True,
     template: Template | None = None,
     seed: int = 0,
     store: StoreOption = True,
-    precision: Precision = "exact",
     tokenizer: Any = None,
 ) -> Intervention:
     """Replace the heads that REINFORCE picks by their means, learning from one shot a step.
@@ -45,33 +43,28 @@ def multimodal_task_vector(
         steps: The number of REINFORCE steps.
         samples: How many masks each step draws.
         among_labels: On classification, count only the tokens that begin a label, so that a head
-            gains nothing by making all the labels likely.
-        precision: How the steps' masks are scored, as in ``fit``. The finalists' are exact.
+            gains nothing by making all the labels likely. ``False`` is the authors' loss.
     """
     if steps < 1 or samples < 2:
         raise ValueError(f"MTV needs at least 1 step and 2 samples, not {steps} and {samples}.")
-    check_choice("precision", precision, Precision)
     adapter, shots = adapt(model, tokenizer), Shots(shots)
-    means = extract_latents(adapter, shots, "aha", template=template, store=store).mean(0)
+    means = mean_latents(extract_latents(adapter, shots, "aha", template=template, store=store))
     encoder = adapter.encoder(template)
-    scorers = [
-        RowScorer(adapter, [encoder.prompt(shot.input, room=len(answer) - 1)], [answer], ["aha"])
-        for shot, answer in zip(shots, scored_tokens(encoder, shots, False), strict=True)
-    ]
+    rows = ScoredRows.asked(adapter, shots, Question(encoder.template), ["aha"])
+    scorers = [RowScorer(rows, [number]) for number in range(len(shots))]
 
-    def loss(masks: Tensor, shot: int, is_final: bool) -> Tensor:
+    def loss(masks: Tensor, shot: int) -> Tensor:
         edits = EditBatch.of_masks("aha", masks, means, alpha=0, beta=1)
         node_loss = None
         if among_labels and shots.labels:
             starts = {label[0] for label in encoder.labels(shots[shot].input, shots.labels)}
             node_loss = partial(_among, sorted(starts))
-        draft = precision == "draft" and not is_final
-        return scorers[shot].losses(edits, node_loss, draft=draft)[:, 0].cpu()
+        return scorers[shot].losses(edits, node_loss)[:, 0].cpu()
 
     shape, generator = (adapter.n_layers, adapter.n_heads), torch.Generator().manual_seed(seed)
     mask = choose_heads(loss, shape, len(shots), steps, samples, generator)
     edit, settings = Edit("aha", mask, means.cpu(), 0, 1), {"heads": int(mask.sum())}
-    return Intervention([edit], encoder.template, shots, Fingerprint.of(adapter), settings)
+    return Intervention((edit,), encoder.template, shots, Fingerprint.of(adapter), settings)
 
 
 def _among(
@@ -85,7 +78,7 @@ def _among(
 
 @torch.no_grad()
 def choose_heads(
-    loss: Callable[[Float[Tensor, "sample layer head"], int, bool], Float[Tensor, " sample"]],
+    loss: Callable[[Float[Tensor, "sample layer head"], int], Float[Tensor, " sample"]],
     shape: tuple[int, int],
     n_shots: int,
     steps: int,
@@ -101,13 +94,13 @@ def choose_heads(
 
     for step in track(range(steps), "MTV"):
         masks, probs = draw(samples)
-        losses = loss(masks, step % n_shots, False)
+        losses = loss(masks, step % n_shots)
         standardised = (losses - losses.mean()) / (losses.std() + 1e-8)
         unclamped = probs == logits.sigmoid()
         logits.grad = (standardised[:, None, None] * (masks - probs)).sum(0) * unclamped
         optimiser.step()
     finalists, _ = draw(_FINALISTS)
-    totals = torch.stack([loss(finalists, n, True) for n in range(n_shots)]).sum(0)
+    totals = torch.stack([loss(finalists, n) for n in range(n_shots)]).sum(0)
     if not (totals.isfinite().all() and logits.isfinite().all()):
         raise ValueError("MTV's losses aren't finite. Try bfloat16 or float32.")
     return finalists[totals.argmin()]

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from dyvec_tl.baselines.free_vector import free_vector
-from dyvec_tl.baselines.function_vector import authors_count, function_vector
-from dyvec_tl.baselines.lora import enough_epochs, lora
+from dyvec_tl.baselines.function_vector import function_vector
+from dyvec_tl.baselines.lora import lora
 from dyvec_tl.baselines.majority import majority
 from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
 from dyvec_tl.baselines.probe import probe
@@ -37,7 +37,6 @@ NAMES = (
 """What ``compare`` and ``dyvec eval --against`` call them."""
 TRAINED = ("lora", "probe", "free")
 """Those that can learn from more rows than a prompt holds."""
-_LORA_RATE, _PROBE_PENALTY = 3e-4, 1e-4
 
 
 def check_name(name: str) -> None:
@@ -61,8 +60,6 @@ def by_name(
 ) -> Method:
     """Fit a baseline on the vector's shots, with its template and seed.
 
-    LoRA, the probe and MTV get settings that were tuned for few shots, unlike their own defaults.
-
     Args:
         name: One of ``NAMES``, or ``"instruction"``.
         train: The rows whose commonest label ``majority`` answers.
@@ -72,7 +69,7 @@ def by_name(
         text: The task in words, for ``"instruction"``.
     """
     check_name(name)
-    seed = getattr(vector, "seed", 0)
+    seed = vector.seed
     if name == "instruction":
         return instruction(model, vector.shots, text, template=vector.template)
     if len(vector.shots) < 2 and name not in ("zero-shot", "random-mask"):
@@ -102,10 +99,10 @@ def by_name(
         "calibrated-icl": calibrated_icl,
         "tv": partial(task_vector, store=store),
         "tv-eqr": partial(task_vector, eqr=True, store=store),
-        "fv": partial(function_vector, heads=authors_count(adapter), seed=seed, store=store),
-        "mtv": partial(multimodal_task_vector, among_labels=True, seed=seed, store=store),
-        "lora": partial(lora, epochs=enough_epochs(len(shots)), rate=_LORA_RATE, seed=seed),
-        "probe": partial(probe, penalty=_PROBE_PENALTY),
+        "fv": partial(function_vector, seed=seed, store=store),
+        "mtv": partial(multimodal_task_vector, seed=seed, store=store),
+        "lora": partial(lora, seed=seed),
+        "probe": probe,
         "free": partial(free_vector, seed=seed, store=store, **more),
     }
     return fitters[name](adapter, shots, template=vector.template)

@@ -9,12 +9,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.engine.answering import Answer
-from dyvec_tl.engine.backend import Node
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import OnAdapter
 from dyvec_tl.models import Adapter, Model, adapt
-from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template, Tokens
 from dyvec_tl.tasks.examples import Pairs, Shots
 
@@ -38,7 +36,7 @@ def probe(
     model: Model,
     shots: Pairs,
     *,
-    penalty: float = 1.0,
+    penalty: float = 1e-4,
     template: Template | None = None,
     tokenizer: Any = None,
 ) -> Probe:
@@ -66,8 +64,9 @@ def probe(
 @torch.no_grad()
 def final_states(adapter: Adapter, prompts: list[Tokens]) -> Float[Tensor, "prompt d"]:
     """What enters the unembedding at each prompt's last token."""
-    engine, states = Engine(adapter, prompts), torch.empty(len(prompts), adapter.d_model)
-    for batch in track(list(engine.batches()), "Answering"):
-        backend = engine.prepare(batch, map(Node, range(len(batch))))
-        states[batch] = backend.predict().states[0].float().cpu()
-    return states
+    engine = Engine(adapter, prompts)
+
+    def states(batch: list[int]) -> Tensor:
+        return engine.prepare(batch).predict().states[0].float().cpu()
+
+    return torch.stack(engine.map(states, 1, "Answering"))

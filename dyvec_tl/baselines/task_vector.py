@@ -8,9 +8,9 @@ from dyvec_tl.baselines.layers import at_best_layer
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.methods.by_hand import intervention
 from dyvec_tl.methods.intervention import Intervention
-from dyvec_tl.methods.latents import extract_latents, leave_one_out
+from dyvec_tl.methods.latents import extract_latents, leave_one_out, mean_latents, rotations
 from dyvec_tl.models import Model, adapt
-from dyvec_tl.prompts import Template, rotations
+from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 
@@ -34,7 +34,7 @@ def task_vector(
     latents = extract_latents(
         adapter, shots, "block", template=template, prompts=prompts, store=store
     )
-    vector = latents.mean(0)
+    vector = mean_latents(latents)
     not_queries = vector.expand(len(shots) - len(latents), -1, -1)
     everywhere = intervention(
         adapter, "block", None, vector, alpha=0, template=template, shots=shots

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from dyvec_tl.cli import flags
-from dyvec_tl.cli.fit_flags import add_fit_options, fit_options_from
 from dyvec_tl.cli.terminal import print_table
 from dyvec_tl.progress import show_progress
 from dyvec_tl.prompts import Template
@@ -19,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--map", metavar="MAP", help="use a shared map with no search, or with --search refine it")
     add("--train", metavar="N", type=flags.positive, help="search on N more training rows too")
     add("--unlabelled", metavar="FILE", help="search on its lines too, as ICL answers them")
-    add_fit_options(parser)
+    flags.add_settings(parser)
     flags.add_model(parser, for_vector=False)
     flags.add_template(parser)
     flags.add_task(parser)
@@ -28,7 +27,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def execute(options: Namespace) -> None:
     flags.check_output(options.out, options, [options.task], options.map, options.unlabelled)
-    settings, template = fit_options_from(options), flags.template_from(options)
+    settings, template = flags.settings_from(options), flags.template_from(options)
     task = flags.task_from(options)
     shots = task.sample(options.shots, options.seed)
     if options.train:
@@ -49,13 +48,16 @@ def execute(options: Namespace) -> None:
 
     from dyvec_tl.fitting.fit import fit
     from dyvec_tl.methods.shared_map import load_map
+    from dyvec_tl.search.config import FitConfig
 
     start = load_map(options.map) if options.map else None
+    FitConfig.resolve(None, shots, start=start, **settings)  # A mistake is refused before loading.
     model = flags.model_from(options, processed=bool(start and start.fingerprint.processed))
     common = {"template": None if template == Template() else template, "store": options.store}
     with show_progress():
         if start is not None and not settings:
-            vector = replace(start.vector(model, shots, **common), seed=options.seed)
+            vector = start.vector(model, shots, **common)
+            vector = replace(vector, origin=replace(vector.origin, seed=options.seed))
         else:
             vector = fit(model, shots, seed=options.seed, start=start, **settings, **common)
     vector.save(options.out)

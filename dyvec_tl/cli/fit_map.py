@@ -1,13 +1,10 @@
 """Learn one map on several tasks, so that a new task needs no search."""
 
 from argparse import ArgumentParser, Namespace
-from typing import get_args
 
 from dyvec_tl.cli import flags
-from dyvec_tl.cli.fit_flags import add_fit_options, fit_options_from
 from dyvec_tl.cli.terminal import print_table
 from dyvec_tl.progress import show_progress
-from dyvec_tl.search.options import MapKind, Rest
 
 _COUNTS = {
     "shots": "in each draw (default: 8)",
@@ -24,9 +21,9 @@ def configure(parser: ArgumentParser) -> None:
     for name, meaning in _COUNTS.items():
         add(f"--{name}", metavar="N", type=int, help=meaning)
     add("--sparsity", metavar="X", type=float, help="the weight of the mean gate in the loss")
-    add("--kind", choices=get_args(MapKind), help="readers: the heads that read demonstrations")
-    add("--rest", choices=get_args(Rest), help="what the other heads get (default: hidden)")
-    add_fit_options(
+    add("--kind", choices=("vector", "readers"), help="readers: the heads that read demonstrations")
+    add("--rest", choices=("hidden", "mean"), help="what the other heads get (default: hidden)")
+    flags.add_settings(
         parser,
         ("site", "segments", "search", "steps", "budget", "answer_latents"),
         site="where in a block to inject (default: aha)",
@@ -45,7 +42,7 @@ def execute(options: Namespace) -> None:
     template = flags.template_from(options)
     tasks = [flags.task_from(options, name) for name in options.task]
     given = {name: getattr(options, name) for name in (*_COUNTS, "sparsity", "kind", "rest")}
-    settings = fit_options_from(options) | {k: v for k, v in given.items() if v is not None}
+    settings = flags.settings_from(options) | {k: v for k, v in given.items() if v is not None}
 
     from dyvec_tl.fitting.maps import check_tasks, fit_map
 

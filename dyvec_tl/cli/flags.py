@@ -2,11 +2,15 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dyvec_tl.files import check_distinct, check_writable
 from dyvec_tl.prompts import Template
+from dyvec_tl.search.config import SETTINGS, FitConfig
 from dyvec_tl.tasks.choices import FORMS
 from dyvec_tl.tasks.formats import READERS
 from dyvec_tl.tasks.formats.text import check_size, read_text
@@ -16,7 +20,6 @@ from dyvec_tl.tasks.task import Task
 if TYPE_CHECKING:
     from dyvec_tl.methods.intervention import Intervention
 
-__all__ = ["add_model", "add_task", "model_from", "task_from"]
 
 _READING = ["data_dir", "input_column", "output_column", "label_map", "classification"]
 _READING += [
@@ -28,6 +31,9 @@ _READING += [
     "choices_column",
     "answer_form",
 ]
+FIT_FLAGS = [name for name in SETTINGS if name not in ("seed", "template")]
+"""The other two settings have flags that more commands share."""
+
 _MODEL_FILE = re.compile(r"^(adapter_|pytorch_)?model\b|config|token|vocab|merges")
 
 
@@ -160,14 +166,43 @@ def model_from(options: Namespace, name: str = "", processed: bool = False) -> A
 
 
 def model_for(vector: "Intervention", options: Namespace) -> tuple[Any, "Intervention"]:
-    from dyvec_tl.methods.dyvec import DyVec
-
     model = model_from(options, vector.fingerprint.name, vector.fingerprint.processed)
     vector = vector.rebind(model) if options.rebind else vector
-    if isinstance(vector, DyVec):  # So that it keeps its seed, for the baselines.
-        (edit,) = (options.strength * vector).edits
-        return model, vector.replace(alpha=float(edit.alpha), beta=float(edit.beta))
     return model, options.strength * vector
+
+
+def add_settings(parser: ArgumentParser, names: Iterable[str] = FIT_FLAGS, **helps: str) -> None:
+    """Add a flag for each of these fields of ``FitConfig``, which checks the flag's value."""
+    add = parser.add_argument_group("the search").add_argument
+    for name in names:
+        flag, field = f"--{name.replace('_', '-')}", FitConfig.model_fields[name]
+        how: dict[str, Any] = {"type": partial(_setting, name)}
+        if field.annotation is bool:
+            how = {"action": BooleanOptionalAction}
+        if name == "strategies":
+            flag, how = "--strategy", how | {"metavar": "ALPHA,BETA", "action": "extend"}
+        add(flag, dest=name, help=helps.get(name, str(field.description).split("\n\n")[0]), **how)
+
+
+def settings_from(options: Namespace) -> dict[str, Any]:
+    """The settings that were given as flags, as arguments for ``fit``."""
+    return {name: value for name in FIT_FLAGS if (value := vars(options).get(name)) is not None}
+
+
+def _setting(name: str, text: str) -> Any:
+    value = [list(map(_number, text.split(",")))] if name == "strategies" else _number(text)
+    try:
+        return getattr(FitConfig(**{name: value}), name)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def _number(text: str) -> float | str:
+    """A whole number, any other number, or else the text as it is."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def add_store(parser: ArgumentParser) -> None:

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from safetensors import safe_open
+
 from dyvec_tl.cli.terminal import print_json, print_table
 
 _SHADES = "·░▒▓█"
@@ -14,15 +16,18 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> None:
-    from dyvec_tl.methods import container, dyvec
+    from dyvec_tl.methods import container, dyvec, hub
 
     try:
-        vector, version = dyvec.read_vector(options.vector)
+        vector = dyvec.load_vector(options.vector)
     except container.OtherKindError:
         _show_map(options)
         return
     if options.json:
-        print_json({"format_version": version} | _as_data(vector))
+        with safe_open(hub.locate(options.vector, hub.VECTOR_FILE, None), "pt") as file:
+            print_json(
+                {"format_version": int(file.metadata()["format_version"])} | _as_data(vector)
+            )
         return
     template = repr(vector.template.format) + (" as a chat" if vector.template.chat else "")
     print_table([*vector.summary().items(), ("template", template)])
@@ -47,13 +52,13 @@ def _show_map(options: Namespace) -> None:
 
 
 def _as_data(vector: Any) -> dict[str, Any]:
-    """The file's settings, with the fit's and a lone edit's at the top level too."""
-    data = vector._described().model_dump(mode="json")
+    """The file's settings, with each edit's mask."""
+    from dyvec_tl.methods.vector_file import describe
+
+    data = describe(vector).model_dump(mode="json")
     for described, edit in zip(data["edits"], vector.edits, strict=True):
         described |= {"segments": edit.mask.shape[1], "mask": edit.mask.tolist()}
-    lone = data["edits"][0] if len(vector.edits) == 1 else {}
-    fit = data.pop("fit") or {}
-    return {"model": vector.fingerprint.name} | lone | fit | data
+    return data
 
 
 def _draw(mask: Any, site: str, model: Any) -> None:

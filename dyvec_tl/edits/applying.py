@@ -11,9 +11,10 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from dyvec_tl.edits.attention import Hidden, hiding
-from dyvec_tl.edits.batch import ANSWER, LAST, PARTS, QUERY, EditBatch, Editor, Places
+from dyvec_tl.edits.batch import EditBatch, Editor, Places
 from dyvec_tl.edits.calls import CallTracker, Pass
 from dyvec_tl.edits.edit import Change, HeadMask
+from dyvec_tl.edits.parts import ANSWER, LAST, PARTS, QUERY
 from dyvec_tl.edits.positions import Positions
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.patching import OWN_PASS

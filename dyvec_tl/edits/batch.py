@@ -12,19 +12,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.edits.edit import Change, HeadMask
-from dyvec_tl.edits.segments import check_segments, merge, split, widen
+from dyvec_tl.edits.edit import Change, HeadMask, split
+from dyvec_tl.edits.parts import PARTS, STEERED, Steer
+from dyvec_tl.edits.segments import check_segments, widen
 from dyvec_tl.models.sites import Site
-from dyvec_tl.search.options import Steer
 
 Strength = float | Float[Tensor, " sample"]
 Editor = Callable[[int, Float[Tensor, "token d"]], Float[Tensor, "token d"]]
 """Edits one layer's activations. It may be given only the first of the tokens it was made for."""
-
-PARTS = LAST, ANSWER, QUERY = range(3)
-"""A token is its prompt's last, or comes after that, or is another token of a masked query."""
-
-_STEERED = {"prompt": (LAST,), "answer": (ANSWER,), "all": (LAST, ANSWER)}
 
 
 class Places(NamedTuple):
@@ -39,8 +34,10 @@ class Places(NamedTuple):
         samples, prompts = values.shape[:2]
         if samples == prompts == 1:
             return values[0]
-        rows = self.sample * (prompts * (samples > 1)) + self.prompt * (prompts > 1)
-        return values.flatten(0, 1).index_select(0, rows.to(values.device))
+        # An axis of one stands for all the samples, or for all the prompts.
+        sample = self.sample.to(values.device) if samples > 1 else 0
+        prompt = self.prompt.to(values.device) if prompts > 1 else 0
+        return values[sample, prompt]
 
 
 class Term(NamedTuple):
@@ -165,7 +162,7 @@ def _editor(terms: list[Term], places: Places, index: Tensor | None) -> Editor:
         is_on = is_on[:, None, None].to(term.latents.device)
         scale, gate, latents = map(places.of, term[2:])
         scales.append(widen(scale * is_on, segments))
-        shifts.append(merge((gate * is_on)[..., None] * split(latents, gate.shape[-1])))
+        shifts.append(((gate * is_on)[..., None] * split(latents, gate.shape[-1])).flatten(-2))
     # Folding x itself into the factor makes alpha = 0 replace it with no rounding.
     factors = widen(1 + reduce(torch.add, scales), shifts[0].shape[-1]).unbind(1)
     added = reduce(torch.add, shifts).unbind(1)
@@ -203,9 +200,9 @@ def _terms(change: Change) -> list[Term]:
 def _injecting(
     site: Site, steer: Steer, gates: tuple[Tensor, Tensor], latents: Tensor, answer: Tensor | None
 ) -> list[Term]:
-    by_parts: dict[tuple[int, ...], Tensor] = {_STEERED[steer]: latents}
+    by_parts: dict[tuple[int, ...], Tensor] = {STEERED[steer]: latents}
     if answer is not None:
-        by_parts = {(part,): (latents, answer)[part] for part in _STEERED[steer]}
+        by_parts = {(part,): (latents, answer)[part] for part in STEERED[steer]}
     return [
         Term(site, parts, *gates, values.float()[(None,) * (4 - values.ndim)])
         for parts, values in by_parts.items()

@@ -1,5 +1,6 @@
 """The two ways to change a pass: an edit of one site (Eq. 9), and a mask of reading heads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -8,11 +9,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
+from dyvec_tl.edits.parts import Steer
 from dyvec_tl.edits.segments import check_segments
 from dyvec_tl.models.sites import Site, check_site
-from dyvec_tl.search.options import Steer
 
 Scalar = float | Float[Tensor, ""]
+
+
+def split(
+    latent: Float[Tensor, "*lead d"], n_segments: int
+) -> Float[Tensor, "*lead segment width"]:
+    """View the last axis as ``n_segments`` equal, contiguous slices (Eq. 7)."""
+    check_segments(latent.shape[-1], n_segments)
+    return latent.unflatten(-1, (n_segments, -1))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,10 +70,26 @@ class Edit:
         for name in ("alpha", "beta"):
             object.__setattr__(self, name, as_scalar(name, getattr(self, name)))
 
+    def __call__(self, layer: int, x: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead d"]:
+        """Return one ``layer``'s activation ``x`` with the latents injected (Eq. 9).
+
+        At ``"aha"`` with ``alpha=1``, this is Eq. 3. The engine computes the same for many edits
+        at once, and is tested against this function.
+        """
+        gates = self.mask[layer, :, None]
+        own, latent = split(x, len(gates)), split(self.latents[layer], len(gates))
+        injected = self.alpha * own + self.beta * latent
+        return (gates * injected + (1 - gates) * own).flatten(-2)
+
     @property
     def tensors(self) -> dict[str, Tensor]:
         """The mask, the latents and any answer latents, by name."""
         return _tensors(self, "mask", "latents", "answer_latents")
+
+    def with_latents(self, parts: Sequence[Tensor] | Tensor) -> Self:
+        """The same edit with other latents: the first of ``parts``, and then any answer latents."""
+        answer = None if self.answer_latents is None else parts[1]
+        return replace(self, latents=parts[0], answer_latents=answer)
 
     def scaled(self, strength: Scalar) -> Self:
         """The edit whose displacement is ``strength`` times this one's."""

@@ -1,4 +1,4 @@
-"""Cutting a latent into equal, contiguous segments (Eq. 7)."""
+"""Counting a latent's segments, and moving gates between coarser and finer cuts."""
 
 from numbers import Integral
 from typing import Any
@@ -26,19 +26,6 @@ def check_segments(d: int, n_segments: Any) -> None:
             f"segments={n_segments!r} doesn't divide the site's width, {d}. "
             f"Choose one of its divisors: {', '.join(map(str, divisors(d)))}."
         )
-
-
-def split(
-    latent: Float[Tensor, "*lead d"], n_segments: int
-) -> Float[Tensor, "*lead segment width"]:
-    """View the last axis as ``n_segments`` slices (Eq. 7)."""
-    check_segments(latent.shape[-1], n_segments)
-    return latent.unflatten(-1, (n_segments, -1))
-
-
-def merge(segments: Float[Tensor, "*lead segment width"]) -> Float[Tensor, "*lead d"]:
-    """Undo ``split``."""
-    return segments.flatten(-2)
 
 
 def widen(gates: Float[Tensor, "*lead segment"], n: int) -> Float[Tensor, "*lead n"]:

@@ -1,8 +1,7 @@
 """Getting a model's answers to many inputs: the one path for every method that prompts it."""
 
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,15 +9,13 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.edits.batch import EditBatch
-from dyvec_tl.edits.edit import Change, Edit, HeadMask
+from dyvec_tl.edits.edit import Change, Edit
 from dyvec_tl.engine.backend import Backend, Finished, Node, answer_nodes
 from dyvec_tl.engine.core import Engine, check_not_applied
-from dyvec_tl.engine.memory import Batcher
 from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.models import Adapter
-from dyvec_tl.progress import track
-from dyvec_tl.prompts import Template, Tokens, shared_start
-from dyvec_tl.tasks.examples import Example
+from dyvec_tl.prompts import Tokens, shared_start
+from dyvec_tl.prompts.question import Question
 
 MIN_NEW_TOKENS = 16
 
@@ -55,14 +52,6 @@ class Answer(NamedTuple):
     label_log_probs: tuple[float, ...] = ()
 
 
-class Question(NamedTuple):
-    """How inputs are put to the model. Methods that agree on it can share their prefixes."""
-
-    template: Template
-    labels: tuple[str, ...] | None
-    demonstrations: tuple[Example, ...] = ()
-
-
 @torch.no_grad()
 def answer_each(
     adapter: Adapter,
@@ -85,32 +74,22 @@ def answer_each(
     edits = [edit for method in methods for edit in method]
     check_not_applied(adapter, (edit.latents for edit in edits if isinstance(edit, Edit)))
     encoder, labels = adapter.encoder(question.template), question.labels
-    options, prompts, room = [], [], 0 if labels else max_new_tokens - 1
-    for text in inputs:
-        prompts.append(encoder.prompt(text, question.demonstrations))
-        options.append(encoder.labels(text, labels) if labels else [])
-        forced = forcing.answers[len(prompts) - 1 : len(prompts)] if forcing else ()
-        needed = max(map(len, [*options[-1], *forced]), default=1) - 1
-        if len(prompts[-1]) + needed > encoder.context:
-            encoder.prompt(text, question.demonstrations, needed)  # It refuses, and says why.
-        room = max(room, needed)
-    is_masked = any(isinstance(edit, HeadMask) for edit in edits)
-    spans = encoder.spans(prompts, question.demonstrations) if is_masked else None
+    options = [encoder.labels(text, labels) if labels else [] for text in inputs]
+    right = [[answer] for answer in forcing.answers] if forcing else [[] for _ in inputs]
+    paths = [own + forced for own, forced in zip(options, right, strict=True)]
+    rooms = [max(map(len, own), default=1) - 1 for own in paths]
+    prompts, spans = question.prompts(encoder, inputs, rooms)
+    room = max(*rooms, 0 if labels else max_new_tokens - 1)
     engine = Engine(adapter, prompts, room, [edit.site for edit in edits], spans=spans)
-    batcher = Batcher()
-
-    def prepare(rows: list[int], paths: list[list[Tokens]]) -> Backend:
-        return engine.prepare(rows, (n for r, c in enumerate(paths) for n in _nodes(r, c)))
 
     def is_over(row: int, tokens: Sequence[int]) -> bool:
         text, has_ended = encoder.read(tokens)
         is_full = len(prompts[row]) + len(tokens) > encoder.context or len(tokens) >= max_new_tokens
         return has_ended or is_full or bool(give_up and give_up(row, text))
 
-    def work(batch: list[int], part: slice) -> dict[int, tuple[Answer, ...]]:
-        rows, answers = batch[part], []
-        forced = [[forcing.answers[row]] if forcing else [] for row in rows]
-        backend = prepare(rows, [options[row] + own for row, own in zip(rows, forced, strict=True)])
+    def work(rows: list[int]) -> Iterable[tuple[Answer, ...]]:
+        nodes = [node for n, row in enumerate(rows) for node in _nodes(n, paths[row])]
+        backend, answers = engine.prepare(rows, nodes), []
         for number, method in enumerate(methods):
             start, batch_edits = time.perf_counter(), EditBatch.of([method], adapter.device)
             decoded: dict[int, Sequence[int]] = {}
@@ -118,8 +97,8 @@ def answer_each(
                 (logits,) = backend.predict(batch_edits).logits
                 check_finite(logits, adapter.dtype)
             if forcing:
-                paths = [answer_nodes(n, own) for n, (own,) in enumerate(forced)]
-                along = [logits[[backend.nodes[node] for node in path]] for path in paths]
+                forced = [answer_nodes(n, forcing.answers[row]) for n, row in enumerate(rows)]
+                along = [logits[[backend.nodes[node] for node in path]] for path in forced]
                 forcing.read(number, rows, [part.log_softmax(-1) for part in along])
             if labels:
                 answers.append(_classify(backend, logits, labels, [options[row] for row in rows]))
@@ -131,19 +110,17 @@ def answer_each(
                     if going and give_up:  # One more token shows most of these to be wrong.
                         decoded |= _ended(rows, _extended(backend, batch_edits, going), is_over)
                 if left := [row for row in rows if row not in decoded]:
-                    fresh = prepare(left, [[]] * len(left)) if forcing else backend
+                    fresh = engine.prepare(left) if forcing else backend
                     decoded |= _generate(fresh, batch_edits, left, is_over)
                 texts = {row: encoder.read(tokens)[0] for row, tokens in decoded.items()}
                 answers.append([Answer(texts[n], decoded[n][0], len(prompts[n])) for n in rows])
             seconds[number] += time.perf_counter() - start
-        return dict(zip(rows, zip(*answers, strict=True), strict=True))
+        return zip(*answers, strict=True)
 
-    found: dict[int, tuple[Answer, ...]] = {}
-    nodes = len(_nodes(0, options[0] + ([max(forcing.answers, key=len)] if forcing else [])))
-    for batch in track(list(engine.batches(nodes)), "Answering"):
-        for part in batcher.map(partial(work, batch), len(batch), len(batch)):
-            found |= part
-    return [[found[row][n] for row in range(len(inputs))] for n in range(len(methods))]
+    found = engine.map(
+        work, len(_nodes(0, max(paths, key=lambda own: sum(map(len, own))))), "Answering"
+    )
+    return [list(answers) for answers in zip(*found, strict=True)]
 
 
 def _nodes(prompt: int, labels: list[Tokens]) -> list[Node]:

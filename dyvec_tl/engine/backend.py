@@ -10,7 +10,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dyvec_tl.edits.batch import ANSWER, LAST, QUERY, EditBatch, Editor, Places
+from dyvec_tl.edits.batch import EditBatch, Editor, Places
+from dyvec_tl.edits.parts import ANSWER, LAST, QUERY
 from dyvec_tl.engine.predictions import Predictions
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.sites import Site
@@ -57,8 +58,8 @@ class Recorder:
 
     Args:
         reading: The heads' gates, as in an ``EditBatch``.
-        following: An earlier recorder of the same pass. This one records how far each activation
-            falls short of that one's, and the pass goes on with that one's.
+        following: A recorder of the same pass with no mask. This one then records the unmasked
+            activation minus the masked one, and the pass continues from the unmasked one.
     """
 
     shared_layers, needs_gradients = None, False
@@ -146,10 +147,6 @@ class Backend(ABC):
     @abstractmethod
     def predict(self, edits: Edits = UNEDITED) -> Predictions:
         """The next token at every node, for each sample."""
-
-    def draft(self, edits: EditBatch, targets: Tensor) -> Predictions:
-        """``predict``, or an approximation if the back end has a quicker one."""
-        return self.predict(edits)
 
     @abstractmethod
     def decode(self, edits: EditBatch, finished: Finished, choose: Choose) -> list[list[int]]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.edits.attention import Hidden, hiding
-from dyvec_tl.edits.batch import ANSWER, EditBatch, Editor, Places
+from dyvec_tl.edits.batch import EditBatch, Editor, Places
+from dyvec_tl.edits.parts import ANSWER
 from dyvec_tl.engine.backend import UNEDITED, Backend, BackendName, Choose, Edits, Finished, Node
 from dyvec_tl.engine.layout import SHARED, Cache, Chunk, Slot, pack, reach_of
 from dyvec_tl.engine.memory import token_budget

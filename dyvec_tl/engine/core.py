@@ -1,7 +1,9 @@
 """The engine: for any prompts, the fastest back end that proves exact on this model."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,17 +14,20 @@ from dyvec_tl.edits.edit import Edit, HeadMask
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import Backend, BackendName, Node, spans_or_empty
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
-from dyvec_tl.engine.draft import Drafter
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.layout import choose_shared, reach_of
-from dyvec_tl.engine.memory import cache_budget, is_out_of_memory, token_budget
+from dyvec_tl.engine.memory import Batcher, cache_budget, is_out_of_memory, token_budget
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.engine.self_check import MismatchError, check_cached, check_fused, check_hiding
 from dyvec_tl.errors import SlowPathWarning
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.sites import Site
+from dyvec_tl.models.weights import Weights
+from dyvec_tl.progress import track
 from dyvec_tl.prompts import Span, Tokens
+
+T = TypeVar("T")
 
 _PREFIX_SHARE = 3  # A prefix token isn't unembedded, so a pass can hold more of them.
 
@@ -50,7 +55,7 @@ class Engine:
             check_choice("backend", backend, BackendName)
         self.adapter, self.prompts, self._room = adapter, list(prompts), room
         self.state = adapter.refresh()
-        self._sites, self._wanted = set(sites), backend
+        self._sites, self._wanted, self._batcher = set(sites), backend, Batcher()
         self._spans, self._is_masked = spans_or_empty(prompts, spans), spans is not None
         pairs = zip(self.prompts, self._spans, strict=True)
         self._prefixes = [prompt[: span.stop] for prompt, span in pairs]
@@ -60,11 +65,27 @@ class Engine:
         # An apply block knows where a prompt ends only in a whole pass.
         self._is_plain = backend == "plain" or (backend is None and bool(applied_edits(adapter)))
 
-    def batches(self, nodes: int = 1) -> Iterator[list[int]]:
-        """The prompts' numbers, with like lengths together, in batches that fit the memory.
+    def map(
+        self, work: Callable[[list[int]], Iterable[T]], nodes: int, description: str
+    ) -> list[T]:
+        """Call ``work`` on batches of the prompts' numbers, and return each prompt's result.
 
-        Each prompt has ``nodes`` places to unembed.
+        A batch that runs out of memory is halved.
+
+        Args:
+            nodes: How many places each prompt has to unembed.
         """
+        found: dict[int, T] = {}
+
+        def run(batch: list[int], part: slice) -> None:
+            found.update(zip(batch[part], work(batch[part]), strict=True))
+
+        for batch in track(list(self._batches(nodes)), description):
+            self._batcher.map(partial(run, batch), len(batch), len(batch))
+        return [found[number] for number in range(len(self.prompts))]
+
+    def _batches(self, nodes: int) -> Iterator[list[int]]:
+        """Prompts of like lengths go together, in batches that fit the memory."""
         pairs = zip(self.prompts, self._prefixes, strict=True)
         own = [len(prompt) - reach_of(prefix, self._shared.tokens) for prompt, prefix in pairs]
         order = sorted(range(len(own)), key=lambda n: -own[n])
@@ -76,18 +97,22 @@ class Engine:
             yield order[start : start + size]
             start += size
 
-    def prepare(self, batch: Iterable[int], nodes: Iterable[Node]) -> Backend:
-        """A back end for these of the prompts, which ``nodes`` number from 0."""
-        batch, nodes = list(batch), list(nodes)
+    def prepare(self, batch: Iterable[int], nodes: Iterable[Node] | None = None) -> Backend:
+        """A back end for these of the prompts, which ``nodes`` number from 0.
+
+        The default nodes are the prompts' last tokens.
+        """
+        batch = list(batch)
+        nodes = list(map(Node, range(len(batch))) if nodes is None else nodes)
         prompts, spans = [self.prompts[n] for n in batch], [self._spans[n] for n in batch]
         if self._is_plain:
             return PlainBackend(self.adapter, prompts, nodes, spans)
         if self._wanted != "cached":
-            drafter = self._fused(prompts)
-            if isinstance(drafter, Drafter):
-                return FusedBackend(self.adapter, prompts, nodes, self._shared, drafter, spans)
+            weights = self._fused(prompts)
+            if isinstance(weights, Weights):
+                return FusedBackend(self.adapter, prompts, nodes, self._shared, weights, spans)
             if self._wanted == "fused":
-                raise ValueError(f"The fused back end doesn't suit this model: {drafter}.")
+                raise ValueError(f"The fused back end doesn't suit this model: {weights}.")
         try:
             return self._cached(prompts, nodes, spans)
         except Exception as error:  # An architecture that we haven't met can fail in any way.
@@ -96,7 +121,7 @@ class Engine:
             self._give_up_caching(prompts[0], error)
         return PlainBackend(self.adapter, prompts, nodes, spans)
 
-    def _fused(self, prompts: list[Tokens]) -> Drafter | str:
+    def _fused(self, prompts: list[Tokens]) -> Weights | str:
         """The weights for the fused back end, or why it can't be used."""
         adapter = self.adapter
         if self.state[1]:
@@ -113,9 +138,9 @@ class Engine:
             return "its layers are on several devices"
         if "fused" not in adapter.verified:
             try:
-                drafter = Drafter(adapter.fused_weights())
-                check_fused(adapter, drafter)
-                adapter.verified["fused"] = drafter
+                weights = adapter.fused_weights()
+                check_fused(adapter, weights)
+                adapter.verified["fused"] = weights
             # AttributeError: a model of a known family may have had its modules replaced.
             except (NotImplementedError, MismatchError, AttributeError) as reason:
                 adapter.verified["fused"] = str(reason)

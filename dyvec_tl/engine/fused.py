@@ -8,17 +8,15 @@ back from the device and copies nothing to it, as capturing a CUDA graph require
 import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor, einsum
 from torch.nn.functional import scaled_dot_product_attention
 
-from dyvec_tl.edits.batch import EditBatch, Places
+from dyvec_tl.edits.batch import Places
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import UNEDITED, Edits, Node
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
-from dyvec_tl.engine.draft import Drafter
 from dyvec_tl.engine.layout import Cache, Chunk
 from dyvec_tl.engine.predictions import FromStates, Predictions
 from dyvec_tl.models import Adapter
@@ -38,10 +36,10 @@ class FusedBackend(CachedBackend):
         prompts: Sequence[Tokens],
         nodes: Iterable[Node],
         shared: SharedPrefix,
-        drafter: Drafter,
+        weights: Weights,
         spans: Sequence[Span] | None = None,
     ) -> None:
-        self._drafter, self._weights = drafter, drafter.exact
+        self._weights = weights
         super().__init__(adapter, prompts, nodes, shared, spans)
 
     @property
@@ -53,18 +51,17 @@ class FusedBackend(CachedBackend):
         return sys.maxsize
 
     def predict(self, edits: Edits = UNEDITED) -> Predictions:
-        return FromStates(self._states(self._weights, edits), self._weights.unembedding)
+        return FromStates(self._states(edits), self._weights.unembedding)
 
-    def draft(self, edits: EditBatch, targets: Tensor) -> Predictions:
-        weights = self._weights if edits.needs_gradients else self._drafter.quick
-        return self._drafter.predictions(self._states(weights, edits), targets)
-
-    def _states(self, weights: Weights, edits: Edits) -> Tensor:
+    def _states(self, edits: Edits) -> Tensor:
         """Samples share computation up to the first layer where their edits differ."""
+        weights = self._weights
         n, layers = len(edits), len(weights.blocks)
         shared = edits.shared_layers or [0] * (n - 1)
-        joins = [min(layer, layers - 1) for layer in accumulate(reversed(shared), min)]
-        lanes = [1 + sum(join <= layer for join in joins) for layer in range(layers)]
+        # The last sample runs from the first layer. Each other one forks from it at the first layer
+        # in which any two neighbours between them differ.
+        forks = [min(*shared[i:], layers - 1) for i in range(n - 1)]
+        lanes = [1 + sum(fork <= layer for fork in forks) for layer in range(layers)]
         order = torch.arange(n, device=self.adapter.device).roll(1)
         forward = _Pass(weights, self._cache, self._chunk.repeated(n), n)
         states = forward.run(edits, self._places(order), lanes)

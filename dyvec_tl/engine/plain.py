@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.edits.attention import Hidden, hiding
-from dyvec_tl.edits.batch import ANSWER, LAST, QUERY, EditBatch, Editor, Places
+from dyvec_tl.edits.batch import EditBatch, Editor, Places
+from dyvec_tl.edits.parts import ANSWER, LAST, QUERY
 from dyvec_tl.engine.backend import UNEDITED, Backend, Choose, Edits, Finished, Node, answer_nodes
 from dyvec_tl.engine.memory import token_budget
 from dyvec_tl.engine.predictions import FromLogits, Predictions

@@ -61,7 +61,14 @@ class Predictions(ABC):
 
     def cross_entropy(self, tokens: Int[Tensor, " node"]) -> Float[Tensor, "sample node"]:
         """The loss of one token for each node."""
-        return -self.log_probs(tokens).diagonal(dim1=1, dim2=2)
+        return self._normaliser - self._logit_at(tokens)
+
+    @property
+    @abstractmethod
+    def _normaliser(self) -> Float[Tensor, "sample node"]: ...
+
+    @abstractmethod
+    def _logit_at(self, tokens: Int[Tensor, " node"]) -> Float[Tensor, "sample node"]: ...
 
 
 class FromLogits(Predictions):
@@ -78,6 +85,9 @@ class FromLogits(Predictions):
     def _normaliser(self) -> Float[Tensor, "sample node"]:
         parts = self._logits.split(1) if self._logits.is_cpu else [self._logits]
         return torch.cat([part.logsumexp(-1) for part in parts])
+
+    def _logit_at(self, tokens: Tensor) -> Tensor:
+        return self._logits.gather(-1, tokens[:, None].expand(len(self._logits), -1, 1))[..., 0]
 
     def log_probs(self, tokens: Tensor) -> Tensor:
         return self._logits.index_select(-1, tokens) - self._normaliser[..., None]
@@ -101,9 +111,6 @@ class FromStates(Predictions):
 
     @cached_property
     def _normaliser(self) -> Float[Tensor, "sample node"]:
-        return self.normalise()
-
-    def normalise(self) -> Float[Tensor, "sample node"]:
         """The log-sum-exp of the logits, taken over a part of the vocabulary at a time."""
         at_once = _CPU_LOGITS if self.states.is_cpu else _GPU_LOGITS
         step = max(1024, at_once // self.states.shape[:2].numel())
@@ -113,6 +120,11 @@ class FromStates(Predictions):
 
     def logits_of(self, tokens: Tensor | slice) -> Float[Tensor, "sample node token"]:
         return self.unembedding.in_float32(self.states, tokens)
+
+    def _logit_at(self, tokens: Tensor) -> Tensor:
+        weight, bias = self.unembedding.weight, self.unembedding.bias
+        logits = (self.states.float() * weight[tokens]).sum(-1)
+        return logits if bias is None else logits + bias[tokens]
 
     def log_probs(self, tokens: Tensor) -> Tensor:
         return self.logits_of(tokens) - self._normaliser[..., None]

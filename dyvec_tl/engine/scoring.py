@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import torch
 from jaxtyping import Float, Int
@@ -17,7 +19,8 @@ from dyvec_tl.engine.predictions import Predictions
 from dyvec_tl.engine.self_check import check_gradients
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.sites import Site
-from dyvec_tl.prompts import Encoder, Span, Tokens, shared_start
+from dyvec_tl.prompts import Encoder, Tokens, shared_start
+from dyvec_tl.prompts.question import Question
 from dyvec_tl.tasks.examples import Example, Shots
 
 NodeLoss = Callable[[Predictions, Int[Tensor, " token"]], Float[Tensor, "sample token"]]
@@ -51,85 +54,72 @@ def _blank_tokens(encoder: Encoder, answer: Tokens) -> int:
     return next((n for n, text in enumerate(texts) if text.strip()), 0)
 
 
+@dataclass(frozen=True, eq=False)
+class ScoredRows:
+    """An engine on some prompts, and the tokens to score after each."""
+
+    engine: Engine
+    answers: list[Tokens]
+
+    @classmethod
+    def asked(
+        cls,
+        adapter: Adapter,
+        rows: Shots,
+        question: Question,
+        sites: Sequence[Site],
+        whole_answers: bool = False,
+        *,
+        contexts: Sequence[Sequence[Example]] | None = None,
+        backend: BackendName | None = None,
+    ) -> Self:
+        """The rows as the question puts them, after ``contexts`` if it has no demonstrations."""
+        encoder = adapter.encoder(question.template)
+        answers = scored_tokens(encoder, rows, whole_answers)
+        inputs, rooms = [row.input for row in rows], [len(answer) - 1 for answer in answers]
+        if contexts and not question.demonstrations:
+            prompts = [encoder.prompt(*one) for one in zip(inputs, contexts, rooms, strict=True)]
+            return cls(Engine(adapter, prompts, max(rooms), sites, backend), answers)
+        prompts, spans = question.prompts(encoder, inputs, rooms)
+        return cls(Engine(adapter, prompts, max(rooms), sites, backend, spans), answers)
+
+
 class RowScorer:
-    """Each row's loss under a batch of edits, many samples to a forward pass.
+    """Each loss of a batch of rows under a batch of edits, many samples to a forward pass.
 
     Args:
-        answers: For each prompt, the tokens to score.
+        numbers: Which of the rows. The default is all of them.
         batch_size: Samples in one pass. The default fits the device's memory.
-        spans: For masked ICL, where each prompt's demonstrations are.
     """
 
     def __init__(
-        self,
-        adapter: Adapter,
-        prompts: Sequence[Tokens],
-        answers: Sequence[Tokens],
-        sites: Sequence[Site],
-        *,
-        backend: BackendName | None = None,
-        batch_size: int | None = None,
-        spans: Sequence[Span] | None = None,
+        self, rows: ScoredRows, numbers: Sequence[int] | None = None, batch_size: int | None = None
     ) -> None:
-        if not prompts:
-            raise ValueError("There are no shots or rows to score on.")
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size={batch_size} must be at least 1.")
-        self.adapter, self.answers = adapter, list(answers)
-        room = max(map(len, answers)) - 1
-        self._make_engine = partial(Engine, adapter, prompts, room, sites, backend, spans)
-        owners = [(row, token) for row, answer in enumerate(answers) for token in answer]
-        row_of, self.targets = torch.tensor(owners, device=adapter.device).T
-        self._by_row = torch.eye(len(answers), device=adapter.device)[row_of]
+        numbers = range(len(rows.answers)) if numbers is None else numbers
+        self.adapter, self.answers = rows.engine.adapter, [rows.answers[n] for n in numbers]
+        nodes = [node for n, answer in enumerate(self.answers) for node in answer_nodes(n, answer)]
+        self.backend = rows.engine.prepare(numbers, nodes)
         self._batch_size, self._batcher = batch_size, Batcher()
-        self._run_prefixes()
-
-    @classmethod
-    def of_rows(
-        cls,
-        adapter: Adapter,
-        encoder: Encoder,
-        rows: Shots,
-        sites: Sequence[Site],
-        *,
-        whole_answers: bool = False,
-        demonstrations: Sequence[Sequence[Example]] | None = None,
-        backend: BackendName | None = None,
-        batch_size: int | None = None,
-        masked: bool = False,
-    ) -> "RowScorer":
-        answers = scored_tokens(encoder, rows, whole_answers)
-        contexts = demonstrations or [()] * len(rows)
-        prompts = [
-            encoder.prompt(row.input, context, room=len(answer) - 1)
-            for row, context, answer in zip(rows, contexts, answers, strict=True)
+        owners = [
+            (n, k, token) for n, one in enumerate(self.answers) for k, token in enumerate(one)
         ]
-        spans = encoder.spans(prompts, contexts[0]) if masked else None
-        return cls(
-            adapter, prompts, answers, sites, backend=backend, batch_size=batch_size, spans=spans
-        )
+        row, depth, self.targets = torch.tensor(owners, device=self.adapter.device).T
+        self._depth = max(map(len, self.answers))
+        self._cells = row * self._depth + depth
 
     @property
     def batch_size(self) -> int:
         wanted = self._batch_size or self.backend.capacity
         return min(wanted, self.backend.limit, self._batcher.limit or wanted)
 
-    def follow_model(self) -> None:
-        """Run the prefixes again if the model's hooks, weights or settings have changed."""
-        if self.adapter.refresh() != self._state:
-            self._run_prefixes()
-
-    def losses(
-        self, edits: EditBatch, loss: NodeLoss | None = None, *, draft: bool = False
-    ) -> Float[Tensor, "sample row"]:
+    def losses(self, edits: EditBatch, loss: NodeLoss | None = None) -> Float[Tensor, "sample row"]:
         """Each row's loss, summed over its scored tokens. The default is cross-entropy."""
 
         def score(samples: slice) -> Tensor:
-            if draft:
-                predictions = self.backend.draft(edits[samples], self.targets)
-            else:
-                predictions = self.backend.predict(edits[samples])
-            return (loss or Predictions.cross_entropy)(predictions, self.targets) @ self._by_row
+            predictions = self.backend.predict(edits[samples])
+            return self._by_row((loss or Predictions.cross_entropy)(predictions, self.targets))
 
         if edits.needs_gradients:
             check_gradients(self.adapter)
@@ -138,10 +128,10 @@ class RowScorer:
             # Otherwise every batch's activations would be held until the backward pass.
             work = partial(checkpoint, score, use_reentrant=False)
         batches = self._batcher.map(work, len(edits), self.batch_size)
-        return torch.cat(list(batches)) if batches else self._by_row[:0]
+        return torch.cat(list(batches)) if batches else torch.empty(0, len(self.answers))
 
-    def _run_prefixes(self) -> None:
-        engine = self._make_engine()
-        nodes = [node for n, answer in enumerate(self.answers) for node in answer_nodes(n, answer)]
-        self.backend = engine.prepare(range(len(self.answers)), nodes)
-        self._state = engine.state
+    def _by_row(self, losses: Float[Tensor, "sample token"]) -> Float[Tensor, "sample row"]:
+        if self._depth == 1:
+            return losses
+        table = losses.new_zeros(len(losses), len(self.answers) * self._depth)
+        return table.index_copy(1, self._cells, losses).unflatten(1, (-1, self._depth)).sum(-1)

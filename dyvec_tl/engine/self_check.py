@@ -13,7 +13,6 @@ from dyvec_tl.edits.edit import Edit
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import Backend, Node, Recorder, answer_nodes
 from dyvec_tl.engine.cached import SharedPrefix
-from dyvec_tl.engine.draft import Drafter
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
@@ -22,6 +21,7 @@ from dyvec_tl.models import Adapter
 from dyvec_tl.models.patching import without_user_hooks
 from dyvec_tl.models.sites import Site
 from dyvec_tl.models.state import is_foreign
+from dyvec_tl.models.weights import Weights
 from dyvec_tl.prompts import Span, Tokens
 
 _FLOAT32_LIMIT = 5e-5  # Of the largest logit.
@@ -37,11 +37,11 @@ class NoGradientError(NotApplicableError, RuntimeError):
     """Also a ``RuntimeError``, as torch's own is, so that a search can go on without gradients."""
 
 
-def check_fused(adapter: Adapter, drafter: Drafter) -> None:
+def check_fused(adapter: Adapter, weights: Weights) -> None:
     """Our own pass is the same at any length, so short prompts show whether it is the model's."""
     tokens = _some_tokens(adapter)
     prompts, nodes = [tokens[:6], tokens[:2] + tokens[6:8]], [Node(0), Node(1), Node(0, tokens[8:])]
-    fast = FusedBackend(adapter, prompts, nodes, SharedPrefix(tokens[:3]), drafter)
+    fast = FusedBackend(adapter, prompts, nodes, SharedPrefix(tokens[:3]), weights)
     # Shrinking the stream itself in every layer would magnify rounding past the limit.
     sites = [site for site in families.SITES if site != "block"]
     _compare(fast, [nodes[0], nodes[2]], sites)

@@ -6,7 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -82,7 +82,7 @@ def warn_of_leaks(methods: Collection[Any], rows: Sequence[Example]) -> None:
     seen = [row for method in methods for name in names for row in getattr(method, name, ())]
     warn_of_overlap(as_examples(seen), rows, "the shots")
     origins = [m.origin for m in methods if isinstance(m, Intervention)]
-    if hashes := {one for origin in origins for one in origin.inputs} - {
+    if hashes := {one for origin in origins for one in origin.hashes} - {
         input_hash(x) for x, _ in seen
     }:
         warn_of_known(hashes, rows, "the vector's training rows")
@@ -94,30 +94,45 @@ def score_methods(
     rows: list[Example],
     stop_when_wrong: bool = False,
     score: Score | Sequence[Score] | None = None,
+    *,
     shots: Sequence[Example] | None = None,
+    skipped: dict[Any, str] | None = None,
 ) -> dict[Any, Evaluation]:
+    """Each method's result. Methods that put the same prompts to the model run together.
+
+    Args:
+        shots: For ``"kl"``, the ICL that a method with no shots of its own is compared with.
+        skipped: Collects why a method doesn't apply, unless that is the first method.
+    """
     wanted = scores.named_scores(score)
-    shots = shots or scores.icl_shots(list(methods.values())) if "kl" in wanted else None
     stop_when_wrong &= not any(callable(s) or s in scores.OF_TEXT for s in wanted.values())
+    teachers = scores.icl_shots(methods, shots) if "kl" in wanted else {}
     groups: dict[Any, dict[Any, Any]] = defaultdict(dict)
-    found: Fingerprint | None = None
+    fingerprint = cache(partial(Fingerprint.of, adapter))
     for name, method in methods.items():
         if isinstance(method, Steering):
             method = Prompted(method.template, method.labels, method.demonstrations, method)
-        if isinstance(method, Prompted) and method.intervention is not None:
-            found = found or Fingerprint.of(adapter)
-            found.require(method.intervention.fingerprint, chat=method.template.chat)
-        key = (
-            (method._question, method.template.own_opening)
-            if isinstance(method, Prompted)
-            else None
-        )
-        groups[key or id(method)][name] = method
+        key: Any = id(method)
+        if isinstance(method, Prompted):
+            if method.intervention is not None:
+                fingerprint().require(method.intervention.fingerprint, chat=method.template.chat)
+            # A calibrated method has no probabilities, and that mustn't stop the others.
+            key = method.question, teachers.get(name), bool(wanted and method.label_prior)
+        groups[key][name] = method
     results: dict[Any, Evaluation] = {}
     for group in groups.values():
-        scored = _evaluate_group(adapter, [*group.values()], rows, stop_when_wrong, wanted, shots)
-        results |= zip(group, scored, strict=True)
-    return {name: results[name] for name in methods}
+        try:
+            with warnings.catch_warnings():
+                if results:  # What is wrong with the rows is said once.
+                    warnings.filterwarnings("ignore", r"The rows' outputs|\d+ of \d+ rows have")
+                how = stop_when_wrong, wanted, teachers.get(next(iter(group)))
+                scored = _evaluate_group(adapter, [*group.values()], rows, *how)
+            results |= zip(group, scored, strict=True)
+        except NotApplicableError as error:
+            if skipped is None or not results:
+                raise
+            skipped |= dict.fromkeys(group, str(error))
+    return {name: results[name] for name in methods if name in results}
 
 
 def _evaluate_group(
@@ -154,7 +169,7 @@ def _evaluate_group(
         edits, give_up = [m._edits for m in methods], is_wrong if stop_when_wrong else None
         forcing = probabilities.forcing if probabilities else None
         raw = answer_each(
-            adapter, methods[0]._question, edits, inputs, limit, give_up, own_seconds, forcing
+            adapter, methods[0].question, edits, inputs, limit, give_up, own_seconds, forcing
         )
         answered = [list(map(m._calibrated, each)) for m, each in zip(methods, raw, strict=True)]
     else:  # They are all one object.

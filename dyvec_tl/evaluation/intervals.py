@@ -28,24 +28,26 @@ def mean_interval(values: Sequence[float]) -> Interval:
     """Wilson's interval for zeros and ones, and otherwise Student's. One other value has none."""
     if set(values) <= {0, 1}:
         return accuracy_interval(int(sum(values)), len(values))
-    return _student(values).interval
+    return student(values).interval
 
 
 def mean_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
     """``first`` minus ``second``, paired by row."""
     if {*first, *second} <= {0, 1}:
         return paired_difference(list(map(bool, first)), list(map(bool, second)))
-    return _student([a - b for a, b in zip(first, second, strict=True)])
+    return student([a - b for a, b in zip(first, second, strict=True)])
 
 
-def _student(values: Sequence[float]) -> Difference:
+def student(values: Sequence[float]) -> Difference:
+    """The values' mean, with Student's interval and test. One value has neither."""
     mean, n = fmean(values), len(values)
     if n < 2:
         return Difference(mean, (nan, nan), nan)
-    error = sqrt(sum((value - mean) ** 2 for value in values) / (n - 1) / n)
-    margin = float(stats.t.ppf(0.975, n - 1)) * error
-    p_value = float(2 * stats.t.sf(abs(mean) / error, n - 1)) if error else float(mean == 0)
-    return Difference(mean, (mean - margin, mean + margin), p_value)
+    if min(values) == max(values):  # scipy divides by their spread.
+        return Difference(mean, (mean, mean), float(mean == 0))
+    test = stats.ttest_1samp(values, 0)
+    low, high = test.confidence_interval()
+    return Difference(mean, (float(low), float(high)), float(test.pvalue))
 
 
 def paired_difference(first: Sequence[bool], second: Sequence[bool]) -> Difference:

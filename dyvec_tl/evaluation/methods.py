@@ -1,14 +1,15 @@
 """What ``evaluate`` can score, besides an intervention."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from dyvec_tl.edits.edit import Change
-from dyvec_tl.engine.answering import Answer, Question, answer_each
+from dyvec_tl.engine.answering import Answer, answer_each
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.prompts import Template
+from dyvec_tl.prompts.question import Question
 from dyvec_tl.tasks.examples import Example
 
 
@@ -53,13 +54,18 @@ class Prompted:
         adapter = adapt(model)
         if self.intervention is not None:
             self.intervention.check(adapter)
-        (answers,) = answer_each(adapter, self._question, [self._edits], inputs, max_new_tokens)
+        (answers,) = answer_each(adapter, self.question, [self._edits], inputs, max_new_tokens)
         return list(map(self._calibrated, answers))
 
     @property
-    def _question(self) -> Question:
+    def question(self) -> Question:
+        """All that decides its prompts."""
         demonstrations = tuple(Example(*pair) for pair in self.demonstrations)
-        return Question(self.template, self.labels and tuple(self.labels), demonstrations)
+        own = Question(self.template, self.labels and tuple(self.labels), demonstrations)
+        masked = self.intervention.question if self.intervention else own
+        if masked.masking and replace(masked, labels=own.labels, masking=own.masking) != own:
+            raise ValueError("Masked ICL runs only with its own template and demonstrations.")
+        return replace(own, masking=masked.masking)
 
     @property
     def _edits(self) -> tuple[Change, ...]:

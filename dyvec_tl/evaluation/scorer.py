@@ -1,36 +1,54 @@
-"""``Scorer``: the losses of any interventions on the same rows."""
+"""``Scorer``: the losses of any interventions on the same rows, and ``MaskScorer`` on top of it."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from dyvec_tl.edits.batch import EditBatch
+from dyvec_tl.edits.batch import EditBatch, Strength
 from dyvec_tl.edits.edit import Edit
+from dyvec_tl.edits.parts import Steer
+from dyvec_tl.engine.backend import BackendName
 from dyvec_tl.engine.core import check_not_applied
-from dyvec_tl.engine.scoring import RowScorer
+from dyvec_tl.engine.predictions import Predictions
+from dyvec_tl.engine.scoring import RowScorer, ScoredRows
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.models.sites import SITES
+from dyvec_tl.models.sites import SITES, Site
 from dyvec_tl.prompts import Template
+from dyvec_tl.prompts.question import Question
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
+
+Masks = Float[Tensor, "sample *shot layer segment"]
+"""A mask for each sample, or for each shot of each sample."""
+
+TokenLoss = Callable[[Float[Tensor, "sample token vocab"]], Float[Tensor, "sample token"]]
+"""From the logits at each scored token, shot after shot, to the loss there."""
+
+_KEPT_BATCHES = 4  # How many batches of rows keep their prefixes between calls.
+_AT_ONCE = 256  # Interventions. A batch of them holds a value for each dimension of each.
 
 
 class Scorer:
     """Each row's cross-entropy under each of many interventions, with the prefixes run once.
 
-    The rows are asked with the scorer's template and labels, whatever each intervention's are.
-    Masked ICL brings its own demonstrations.
+    The scorer takes the fastest back end that matches the plain one on this model. It runs the
+    prefixes again if the model's hooks or weights change. Masked ICL brings its own demonstrations.
 
     Args:
+        template: The default is each intervention's own.
         labels: The task's labels, if ``rows`` don't carry them.
-        whole_answers: Score every token of an answer and an open answer's end, not only the first.
+        whole_answers: Score every token of an answer, and an open answer's end. Otherwise only
+            the first token is scored, unless that can't tell the answers apart.
         demonstrations: For each row, the examples to put before it.
+        batch_size: Interventions in one forward pass. The default fits the device's memory.
+        backend: ``"fused"``, ``"cached"`` or ``"plain"``. One that doesn't hold is refused.
     """
 
     def __init__(
@@ -42,25 +60,20 @@ class Scorer:
         labels: Sequence[str] | None = None,
         whole_answers: bool = False,
         demonstrations: Sequence[Sequence[Example]] | None = None,
+        batch_size: int | None = None,
+        backend: BackendName | None = None,
         tokenizer: Any = None,
     ) -> None:
-        self._adapter = adapter = adapt(model, tokenizer)
-        encoder, self._rows = adapter.encoder(template), Shots(rows, labels)
-
-        @cache
-        def scorer(shown: tuple[Example, ...]) -> RowScorer:
-            return RowScorer.of_rows(
-                adapter,
-                encoder,
-                self._rows,
-                list(SITES),
-                whole_answers=whole_answers,
-                demonstrations=[shown] * len(self._rows) if shown else demonstrations,
-                masked=bool(shown),
-            )
-
-        self._scorer = scorer
-        scorer(())
+        self._adapter, self._template = adapt(model, tokenizer), template
+        self._rows, self._state = Shots(rows, labels), self._adapter.refresh()
+        if not self._rows:
+            raise ValueError("There are no shots or rows to score on.")
+        options: dict[str, Any] = {"whole_answers": whole_answers, "backend": backend}
+        asked = partial(
+            ScoredRows.asked, self._adapter, self._rows, contexts=demonstrations, **options
+        )
+        self._asked = lru_cache(_KEPT_BATCHES)(asked)
+        self._batch = lru_cache(_KEPT_BATCHES)(partial(RowScorer, batch_size=batch_size))
 
     def __call__(
         self, interventions: Sequence[Steering | None]
@@ -73,14 +86,146 @@ class Scorer:
         check_not_applied(
             adapter, (e.latents for one in given for e in one.edits if isinstance(e, Edit))
         )
-        losses = []
-        for shown, group in groupby(interventions, lambda one: one.demonstrations if one else ()):
-            scorer, samples = self._scorer(shown), [one.edits if one else () for one in group]
-            scorer.follow_model()
-            # A batch holds a value for each dimension of each sample, so few are made at a time.
-            size = 4 * scorer.batch_size
-            for start in range(0, len(samples), size):
-                losses.append(
-                    scorer.losses(EditBatch.of(samples[start : start + size], adapter.device))
-                )
-        return torch.cat(losses) if losses else torch.empty(0, len(self._rows))
+        self._follow_model()
+        losses = [torch.empty(0, len(self._rows), device=adapter.device)]
+        for question, group in groupby(interventions, partial(self._question, given)):
+            samples = [one.edits if one else () for one in group]
+            losses.append(self._losses(self._asked(question, tuple(SITES)), samples))
+        return torch.cat(losses)
+
+    def _question(self, given: list[Steering], one: Steering | None) -> Question:
+        """The unsteered model is asked in the first intervention's template."""
+        template = self._template or next((x.template for x in (one, *given) if x), Template())
+        if one is None or not one.demonstrations:
+            return Question(template)
+        if template != one.template:
+            raise ValueError("Masked ICL was made for another template. Leave the scorer's out.")
+        return one.question
+
+    def _losses(self, rows: ScoredRows, samples: list[Any]) -> Float[Tensor, "sample row"]:
+        def score(numbers: list[int]) -> Tensor:
+            scorer, parts = self._batch(rows, tuple(numbers)), []
+            for start in range(0, len(samples), _AT_ONCE):
+                edits = EditBatch.of(samples[start : start + _AT_ONCE], self._adapter.device)
+                if edits.needs_gradients and len(numbers) < len(self._rows):
+                    # Otherwise every batch's activations would be held until the backward pass.
+                    parts.append(checkpoint(scorer.losses, edits, use_reentrant=False))
+                else:
+                    parts.append(scorer.losses(edits))
+            return torch.cat(parts).T
+
+        return torch.stack(rows.engine.map(score, max(map(len, rows.answers)), "Scoring"), dim=1)
+
+    def _follow_model(self) -> None:
+        """Forget the prefixes if the model's hooks, weights or settings have changed."""
+        if (state := self._adapter.refresh()) != self._state:
+            self._asked.cache_clear()
+            self._batch.cache_clear()
+            self._state = state
+
+
+class MaskScorer:
+    """Scores masks on one set of latents and a few shots, many masks to a forward pass.
+
+    A call gives each mask's mean cross-entropy, and is differentiable in the masks.
+
+    Args:
+        latents: ``[layer, d]``, or ``[shot, layer, d]`` to give each shot its own.
+        steer: ``"all"`` edits the answer's tokens too.
+        answer_latents: What to inject at the answer's tokens, with ``steer="all"``.
+        options: Any of ``Scorer``'s arguments.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        shots: Pairs,
+        latents: Float[Tensor, "*shot layer d"],
+        site: Site = "sar",
+        *,
+        steer: Steer = "prompt",
+        answer_latents: Float[Tensor, "*shot layer d"] | None = None,
+        **options: Any,
+    ) -> None:
+        self._scorer = Scorer(model, shots, **options)
+        self._adapter, self.shots = self._scorer._adapter, self._scorer._rows
+        self.site, self.steer, self.latents = site, steer, self._checked(site, latents.detach())
+        self._answer = None if answer_latents is None else self._checked(site, answer_latents)
+        batch = self._batch()
+        self.answers = batch.answers
+        self.targets: Int[Tensor, " token"] = batch.targets
+
+    @property
+    def backend(self) -> BackendName:
+        """``"fused"``, ``"cached"`` or ``"plain"``."""
+        return self._batch().backend.name
+
+    @property
+    def batch_size(self) -> int:
+        """How many masks go into one forward pass."""
+        return self._batch().batch_size
+
+    def __call__(
+        self, masks: Masks, alpha: Strength = 1, beta: Strength = 1
+    ) -> Float[Tensor, " sample"]:
+        """Each mask's cross-entropy, averaged over the shots."""
+        return self.losses(masks, alpha, beta).mean(-1)
+
+    def log_probs(
+        self, masks: Masks, alpha: Strength = 1, beta: Strength = 1
+    ) -> Float[Tensor, "sample shot"]:
+        """Return minus the ``losses`` of these ``masks``, ``alpha`` and ``beta``."""
+        return -self.losses(masks, alpha, beta)
+
+    def losses(
+        self,
+        masks: Masks,
+        alpha: Strength = 1,
+        beta: Strength = 1,
+        *,
+        latents: Float[Tensor, "*#lead layer d"] | None = None,
+        loss: TokenLoss | None = None,
+    ) -> Float[Tensor, "sample shot"]:
+        """Return each shot's loss under each mask, summed over the shot's scored tokens.
+
+        Neighbouring masks that agree in their first layers share the work there, so give a sweep
+        in the order of its layers.
+
+        Args:
+            masks: The gates. A ``[sample, shot, layer, segment]`` tensor gives each shot a mask of
+                its own, at no extra cost.
+            alpha: The weight of the original activation: one number, or one for each mask.
+            beta: The weight of the latents: one number, or one for each mask.
+            latents: Other latents for this call, up to ``[sample, shot, layer, d]``.
+            loss: A function from logits to each token's loss, in place of cross-entropy.
+        """
+        if masks.ndim == 4 and masks.shape[1] != len(self.shots):
+            raise ValueError(
+                f"Each sample has {masks.shape[1]} masks, but there are {len(self.shots)} shots."
+            )
+        chosen = self.latents if latents is None else self._checked(self.site, latents, len(masks))
+        check_not_applied(self._adapter, [chosen])
+        edits = EditBatch.of_masks(self.site, masks, chosen, alpha, beta, self.steer, self._answer)
+
+        def on_logits(predictions: Predictions, _: Tensor) -> Tensor:
+            assert loss is not None
+            return loss(predictions.logits)
+
+        return self._batch().losses(edits, loss and on_logits)
+
+    def _batch(self) -> RowScorer:
+        """All the shots run together, since a user's loss may compare them."""
+        scorer = self._scorer
+        scorer._follow_model()
+        return scorer._batch(scorer._asked(scorer._question([], None), (self.site,)))
+
+    def _checked(self, site: Site, latents: Tensor, samples: int = 1) -> Tensor:
+        wanted = samples, len(self.shots), self._adapter.n_layers, self._adapter.width(site)
+        padded = (1,) * (4 - latents.ndim) + tuple(latents.shape)
+        spreads = padded[0] in (1, wanted[0]) and padded[1] in (1, wanted[1])
+        if latents.ndim not in (2, 3, 4) or not spreads or padded[2:] != wanted[2:]:
+            raise ValueError(
+                f"The latents have shape {list(latents.shape)}, but the {site!r} site needs "
+                f"{list(wanted[2:])}, or {list(wanted[1:])} for one a shot."
+            )
+        return latents.to(self._adapter.device, torch.float32)

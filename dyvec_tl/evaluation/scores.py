@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -14,12 +14,11 @@ from torch import Tensor
 
 from dyvec_tl.engine.answering import Answer, Forcing
 from dyvec_tl.engine.scoring import scored_tokens
-from dyvec_tl.engine.store import ModelStore
 from dyvec_tl.errors import NotApplicableError
-from dyvec_tl.methods.latents import Reader
+from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.models import Adapter
 from dyvec_tl.prompts import Encoder
-from dyvec_tl.tasks.examples import Example, Shots
+from dyvec_tl.tasks.examples import Example, Shots, as_examples
 
 TextScore = Callable[[str, str], float]
 Score = str | TextScore
@@ -96,12 +95,12 @@ class Probabilities:
         self._first = list(map(len, scored_tokens(encoder, rows, whole_answers=False)))
         self._found: dict[tuple[int, int], list[float]] = {}
         if shots is not None:
-            reader = Reader(adapter, encoder.template, ModelStore(False, adapter))
+            extractor = Extractor(adapter, encoder.template, store=False)
 
             @lru_cache(maxsize=1)
             def icl(numbers: tuple[int, ...]) -> list[Tensor]:
                 answers = [self.forcing.answers[n] for n in numbers]
-                found = reader.read([(shots, rows[n]) for n in numbers], None, answers)
+                found = extractor.extract([(shots, rows[n]) for n in numbers], None, answers)
                 return [logits.log_softmax(-1) for logits in found.logits]
 
             self._icl = icl
@@ -137,11 +136,18 @@ class Probabilities:
         )
 
 
-def icl_shots(methods: Sequence[Any]) -> Sequence[Example]:
-    """The shots of the first method that has any."""
-    for method in methods:
-        if shots := getattr(method, "prompt_shots", None) or getattr(
-            method, "demonstrations", None
-        ):
-            return shots
-    raise NotApplicableError("The 'kl' score is from ICL, so it needs a method that has shots.")
+def icl_shots(
+    methods: Mapping[Any, Any], fallback: Sequence[Example] | None
+) -> dict[Any, tuple[Example, ...]]:
+    """The shots of the ICL that each method's ``"kl"`` is from: its own, or else the others'."""
+    own = {
+        name: tuple(as_examples(getattr(m, "prompt_shots", getattr(m, "demonstrations", ()))))
+        for name, m in methods.items()
+    }
+    others = {tuple(fallback)} if fallback else set(filter(None, own.values()))
+    if not all(own.values()) and len(others) != 1:
+        raise NotApplicableError(
+            "The 'kl' score is from ICL on a method's shots. A method that has none must be "
+            "evaluated beside methods that all have the same shots."
+        )
+    return {name: shots or next(iter(others)) for name, shots in own.items()}

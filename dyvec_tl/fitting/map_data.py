@@ -3,19 +3,21 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from torch import Tensor
 
+from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.engine.predictions import Teacher
-from dyvec_tl.engine.scoring import RowScorer, scored_tokens
-from dyvec_tl.fitting.batch import Batch, Gates, Runs, injecting, reading
-from dyvec_tl.methods.latents import Reader
+from dyvec_tl.engine.scoring import RowScorer, ScoredRows
+from dyvec_tl.fitting.batches import Batch, BatchBuilder, Gates, Runs
+from dyvec_tl.methods.latents import Extractor, mean_latents
 from dyvec_tl.methods.shared_map import SharedMap
 from dyvec_tl.progress import track
-from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts.question import Question
 from dyvec_tl.search.objectives import Objective, node_loss
 from dyvec_tl.tasks.examples import Example, Shots
 from dyvec_tl.tasks.task import Task, input_key
@@ -30,7 +32,7 @@ class Draw:
     """Some shots, what the map needs of their rotations, and other rows of the same task."""
 
     shots: Shots
-    latents: Float[Tensor, "part layer d"] | None
+    latents: Any
     rows: list[Example]
 
 
@@ -51,7 +53,7 @@ class MixedBatch:
     def size(self) -> int:
         return self.used.shape[1]
 
-    def losses(self, gates: Gates, runs: Runs, draft: bool = False) -> Tensor:
+    def losses(self, gates: Gates, runs: Runs) -> Tensor:
         sizes, used = [batch.size for batch in self.batches], self.used[runs].float()
         parts = gates.split(sizes, 1) if gates.ndim == 4 else [gates] * len(sizes)
         pairs = zip(self.batches, parts, strict=True)
@@ -61,7 +63,14 @@ class MixedBatch:
 
 
 def draw_from(
-    reader: Reader, task: Task, blank: SharedMap, *, shots: int, draws: int, rows: int, seed: int
+    extractor: Extractor,
+    task: Task,
+    blank: SharedMap,
+    *,
+    shots: int,
+    draws: int,
+    rows: int,
+    seed: int,
 ) -> list[Draw]:
     """The task's draws for a map like ``blank``, among which ``rows`` of its rows are dealt."""
     found, rng = [], random.Random(f"{seed} {task.name}")
@@ -78,53 +87,33 @@ def draw_from(
         others = [row for row in pool[start:] + pool[:start] if input_key(row.input) not in shown]
         if not others:
             raise ValueError(f"{task.name} has no training input besides its shots' to learn from.")
-        latents = reader.mean_effects(chosen) if blank.rest == "mean" else None
+        latents = extractor.mean_effects(chosen) if blank.rest == "mean" else None
         if blank.kind == "vector":
-            latents = reader.rotations(chosen, blank.site, answers=blank.answer_latents).mean(0)
+            latents = mean_latents(
+                extractor.rotated(chosen, blank.site, None, blank.answer_latents)
+            )
         found.append(Draw(chosen, latents, others[:count]))
     return found
 
 
-class _Row(NamedTuple):
-    task: int
-    prompt: Tokens
-    answer: Tokens
-    latents: Any
-    icl_logits: Any
-
-
 def vector_steps(
-    reader: Reader,
-    tasks: Sequence[list[Draw]],
-    blank: SharedMap,
-    objective: Objective,
-    strategies: Float[Tensor, "run 2"],
+    builder: BatchBuilder, tasks: Sequence[list[Draw]]
 ) -> list[tuple[list[Batch], list[int]]]:
     """Each step's batch, with as even a share of every task as it can, and each row's task."""
-    adapter, encoder, rows = reader.adapter, reader.encoder, []
-    for number, draws in enumerate(tasks):
-        for draw in draws:
-            labelled = Shots(draw.rows, draw.shots.labels)
-            answers = scored_tokens(encoder, labelled, objective.whole_answers)
-            logits: Sequence[Tensor | None] = [None] * len(answers)
-            if objective.needs_icl:
-                logits = reader.read([(draw.shots, row) for row in labelled], None, answers).logits
-            for row, answer, icl in zip(draw.rows, answers, logits, strict=True):
-                prompt = encoder.prompt(row.input, room=len(answer) - 1)
-                rows.append(_Row(number, prompt, answer, draw.latents, icl))
-    count, steps = max(1, round(len(rows) / max(_ROWS_A_STEP, len(tasks)))), []
-    for first in range(count):
-        numbers, prompts, answers_of, latents, icls = zip(*rows[first::count], strict=True)
-        scorer = RowScorer(adapter, prompts, answers_of, [blank.site])
-        gating = injecting(blank.site, blank.steer, torch.stack(latents), strategies)
-        loss = node_loss(objective, Teacher(torch.cat(icls)) if objective.needs_icl else None)
-        steps.append(([Batch(scorer, gating, loss)], list(numbers)))
-    return steps
+    rows = [
+        (number, row)
+        for number, draws in enumerate(tasks)
+        for draw in draws
+        for row in builder.rows([draw.rows], draw.shots, draw.latents)[0]
+    ]
+    count = max(1, round(len(rows) / max(_ROWS_A_STEP, len(tasks))))
+    dealt = (zip(*rows[first::count], strict=True) for first in range(count))
+    return [([builder.batch(part)], list(numbers)) for numbers, part in dealt]
 
 
 @torch.no_grad()
 def reader_steps(
-    reader: Reader, tasks: Sequence[list[Draw]], objective: Objective, seed: int
+    extractor: Extractor, tasks: Sequence[list[Draw]], objective: Objective, seed: int
 ) -> list[tuple[list[Batch], list[int]]]:
     """Each step's batches, whose rows each share their demonstrations, and each row's task."""
     parts = [
@@ -139,20 +128,18 @@ def reader_steps(
     count = -(-len(parts) // _PROMPTS_A_STEP)
     steps: list[tuple[list[Batch], list[int]]] = [([], []) for _ in range(count)]
     for place, (number, draw, rows) in enumerate(track(parts, "Running ICL")):
-        scorer = RowScorer.of_rows(
-            reader.adapter,
-            reader.encoder,
-            Shots(rows, draw.shots.labels),
-            ["aha"],
-            whole_answers=True,
-            demonstrations=[draw.shots] * len(rows),
-            masked=True,
-        )
+        question = Question(extractor.encoder.template, None, tuple(draw.shots), masking=True)
+        labelled = Shots(rows, draw.shots.labels)
+        scorer = RowScorer(ScoredRows.asked(extractor.adapter, labelled, question, ["aha"], True))
         loss = node_loss(objective, Teacher(scorer.backend.predict().logits[0]))
         batches, numbers = steps[place % count]
-        batches.append(Batch(scorer, reading(draw.latents), loss))
+        batches.append(Batch(scorer, partial(_reading, draw.latents), loss))
         numbers += [number] * len(rows)
     return steps
+
+
+def _reading(means: Tensor | None, gates: Gates, runs: Runs) -> EditBatch:
+    return EditBatch.of_readers(gates, means)
 
 
 def _shortened(task: Task) -> Task:

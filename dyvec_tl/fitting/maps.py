@@ -15,13 +15,15 @@ from torch import Tensor
 from dyvec_tl.checks import check_choice, check_count
 from dyvec_tl.edits.segments import check_segments, count_positions, nearest_divisor
 from dyvec_tl.engine.self_check import warn_of_hidden_sink
-from dyvec_tl.engine.store import ModelStore, StoreOption
+from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.methods import Prompted
+from dyvec_tl.fitting.batches import BatchBuilder
 from dyvec_tl.fitting.map_data import Draw, MixedBatch, draw_from, reader_steps, vector_steps
 from dyvec_tl.fitting.tracing import Runner, noise_seed
-from dyvec_tl.methods.latents import Reader
-from dyvec_tl.methods.shared_map import HeldOutTask, SharedMap
+from dyvec_tl.methods.latents import Extractor
+from dyvec_tl.methods.masked import Rest
+from dyvec_tl.methods.shared_map import HeldOutTask, MapKind, SharedMap
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
@@ -30,9 +32,9 @@ from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template
 from dyvec_tl.search import Annealed, Gradient, Paper, Reinforce, Search, Soft
 from dyvec_tl.search.base import top_positions
-from dyvec_tl.search.config import as_search, as_strategies, describe
+from dyvec_tl.search.config import as_strategies
+from dyvec_tl.search.names import as_search, describe
 from dyvec_tl.search.objectives import Objective
-from dyvec_tl.search.options import MapKind, Rest
 from dyvec_tl.tasks.task import Task
 
 _SEARCHES: dict[str, Search] = {
@@ -97,7 +99,7 @@ def fit_map(
             fit, and 0 skips the estimate.
     """
     began, adapter, tasks = time.perf_counter(), adapt(model, tokenizer), check_tasks(tasks)
-    width, reader = adapter.width(site), Reader(adapter, template, ModelStore(store, adapter))
+    width, extractor = adapter.width(site), Extractor(adapter, template, store)
     segments = nearest_divisor(width, adapter.n_heads) if segments is None else segments
     check_segments(width, segments)
     shape = adapter.n_layers, int(segments)
@@ -125,7 +127,7 @@ def fit_map(
         beta,
         site,
         "all" if imitates else "prompt",
-        reader.encoder.template,
+        extractor.encoder.template,
         Fingerprint.of(adapter),
         tuple(task.name for task in tasks),
         settings,
@@ -136,23 +138,25 @@ def fit_map(
 
     if kind == "readers":  # Said before the search, which may take an hour.
         shown = tasks[0].train[:4]
-        prompt = reader.encoder.prompt("a", shown)
-        warn_of_hidden_sink(adapter, prompt, *reader.encoder.spans([prompt], shown))
+        prompt = extractor.encoder.prompt("a", shown)
+        warn_of_hidden_sink(adapter, prompt, *extractor.encoder.spans([prompt], shown))
     drawn = [
-        draw_from(reader, task, blank, seed=seed, **counts)
+        draw_from(extractor, task, blank, seed=seed, **counts)
         for task in track(tasks, "Reading the tasks")
     ]
     strategies = torch.tensor([(alpha, beta)] * len(left_out), device=adapter.device)
     if kind == "readers":
-        turns = reader_steps(reader, drawn, objective, seed)
+        turns = reader_steps(extractor, drawn, objective, seed)
     else:
-        turns = vector_steps(reader, drawn, blank, objective, strategies)
+        turns = vector_steps(
+            BatchBuilder(extractor, site, blank.steer, objective, strategies), drawn
+        )
     used = ~left_out.to(adapter.device)
     batches = [MixedBatch(parts, used[:, numbers], sparsity) for parts, numbers in turns]
     noise = noise_seed(seed, site, [shot for draws in drawn for shot in draws[0].shots])
     limit = size if isinstance(search, Reinforce | Annealed) else None
-    runner = Runner(search, noise, strategies, adapter.n_layers, limit)
-    trace = runner.trace(batches, shape[1], may_drop=False)
+    runner = Runner(search, noise, strategies, shape, limit)
+    trace = runner.trace(batches, may_drop=False)
     if not trace.steps or not trace.steps[-1].losses.isfinite().all():
         raise ValueError("The search ended on no finite loss. Try float32, or a smaller beta.")
     probs = trace.steps[-1].probs.cpu()

@@ -5,19 +5,21 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from dyvec_tl.fitting.batch import Batch
+from dyvec_tl.fitting.batches import Batch, BatchBuilder
 from dyvec_tl.fitting.queries import answered_by_icl
-from dyvec_tl.fitting.training import HeldOut, TrainingSet, TrainingSetBuilder
+from dyvec_tl.fitting.training import HeldOut, TrainingSet, from_shots
+from dyvec_tl.methods.latents import Extractor, mean_latents
+from dyvec_tl.methods.origin import Origin
 from dyvec_tl.prompts import in_groups
-from dyvec_tl.search.descent import Descent
+from dyvec_tl.search.base import tuning_of
+from dyvec_tl.search.config import FitConfig
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
-from dyvec_tl.tasks.task import Task, input_key
+from dyvec_tl.tasks.task import Task, input_hash, input_key
 
 _HELD_SHARE, _FEWEST_HELD, _MOST_HELD = 0.2, 4, 64
 _KEPT_BATCHES = 16
@@ -46,20 +48,29 @@ class MoreData:
                 raise ValueError(f"{name}= is empty. Leave it out to fit without it.")
         return cls(rows, inputs)
 
-    @property
-    def inputs(self) -> list[str]:
-        return [*(row.input for row in self.train), *self.unlabelled]
+    def origin(self, config: FitConfig, training: TrainingSet, tasks: Sequence[str] = ()) -> Origin:
+        """The origin of a vector that was fitted with these rows."""
+        return Origin(
+            tasks=tuple(tasks),
+            train=tuple(input_hash(row.input) for row in self.train),
+            unlabelled=tuple(map(input_hash, self.unlabelled)),
+            seed=config.seed,
+            shots_per_prompt=config.shots_per_prompt,
+            unread=training.unread,
+        )
 
 
-def build_with_more(
-    builder: TrainingSetBuilder, shots: Shots, more: MoreData, hold_out: bool, given: Tensor | None
+def with_more_data(
+    builder: BatchBuilder, config: FitConfig, shots: Shots, more: MoreData, given: Tensor | None
 ) -> TrainingSet:
     """The first group of shots, as in any fit, and then all the other rows in a random order."""
-    config, rng = builder.config, random.Random(builder.config.seed)
+    extractor, rng, hold_out = (
+        builder.extractor,
+        random.Random(config.seed),
+        config.selection == "held-out",
+    )
     prompt = Shots(in_groups(shots, config.shots_per_prompt)[0], shots.labels)
-    # A backward pass serves a few masks, and a REINFORCE step dozens.
-    size = 16 if isinstance(config.search, Descent) else 8
-    steps = getattr(config.search, "steps", None)
+    size, steps = tuning_of(config.search).rows_per_step, getattr(config.search, "steps", None)
     most = steps and steps * size
 
     shown = {input_key(shot.input) for shot in prompt}
@@ -73,21 +84,26 @@ def build_with_more(
     if given is None and len(shots) > len(prompt):
         read = Shots([shot for n, shot in enumerate(shots) if n not in unread], shots.labels)
         how = config.site, config.shots_per_prompt, config.answer_latents
-        given = builder.reader.rotations(read, *how).mean(0)
-    base = builder.build(prompt, hold_out=False, given=given)
+        given = mean_latents(extractor.rotated(read, *how))
+    base = from_shots(builder, config, prompt, given, hold_out=False)
 
     known = {input_key(row.input) for row in (*shots, *more.train)}
     texts = [t for key, t in {input_key(t): t for t in more.unlabelled}.items() if key not in known]
     rng.shuffle(texts)
-    answered = answered_by_icl(builder.adapter, builder.encoder, prompt, texts[:most])
+    answered = answered_by_icl(extractor.adapter, extractor.encoder, prompt, texts[:most])
     _warn_of_one_label(answered, shots)
     if hold_out and not held:
         answered, held = _split(answered)
 
     rows = rng.sample([*rows, *answered], len(rows) + len(answered))[:most]
     for row in rows:  # So that a row which is too long is refused now, and not in mid-search.
-        builder.encoder.prompt(row.input, prompt if config.objective.needs_icl else ())
-    make = partial(builder.batch_of, prompt=prompt, latents=base.latents)
+        extractor.encoder.prompt(row.input, prompt if config.objective.needs_icl else ())
+    # ICL's logits for so many rows are too large to store.
+    unstored = replace(builder, extractor=Extractor(extractor.adapter, config.template, False))
+
+    def make(rows: list[Example]) -> Batch:
+        return unstored.batch(*unstored.rows([rows], prompt, base.latents))
+
     batches = _Minibatches(list(base.batches), _dealt(rows, size), make, steps)
     held_out = replace(held_out, batches=list(map(make, _dealt(held, 16))), rows=held)
     return TrainingSet(base.latents, batches, held_out if held else None, True, unread)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dyvec_tl.engine.answering import Question, answer_each
-from dyvec_tl.engine.backend import UNEDITED, Node
+from dyvec_tl.engine.answering import answer_each
+from dyvec_tl.engine.backend import UNEDITED
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.models import Adapter
 from dyvec_tl.prompts import Encoder
+from dyvec_tl.prompts.question import Question
 from dyvec_tl.tasks.examples import Example, Shots
 from dyvec_tl.tasks.task import input_key
 
@@ -35,16 +36,17 @@ def sample_examples(
         check_finite(logits, adapter.dtype)
         return torch.multinomial(logits.softmax(-1).cpu(), 1, generator=generator)[:, 0]
 
+    def write(batch: list[int]) -> list[list[int]]:
+        return engine.prepare(batch).decode(UNEDITED, finished, choose)
+
     engine = Engine(adapter, [opening] * round(n * _DRAWS_PER_QUERY), input_limit)
     known, texts = {input_key(shot.input) for shot in shots}, []
-    for batch in engine.batches():
-        backend = engine.prepare(batch, map(Node, range(len(batch))))
-        for tokens in backend.decode(UNEDITED, finished, choose):
-            text, has_ended = encoder.read(tokens, "input")
-            is_new = text and has_ended and input_key(text) not in known
-            if is_new and len(encoder.prompt(text)) <= longest + 3:
-                known.add(input_key(text))
-                texts.append(text)
+    for tokens in engine.map(write, 1, "Writing queries"):
+        text, has_ended = encoder.read(tokens, "input")
+        is_new = text and has_ended and input_key(text) not in known
+        if is_new and len(encoder.prompt(text)) <= longest + 3:
+            known.add(input_key(text))
+            texts.append(text)
     return answered_by_icl(adapter, encoder, shots, texts[:n])
 
 

@@ -1,6 +1,7 @@
 """Running a search, and keeping every step that it takes."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.edits.segments import count_positions, widen
-from dyvec_tl.fitting.batch import Scored
+from dyvec_tl.fitting.batches import Scored
 from dyvec_tl.models.sites import Site
 from dyvec_tl.progress import track
 from dyvec_tl.search import Curve, Examples, Problem, Search, Step
@@ -102,62 +103,45 @@ class Runner:
 
     Attributes:
         strategies: The (alpha, beta) of each run.
-        start: The binary mask that the search starts from.
-        draft: Whether the search is given draft losses. The trace's are exact either way.
+        shape: The number of layers and of segments.
     """
 
     search: Search
     noise_seed: int
     strategies: Float[Tensor, "run 2"]
-    n_layers: int
+    shape: tuple[int, int]
     budget: float | None = None
-    start: Float[Tensor, "layer segment"] | None = None
-    draft: bool = False
 
     def trace(
         self,
         batches: Sequence[Scored],
-        segments: int,
+        start: Float[Tensor, "layer segment"] | None = None,
         *,
-        only: int | None = None,
         may_drop: bool = True,
-        stop: int | None = None,
         should_stop: Callable[[Trace], bool] | None = None,
     ) -> Trace:
-        """Take the batches in turn, for every run or ``only`` one, for at most ``stop`` steps."""
-        first, used = only or 0, [batches[0]]
-
-        def examples(batch: Scored) -> Examples:
-            used[0] = batch
-            return Examples(batch.size, lambda m, runs: batch.losses(m, runs + first, self.draft))
-
+        """Take the batches in turn, beginning from the binary mask ``start`` if there is one."""
         # Not itertools.cycle, which would hold on to every batch.
-        turns = map(examples, chain.from_iterable(repeat(batches)))
+        endless = chain.from_iterable(repeat(batches))
+        turns = (Examples(batch.size, batch.losses) for batch in endless)
         problem = Problem(
             lambda masks, runs: next(turns).losses(masks, runs).mean(-1),
-            (self.n_layers, segments),
-            len(self.strategies) if only is None else 1,
+            self.shape,
+            len(self.strategies),
             self.strategies.device,
-            None if self.budget is None else count_positions(self.budget, self.n_layers * segments),
+            None if self.budget is None else count_positions(self.budget, math.prod(self.shape)),
             may_drop,
             turns,
-            None if self.start is None else start_probs(widen(self.start, segments)),
-            self.draft,
+            None if start is None else start_probs(widen(start, self.shape[1])),
         )
         search = self.search(problem, torch.Generator().manual_seed(self.noise_seed))
-        trace, drafted = Trace([], self.strategies, self.start is not None), []
-        total = stop or getattr(self.search, "steps", None)
-        for step in track(islice(search, stop), "Searching", total):
+        trace = Trace([], self.strategies, start is not None)
+        for step in track(search, "Searching", getattr(self.search, "steps", None)):
             # A search may go on to change its tensors in place.
-            parts = (part.detach().clone() for part in step[1:4])
-            trace.steps.append(Step._make([step.runs + first, *parts, step.candidate]))
-            if self.draft and not isinstance(batches, list):  # They are made on demand.
-                trace.steps[-1:] = _with_exact_losses(trace.steps[-1:], used)
-            elif self.draft:
-                drafted.append(used[0])
+            parts = (part.detach().clone() for part in step[:4])
+            trace.steps.append(Step._make([*parts, step.candidate]))
             if should_stop and should_stop(trace):
                 break
-        trace.steps[:] = _with_exact_losses(trace.steps, drafted)
         return trace
 
 
@@ -171,23 +155,3 @@ def start_probs(mask: Float[Tensor, "layer segment"]) -> Float[Tensor, "layer se
     on = mask.sum()
     elsewhere = (0.999 * _START_DOUBT * on / (mask.numel() - on)).clamp(1e-4, _START_DOUBT)
     return torch.where(mask > 0, 1 - _START_DOUBT, elsewhere)
-
-
-@torch.no_grad()
-def _with_exact_losses(steps: list[Step], batches: list[Scored]) -> list[Step]:
-    """The steps, with each mask scored exactly on its step's batch. A repeat is scored once."""
-    exact = list(steps)
-    for batch in dict.fromkeys(batches):
-        numbers = [n for n, used in enumerate(batches) if used is batch]
-        masks = torch.cat([steps[n].masks for n in numbers])
-        runs = torch.cat([steps[n].runs for n in numbers])
-        keys = torch.cat([runs[:, None], masks.flatten(1)], dim=1)
-        # A Mac's GPU can't find distinct rows.
-        distinct, back = (t.to(keys.device) for t in keys.cpu().unique(dim=0, return_inverse=True))
-        distinct_masks = distinct[:, 1:].unflatten(1, masks.shape[1:])
-        losses = batch.losses(distinct_masks, distinct[:, 0].long()).mean(-1)[back]
-        for n, part in zip(
-            numbers, losses.split([len(steps[n].runs) for n in numbers]), strict=True
-        ):
-            exact[n] = steps[n]._replace(losses=part)
-    return exact

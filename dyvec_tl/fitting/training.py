@@ -1,23 +1,17 @@
-"""Turning shots and an objective into the loss function that a search sees."""
+"""What a fit trains on: its shots, and the queries that the model writes for itself."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.engine.predictions import Teacher
-from dyvec_tl.engine.scoring import RowScorer, scored_tokens
-from dyvec_tl.engine.store import ModelStore
-from dyvec_tl.fitting.batch import Batch, injecting
+from dyvec_tl.fitting.batches import Batch, BatchBuilder, Row
 from dyvec_tl.fitting.queries import sample_examples
-from dyvec_tl.methods.latents import Reader, leave_one_out
-from dyvec_tl.models import Adapter
-from dyvec_tl.prompts import rotations
+from dyvec_tl.methods.latents import Extractor, leave_one_out, mean_latents, rotations
 from dyvec_tl.search.config import FitConfig
-from dyvec_tl.search.objectives import node_loss
 from dyvec_tl.tasks.examples import Example, Shots, as_examples
 
 _BATCH_SIZE = 8
@@ -56,83 +50,48 @@ class TrainingSet:
     unread: tuple[int, ...] = ()
 
 
-class TrainingSetBuilder:
-    """Holds what stays the same for every set of shots that one fit trains on."""
-
-    def __init__(self, adapter: Adapter, config: FitConfig, store: ModelStore) -> None:
-        self.adapter, self.config, self.store = adapter, config, store
-        self.reader = Reader(adapter, config.template, store)
-        self.encoder, self.objective = self.reader.encoder, config.objective
-        self.strategies = torch.tensor(config.strategies, device=adapter.device)
-
-    def build(self, shots: Shots, hold_out: bool, given: Tensor | None = None) -> TrainingSet:
-        """Extract the shots' latents, unless they are ``given``, and prepare their batches."""
-        latents, teacher = self._read(shots, given)
-        mean = latents.mean(0) if latents.ndim == 4 else latents
-        is_per_shot = self.objective.leave_one_out and latents.shape[:-3] == (len(shots),)
-        first = self.plain_batch(shots, leave_one_out(latents) if is_per_shot else mean)
-        batches = [replace(first, loss=node_loss(self.objective, teacher))]
-        groups: list[list[Example]] = []
-        if self.objective.sampled_queries:
-            examples = self._sampled(shots)
-            count = round(len(examples) / _BATCH_SIZE)
-            groups = [examples[n::count] for n in range(count)]
-            batches += self._batches(groups, shots, mean, self.reader)
-        held_out = None
-        if hold_out and groups:
-            held_out = HeldOut([batches.pop()], groups[-1], shots, are_sampled=True)
-        return TrainingSet(mean, batches, held_out)
-
-    def batch_of(self, rows: list[Example], prompt: Shots, latents: Tensor) -> Batch:
-        """The rows, scored by the objective. ICL's logits are too large to store for so many."""
-        reader = Reader(self.adapter, self.config.template, ModelStore(False, self.adapter))
-        return self._batches([rows], prompt, latents, reader)[0]
-
-    def plain_batch(self, rows: Shots, latents: Tensor) -> Batch:
-        """The rows, scored by cross-entropy."""
-        site, whole = self.config.site, self.objective.whole_answers
-        scorer = RowScorer.of_rows(self.adapter, self.encoder, rows, [site], whole_answers=whole)
-        return Batch(scorer, injecting(site, self.config.steer, latents, self.strategies))
-
-    def _read(self, shots: Shots, given: Tensor | None) -> tuple[Tensor, Teacher | None]:
-        """The rotations' latents and, if the objective reads them, their predictions."""
-        needs_icl, parts = self.objective.needs_icl, 1 + self.config.answer_latents
-        if given is not None and given.shape[-3] == parts and not needs_icl:
-            return given, None
-        answers = scored_tokens(self.encoder, shots, self.objective.whole_answers)
-        reading = self.reader.read(
-            rotations(shots), self.config.site, answers if needs_icl else None, parts == 2
+def from_shots(
+    builder: BatchBuilder, config: FitConfig, shots: Shots, given: Tensor | None, hold_out: bool
+) -> TrainingSet:
+    """Extract the shots' latents, unless they are ``given``, and prepare the batches."""
+    objective, answers = config.objective, builder.answers(shots)
+    latents = given
+    logits: Sequence[Tensor | None] = [None] * len(shots)
+    lacks_answer_latents = given is not None and given.shape[-3] == 1 and config.answer_latents
+    if given is None or lacks_answer_latents or objective.needs_icl:
+        scored = answers if objective.needs_icl else None
+        own = builder.extractor.extract(
+            rotations(shots), config.site, scored, config.answer_latents
         )
-        teacher = Teacher(torch.cat(reading.logits)) if needs_icl else None
-        if given is None:
-            return reading.latents, teacher
-        if given.shape[-3] < parts:
-            given = torch.cat([given, reading.latents[:, 1:].mean(0).expand_as(given)], -3)
-        return given, teacher
+        latents, logits = own.latents if given is None else given, own.logits or logits
+        if lacks_answer_latents:
+            latents = torch.cat([latents, mean_latents(own.latents[:, 1:]).expand_as(latents)], -3)
+    assert latents is not None
+    mean = mean_latents(latents) if latents.ndim == 4 else latents
+    is_per_shot = objective.leave_one_out and latents.shape[:-3] == (len(shots),)
+    each = leave_one_out(latents) if is_per_shot else [mean] * len(shots)
+    first = list(map(Row, [shot.input for shot in shots], answers, each, logits))
 
-    def _sampled(self, shots: Shots) -> list[Example]:
-        count, seed = self.objective.sampled_queries, self.config.seed
+    queries = sampled(builder.extractor, shots, objective.sampled_queries, config.seed)
+    count = round(len(queries) / _BATCH_SIZE)
+    groups = [queries[n::count] for n in range(count)]
+    batches = list(map(builder.batch, [first, *builder.rows(groups, shots, mean)]))
+    if not (hold_out and groups):
+        return TrainingSet(mean, batches, None)
+    return TrainingSet(mean, batches[:-1], HeldOut(batches[-1:], groups[-1], shots, False, True))
 
-        def as_bytes() -> Tensor:
-            generator = torch.Generator().manual_seed(seed)
-            examples = sample_examples(self.adapter, self.encoder, shots, count, generator)
-            return torch.tensor(list(json.dumps(examples).encode()), dtype=torch.uint8)
 
-        prompt = self.encoder.prompt(shots[0].input), shots, shots.labels, self.config.template
-        stored = self.store.fetch(as_bytes, "sampled examples", prompt, count, seed)
-        return as_examples(json.loads(bytes(stored.tolist())))
+def sampled(extractor: Extractor, shots: Shots, count: int, seed: int) -> list[Example]:
+    """Up to ``count`` queries that the model writes and answers, from the store if it has them."""
+    if not count:
+        return []
+    adapter, encoder = extractor.adapter, extractor.encoder
 
-    def _batches(
-        self, groups: list[list[Example]], prompt: Shots, latents: Tensor, reader: Reader
-    ) -> list[Batch]:
-        batches = [self.plain_batch(Shots(group, prompt.labels), latents) for group in groups]
-        if not self.objective.needs_icl or not batches:
-            return [replace(batch, loss=node_loss(self.objective, None)) for batch in batches]
-        prompts = [(prompt, row) for group in groups for row in group]
-        answers = [answer for batch in batches for answer in batch.scorer.answers]
-        logits = torch.cat(reader.read(prompts, None, answers).logits)
-        teachers = map(Teacher, logits.split([len(batch.scorer.targets) for batch in batches]))
-        return [
-            replace(batch, loss=node_loss(self.objective, teacher))
-            for batch, teacher in zip(batches, teachers, strict=True)
-        ]
+    def as_bytes() -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        examples = sample_examples(adapter, encoder, shots, count, generator)
+        return torch.tensor(list(json.dumps(examples).encode()), dtype=torch.uint8)
+
+    prompt = encoder.prompt(shots[0].input), shots, shots.labels, encoder.template
+    stored = extractor.store.fetch(as_bytes, "sampled examples", prompt, count, seed)
+    return as_examples(json.loads(bytes(stored.tolist())))

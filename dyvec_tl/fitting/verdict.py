@@ -9,7 +9,6 @@ from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.fitting.training import HeldOut
 from dyvec_tl.methods.dyvec import DyVec, describe_held_out
 from dyvec_tl.models import Adapter
-from dyvec_tl.search.descent import Descent
 
 _FAR = 0.1
 
@@ -43,13 +42,7 @@ def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any
 def warn_if_far_behind(vector: DyVec) -> None:
     if not (found := vector.search.get("held_out")) or not found["is_far_behind"]:
         return
-    assert vector.config is not None
-    if not isinstance(vector.config.search, Descent):
-        remedy = "Try recipe='best' (--recipe best)."
-    elif not found["labelled"]:
-        remedy = "Labelled rows may help, as train= (--train); so may more steps."
-    else:
-        remedy = "Try more steps or more rows."
+    remedy = "More labelled rows may help, as train= (--train); so may more steps."
     if found["model_written"]:
         remedy = (
             "Such queries can be unlike real ones, so read them in "

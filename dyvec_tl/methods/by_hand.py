@@ -11,16 +11,16 @@ from torch import Tensor
 
 from dyvec_tl.edits.applying import applying
 from dyvec_tl.edits.edit import Edit, Scalar, check_values
+from dyvec_tl.edits.parts import Steer
 from dyvec_tl.edits.positions import Positions
-from dyvec_tl.engine.store import ModelStore, StoreOption
+from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.methods.intervention import Intervention
-from dyvec_tl.methods.latents import Reader
+from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
-from dyvec_tl.search.options import Steer
 from dyvec_tl.tasks.examples import Pairs, Shots, as_triples
 
 
@@ -62,7 +62,7 @@ def intervention(
     steer = "all" if answer_latents is not None and steer == "prompt" else steer
     edit = Edit(site, mask, latents, alpha, beta, steer, answer_latents)
     return Intervention(
-        [edit], template or Template(), Shots(shots, labels), Fingerprint.of(adapter)
+        (edit,), template or Template(), Shots(shots, labels), Fingerprint.of(adapter)
     )
 
 
@@ -92,14 +92,16 @@ def contrast(
     chosen = list(given) if isinstance(given, Iterable) else [given]
     if not chosen or not all(isinstance(n, Integral) and -count <= int(n) < count for n in chosen):
         raise ValueError(f"layers={layers!r} must list some of the blocks 0 to {count - 1}.")
-    reader = Reader(adapter, template, ModelStore(store, adapter))
-    ends = reader.completions([(text, one) for text, *both in triples for one in both], "block")
+    extractor = Extractor(adapter, template, store)
+    encoder = extractor.encoder
+    texts = [encoder.prompt(x) + encoder.answer(x, one) for x, *both in triples for one in both]
+    ends = extractor.at_ends(texts, "block")
     mask = torch.zeros(count, 1, device="cpu")
     mask[list(map(int, chosen))] = 1
     edit = Edit("block", mask, (ends[::2] - ends[1::2]).mean(0).cpu(), 1, 1, "all")
     settings = {"layers": mask.nonzero()[:, 0].tolist(), "pairs": len(triples)}
-    origin, found = Origin.of(text for text, *_ in triples), Fingerprint.of(adapter)
-    return Intervention([edit], reader.encoder.template, Shots(), found, settings, origin)
+    origin, found = Origin().having_seen(text for text, *_ in triples), Fingerprint.of(adapter)
+    return Intervention((edit,), encoder.template, Shots(), found, settings, origin)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """What a vector's file and a map's have in common: tensors, JSON settings and a checksum."""
 
-from collections.abc import Collection, Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import ValidationError
@@ -12,56 +13,67 @@ from safetensors.torch import save
 from torch import Tensor
 
 from dyvec_tl.files import StrPath, atomic_write
+from dyvec_tl.methods import migrations
 from dyvec_tl.models.state import digest
 
-VECTOR, MAP = "dyvec", "dyvec-map"
-_KINDS = {VECTOR: ("DyVec vector", "load_vector"), MAP: ("shared map", "load_map")}
+
+class Format(NamedTuple):
+    """A kind of file: its name in the metadata and in messages, what opens it, and its history."""
+
+    key: str
+    name: str
+    loader: str
+    migrations: list[migrations.Migration]
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
 
 
-class Contents(NamedTuple):
-    version: int
-    settings: str
-    tensors: dict[str, Tensor]
+VECTOR = Format("dyvec", "DyVec vector", "load_vector", migrations.VECTORS)
+MAP = Format("dyvec-map", "shared map", "load_map", migrations.MAPS)
 
 
 class OtherKindError(ValueError):
     """A vector's file was opened as a map's, or a map's as a vector's."""
 
 
-def write(path: StrPath, kind: str, contents: Contents) -> None:
-    tensors = {
+def write(path: StrPath, kind: Format, settings: str, tensors: Mapping[str, Tensor]) -> None:
+    stored = {
         name: tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
-        for name, tensor in sorted(contents.tensors.items())
+        for name, tensor in sorted(tensors.items())
     }
     metadata = {
-        "format": kind,
-        "format_version": str(contents.version),
-        "settings": contents.settings,
-        "checksum": digest(tensors.values(), contents.settings),
+        "format": kind.key,
+        "format_version": str(kind.version),
+        "settings": settings,
+        "checksum": digest(stored.values(), settings),
     }
     with atomic_write(path) as scratch:
-        scratch.write_bytes(save(tensors, metadata))
+        scratch.write_bytes(save(stored, metadata))
 
 
-def read(path: Path, kind: str, versions: Collection[int]) -> Contents:
+@contextmanager
+def opening(path: Path, kind: Format) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+    """Yield a file's settings and tensors in today's format.
+
+    If they make no sense to the block, that is reported as damage to the file.
+    """
     try:
         with safe_open(path, framework="pt") as opened:
             metadata = opened.metadata() or {}
-            version = _version(path, metadata, kind, versions)
+            version = _version(path, metadata, kind)
             tensors = {name: opened.get_tensor(name).clone() for name in sorted(opened.keys())}
     except (SafetensorError, OSError) as error:
         raise ValueError(f"{path} is damaged, or isn't a safetensors file: {error}") from error
     settings = metadata.get("settings", "")
     if metadata.get("checksum") != digest(tensors.values(), settings):
         raise ValueError(f"{path} is damaged: its contents don't match its checksum.")
-    return Contents(version, settings, tensors)
-
-
-@contextmanager
-def naming_damage(path: Path) -> Iterator[None]:
-    """Report contents that make no sense as damage to the file."""
     try:
-        yield
+        fields = json.loads(settings)
+        for migrate in kind.migrations[version - 1 :]:
+            migrate(fields, tensors)
+        yield fields, tensors
     except ValidationError as error:
         problem = error.errors()[0]
         raise ValueError(f"{path} is damaged: {problem['loc']}: {problem['msg']}.") from error
@@ -69,16 +81,17 @@ def naming_damage(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} is damaged: {error}") from error
 
 
-def _version(path: Path, metadata: Mapping[str, str], kind: str, versions: Collection[int]) -> int:
-    found, wanted = metadata.get("format"), _KINDS[kind][0]
-    if found not in _KINDS:
-        raise ValueError(f"{path} is a safetensors file, but not a {wanted}.")
+def _version(path: Path, metadata: Mapping[str, str], kind: Format) -> int:
+    found = {one.key: one for one in (VECTOR, MAP)}.get(metadata.get("format", ""))
+    if found is None:
+        raise ValueError(f"{path} is a safetensors file, but not a {kind.name}.")
     if found != kind:
-        name, loader = _KINDS[found]
-        raise OtherKindError(f"{path} is a {name}, not a {wanted}. {loader} opens it.")
-    if (version := metadata.get("format_version")) not in [str(n) for n in versions]:
+        raise OtherKindError(
+            f"{path} is a {found.name}, not a {kind.name}. {found.loader} opens it."
+        )
+    if (version := metadata.get("format_version", "")) not in map(str, range(1, kind.version + 1)):
         raise ValueError(
             f"{path} has format version {version}, and this release reads up to version "
-            f"{max(versions)}. Upgrade dyvec-tl."
+            f"{kind.version}. Upgrade dyvec-tl."
         )
-    return int(str(version))
+    return int(version)

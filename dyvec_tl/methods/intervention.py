@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
 
@@ -13,18 +14,15 @@ from torch import Tensor
 
 from dyvec_tl.edits.applying import applying
 from dyvec_tl.edits.edit import Edit, Scalar, as_scalar, check_values
+from dyvec_tl.edits.parts import Steer
 from dyvec_tl.edits.positions import Positions
 from dyvec_tl.edits.segments import widen
 from dyvec_tl.files import StrPath
-from dyvec_tl.methods import display, file, hub
-from dyvec_tl.methods.origin import Origin
+from dyvec_tl.methods import display, hub, vector_file
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
-from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
-from dyvec_tl.search.options import Steer
-from dyvec_tl.tasks.examples import Shots
 
 
 class _NoSinglePartError(ValueError, AttributeError):
@@ -38,8 +36,8 @@ class _Part:
         self.name = name
 
     def __get__(self, vector: "Intervention | None", owner: type) -> Any:
-        if vector is None:  # So that DyVec's dataclass doesn't take it for a default.
-            raise AttributeError(self.name)
+        if vector is None:
+            return self
         first, *others = (getattr(edit, self.name) for edit in vector.edits)
         if self.name == "mask" and others and vector.site:
             common = math.lcm(*(mask.shape[1] for mask in (first, *others)))
@@ -54,6 +52,7 @@ class _Part:
         return first
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Intervention(Steering):
     """Some edits to a model's activations, with the template and the labels to use them with.
 
@@ -74,34 +73,20 @@ class Intervention(Steering):
     """
 
     edits: tuple[Edit, ...]
-    template: Template
-    shots: Shots
-    fingerprint: Fingerprint
-    settings: Mapping[str, Any]
-    origin: Origin
 
-    site: Any = _Part()
-    mask: Any = _Part()
-    latents: Any = _Part()
-    answer_latents: Any = _Part()
-    alpha: Any = _Part()
-    beta: Any = _Part()
-    steer: Any = _Part()
+    site = _Part()
+    mask = _Part()
+    latents = _Part()
+    answer_latents = _Part()
+    alpha = _Part()
+    beta = _Part()
+    steer = _Part()
 
     __array_ufunc__ = None  # So that a numpy number on the left leaves the product to us.
 
-    def __init__(
-        self,
-        edits: Iterable[Edit],
-        template: Template,
-        shots: Shots,
-        fingerprint: Fingerprint,
-        settings: Mapping[str, Any] | None = None,
-        origin: Origin | None = None,
-    ) -> None:
-        vars(self)["origin"] = origin or Origin()
-        vars(self).update(edits=tuple(edits), template=template, shots=shots)
-        vars(self).update(fingerprint=fingerprint, settings=dict(settings or {}))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fingerprint = self.fingerprint
         if not self.edits:
             raise ValueError("An intervention needs at least one edit.")
         for edit in self.edits:
@@ -171,7 +156,9 @@ class Intervention(Steering):
 
     def with_edits(self, edits: Iterable[Edit]) -> "Intervention":
         """Return an intervention with other ``edits``, and the same template, labels and shots."""
-        return Intervention(edits, self.template, self.shots, self.fingerprint, origin=self.origin)
+        return Intervention(
+            tuple(edits), self.template, self.shots, self.fingerprint, {}, self.origin
+        )
 
     def at(self, site: Site) -> "Intervention":
         """Return an intervention with only the edits at one site."""
@@ -181,7 +168,7 @@ class Intervention(Steering):
 
     def save(self, path: StrPath) -> None:
         """Write one safetensors file. If that fails, a file already at ``path`` is kept."""
-        file.write(path, self._described(), self.edits, getattr(self, "probs", None))
+        vector_file.write(path, self)
 
     def push_to_hub(
         self, repo: str, *, private: bool | None = None, token: str | None = None
@@ -233,9 +220,8 @@ class Intervention(Steering):
                 f"These interventions are for different models, {self.fingerprint.name} and "
                 f"{other.fingerprint.name}: {reason}. To add them all the same, rebind one."
             )
-        origin = self.origin | other.origin | Origin.of(text for text, _ in other.shots)
-        edits = self.edits + other.edits
-        return Intervention(edits, self.template, self.shots, self.fingerprint, origin=origin)
+        origin = self.origin.having_seen((text for text, _ in other.shots), other.origin)
+        return dataclasses.replace(self.with_edits(self.edits + other.edits), origin=origin)
 
     def __radd__(self, other: int) -> "Intervention":
         """So that ``sum`` works."""
@@ -253,17 +239,6 @@ class Intervention(Steering):
 
     def _steering(self, steer: Steer | None) -> list[Edit]:
         return [dataclasses.replace(edit, steer=steer) if steer else edit for edit in self.edits]
-
-    def _described(self, fit: dict[str, Any] | None = None) -> file.Settings:
-        """All but its tensors, as its file holds them."""
-        edits = [file.describe_edit(edit) for edit in self.edits]
-        parts: dict[str, Any] = vars(self) | {"edits": edits, "labels": self.labels, "fit": fit}
-        return file.Settings(**parts)
-
-    def _copy(self, edits: Iterable[Edit], **changes: Any) -> Self:
-        names = ("template", "shots", "fingerprint", "settings", "origin")
-        kept: dict[str, Any] = {name: vars(self)[name] for name in names}
-        return type(self)(edits, **kept | changes)
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -1,6 +1,6 @@
-"""Reading latents from prompts with demonstrations: Exhaustive Query Rotation (Eq. 4 to 6)."""
+"""Extracting latents from prompts with demonstrations: Exhaustive Query Rotation (Eq. 4 to 6)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, NamedTuple
@@ -10,25 +10,35 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.edits.batch import PARTS
+from dyvec_tl.edits.parts import PARTS
 from dyvec_tl.engine.backend import Recorder, answer_nodes
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.sites import Site
-from dyvec_tl.progress import track
-from dyvec_tl.prompts import Prompt, Span, Template, Tokens, in_groups, rotations
+from dyvec_tl.prompts import Prompt, Span, Template, Tokens, in_groups
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
 
 
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """What a model made of some prompts."""
+def rotations(shots: Sequence[Example]) -> list[Prompt]:
+    """Prompt n asks shot n, after all the other shots in their own order (Eq. 4)."""
+    if len(shots) < 2:
+        raise ValueError(
+            f"Got {len(shots)} shots, but at least 2 are needed: one query, one demonstration."
+        )
+    return [([*shots[:n], *shots[n + 1 :]], shot) for n, shot in enumerate(shots)]
 
-    latents: Float[Tensor, "prompt part layer d"]
-    """At each prompt's last token and, if it was asked for, averaged over its answer's tokens."""
-    logits: list[Float[Tensor, "depth vocab"]]
-    """For each prompt that came with an answer, the logits that predict the answer's tokens."""
+
+def mean_latents(latents: Float[Tensor, "prompt ... layer d"]) -> Float[Tensor, "... layer d"]:
+    """A task's latents, which are the mean over its prompts (Eq. 6)."""
+    return latents.mean(0)
+
+
+def leave_one_out(
+    latents: Float[Tensor, "prompt ... layer d"],
+) -> Float[Tensor, "shot ... layer d"]:
+    """For each shot, the mean of the rotations in which it isn't the query."""
+    return (latents.sum(0) - latents) / (len(latents) - 1)
 
 
 def extract_latents(
@@ -54,34 +64,40 @@ def extract_latents(
             ``"both"`` reads both kinds in one pass, and stacks them on a second axis.
     """
     check_choice("at", at, Literal["prompt", "answer", "both"])
-    adapter = adapt(model, tokenizer)
-    reader = Reader(adapter, template, ModelStore(store, adapter))
+    extractor = Extractor(adapt(model, tokenizer), template, store)
     if prompts is not None:
-        latents = reader.read(prompts, site, answers=at != "prompt").latents
+        latents = extractor.extract(prompts, site, answers=at != "prompt").latents
     else:
-        latents = reader.rotations(Shots(shots), site, shots_per_prompt, at != "prompt")
+        latents = extractor.rotated(Shots(shots), site, shots_per_prompt, at != "prompt")
     return latents if at == "both" else latents[:, -1]
 
 
-def leave_one_out(
-    latents: Float[Tensor, "prompt ... layer d"],
-) -> Float[Tensor, "shot ... layer d"]:
-    """For each shot, the mean of the rotations in which it isn't the query."""
-    return (latents.sum(0) - latents) / (len(latents) - 1)
+@dataclass(frozen=True, eq=False)
+class Extracted:
+    """What a model made of some prompts.
+
+    Attributes:
+        latents: At each prompt's last token and, if asked for, averaged over its answer's tokens.
+        logits: For each prompt that has scored tokens, the logits that predict them.
+    """
+
+    latents: Float[Tensor, "prompt part layer d"]
+    logits: list[Float[Tensor, "depth vocab"]]
 
 
-class Reader:
-    """Reads few-shot prompts from the store or, failing that, from the model."""
+class Extractor:
+    """Takes latents and ICL's logits from the store or, failing that, from the model."""
 
-    def __init__(self, adapter: Adapter, template: Template | None, store: ModelStore) -> None:
-        self.adapter, self.encoder, self.store = adapter, adapter.encoder(template), store
+    def __init__(self, adapter: Adapter, template: Template | None, store: StoreOption) -> None:
+        self.adapter, self.encoder = adapter, adapter.encoder(template)
+        self.store = ModelStore(store, adapter)
 
-    def rotations(
+    def rotated(
         self, shots: Shots, site: Site, shots_per_prompt: int | None = None, answers: bool = False
     ) -> Float[Tensor, "prompt part layer d"]:
         """The latents of every rotation, within groups of ``shots_per_prompt`` shots."""
         groups = map(rotations, in_groups(shots, shots_per_prompt))
-        return torch.cat([self.read(group, site, answers=answers).latents for group in groups])
+        return torch.cat([self.extract(group, site, answers=answers).latents for group in groups])
 
     def mean_effects(self, shots: Shots) -> Float[Tensor, "3 layer d"]:
         """What the demonstrations add to each head's output in unmasked ICL, as in ``HeadMask``."""
@@ -89,20 +105,19 @@ class Reader:
         for shown, query in rotations(shots):
             one = self._asked((shown, query), "aha", (), True)
             asked.append(one._replace(span=self.encoder.spans([one.prompt], shown)[0]))
-        return self._fetch(asked).latents.mean(0)
+        return mean_latents(self._fetch(asked).latents)
 
-    def completions(self, rows: Pairs, site: Site) -> Float[Tensor, "row layer d"]:
-        """The latents at the last token of each row's output, with no demonstrations."""
-        whole = [self._asked(((), Example(*row)), site, (), True) for row in rows]
-        return self._fetch([_Asked(a.prompt + a.answer, site, (), ()) for a in whole]).latents[:, 0]
+    def at_ends(self, texts: Sequence[Tokens], site: Site) -> Float[Tensor, "text layer d"]:
+        """The latents at the last token of each of these texts."""
+        return self._fetch([_Asked(tokens, site, (), ()) for tokens in texts]).latents[:, 0]
 
-    def read(
+    def extract(
         self,
         prompts: Sequence[Prompt],
         site: Site | None,
         scored: Sequence[Tokens] | None = None,
         answers: bool = False,
-    ) -> Reading:
+    ) -> Extracted:
         """The latents at ``site``, if one is given, and the logits of any ``scored`` tokens."""
         if not prompts:
             raise ValueError("There are no prompts to read latents from.")
@@ -115,10 +130,11 @@ class Reader:
         tokens = self.encoder.prompt(query[0], shown, max(len(answer), len(scored) - 1))
         return _Asked(tokens, site, scored, answer)
 
-    def _fetch(self, asked: list["_Asked"]) -> Reading:
+    def _fetch(self, asked: list["_Asked"]) -> Extracted:
         found = {key: self.store.get(*key) for one in asked for key in one.keys.values()}
         missing = [one for one in asked if any(found[key] is None for key in one.keys.values())]
-        for one, parts in _run(self.adapter, list(dict.fromkeys(missing))):
+        missing = list(dict.fromkeys(missing))
+        for one, parts in zip(missing, _run(self.adapter, missing), strict=True):
             for name, key in one.keys.items():
                 if found[key] is None:
                     found[key] = parts[name]
@@ -129,7 +145,7 @@ class Reader:
             return [tensor.to(self.adapter.device) for tensor in tensors]
 
         latents = each("latents")
-        return Reading(torch.stack(latents) if latents else torch.empty(0), each("logits"))
+        return Extracted(torch.stack(latents) if latents else torch.empty(0), each("logits"))
 
 
 class _Asked(NamedTuple):
@@ -148,9 +164,9 @@ class _Asked(NamedTuple):
 
 
 @torch.no_grad()
-def _run(adapter: Adapter, asked: list[_Asked]) -> Iterator[tuple[_Asked, dict[str, Tensor]]]:
+def _run(adapter: Adapter, asked: list[_Asked]) -> list[dict[str, Tensor]]:
     if not asked:
-        return
+        return []
     site, longest = asked[0].site, max(max(len(one.scored), len(one.answer) + 1) for one in asked)
     if site:
         adapter.width(site)  # It refuses a site that the model lacks.
@@ -158,22 +174,25 @@ def _run(adapter: Adapter, asked: list[_Asked]) -> Iterator[tuple[_Asked, dict[s
     name: Any = "plain" if site and adapter.user_hooks() else None
     spans, prompts = [one.span for one in asked if one.span] or None, [one.prompt for one in asked]
     engine = Engine(adapter, prompts, longest - 1, filter(None, [site]), name, spans)
-    for batch in track(list(engine.batches(longest)), "Reading prompts"):
+
+    def work(batch: list[int]) -> list[dict[str, Tensor]]:
         scored = [answer_nodes(row, asked[n].scored) for row, n in enumerate(batch)]
         read = [answer_nodes(row, (*asked[n].answer, 0)) for row, n in enumerate(batch)]
         backend, recorder = engine.prepare(batch, chain(*scored, *read)), Recorder(site)
-        predictions = backend.predict(recorder)
+        predictions, found = backend.predict(recorder), [dict[str, Tensor]() for _ in batch]
+        for parts, path in zip(found, scored, strict=True):
+            if path:
+                parts["logits"] = predictions.logits[0, [backend.nodes[node] for node in path]]
+        if site is None:
+            return found
         if spans:
             closed = torch.zeros(1, 1, adapter.n_layers, adapter.n_heads, device=adapter.device)
             backend.predict(recorder := Recorder(site, closed, following=recorder))
-        if site:
-            latents = recorder.means(len(batch), len(PARTS) if spans else 1 + bool(asked[0].answer))
-            if not latents.isfinite().all():
-                raise ValueError(
-                    f"The latents aren't finite in {adapter.dtype}; try bfloat16 or float32."
-                )
-        for row, (n, path) in enumerate(zip(batch, scored, strict=True)):
-            parts = {"latents": latents[row]} if site else {}
-            if path:
-                parts["logits"] = predictions.logits[0, [backend.nodes[node] for node in path]]
-            yield asked[n], parts
+        latents = recorder.means(len(batch), len(PARTS) if spans else 1 + bool(asked[0].answer))
+        if not latents.isfinite().all():
+            raise ValueError(
+                f"The latents aren't finite in {adapter.dtype}; try bfloat16 or float32."
+            )
+        return [parts | {"latents": own} for parts, own in zip(found, latents, strict=True)]
+
+    return engine.map(work, longest, "Reading prompts")

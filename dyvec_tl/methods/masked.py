@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 import torch
 from jaxtyping import Float
@@ -15,19 +16,22 @@ from dyvec_tl.edits.edit import HeadMask, check_values
 from dyvec_tl.edits.positions import Positions
 from dyvec_tl.engine.core import check_can_mask
 from dyvec_tl.engine.self_check import warn_of_hidden_sink
-from dyvec_tl.engine.store import ModelStore, StoreOption
+from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.methods import display
-from dyvec_tl.methods.latents import Reader
-from dyvec_tl.methods.origin import Origin
+from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Span, Template, Tokens
-from dyvec_tl.search.options import Rest
-from dyvec_tl.tasks.examples import Example, Pairs, Shots
+from dyvec_tl.prompts.question import Question
+from dyvec_tl.tasks.examples import Pairs, Shots
+
+Rest = Literal["hidden", "mean"]
+"""What a head that doesn't read gets of the demonstrations: nothing, or their mean effect."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class MaskedICL(Steering):
     """ICL in which only the *reading heads* attend to the demonstrations. See ``masked_icl``.
 
@@ -38,12 +42,14 @@ class MaskedICL(Steering):
     """
 
     site = HeadMask.site
-    probs: Float[Tensor, "layer head"] | None
-    _shown: tuple[Tokens, Span]
+    probs: Float[Tensor, "layer head"] | None = None
+    _shown: tuple[Tokens, Span] = field(kw_only=True)
 
-    def __init__(self, edits: Iterable[HeadMask], **context: Any) -> None:
-        (edit,) = edits
-        vars(self).update(context, edits=(edit,), mask=edit.mask)
+    mask = property(lambda self: self.edits[0].mask)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        (edit,) = self.edits
         shape = [self.fingerprint.n_layers, self.fingerprint.n_heads]
         if list(edit.mask.shape) != shape:
             raise ValueError(
@@ -57,9 +63,9 @@ class MaskedICL(Steering):
         return "hidden" if self.edits[0].means is None else "mean"
 
     @property
-    def demonstrations(self) -> tuple[Example, ...]:
-        """The examples in its prompts, which are its shots."""
-        return tuple(self.shots)
+    def question(self) -> Question:
+        """All that decides its prompts, whose demonstrations are its shots."""
+        return Question(self.template, self.labels, tuple(self.shots), masking=True)
 
     @contextmanager
     def apply(self, model: Model, *, positions: Positions | None = None) -> Iterator[None]:
@@ -102,9 +108,6 @@ class MaskedICL(Steering):
             "labels": ", ".join(self.labels) if self.labels else "none (open answers)",
         }
 
-    def _copy(self, edits: Iterable[HeadMask], **changes: Any) -> Self:
-        return type(self)(edits, **{k: v for k, v in vars(self).items() if k != "edits"} | changes)
-
 
 def masked_icl(
     model: Model,
@@ -143,16 +146,9 @@ def masked_icl(
     prompt = encoder.prompt("a", shots)
     (span,) = encoder.spans([prompt], shots)
     warn_of_hidden_sink(adapter, prompt, span)
-    method = MaskedICL(
-        [HeadMask(mask)],
-        template=encoder.template,
-        shots=shots,
-        fingerprint=Fingerprint.of(adapter),
-        origin=Origin(),
-        probs=None,
-        _shown=(prompt, span),
-    )
+    found = Fingerprint.of(adapter)
+    method = MaskedICL((HeadMask(mask),), encoder.template, shots, found, _shown=(prompt, span))
     if rest == "hidden":
         return method
-    means = Reader(adapter, template, ModelStore(store, adapter)).mean_effects(shots)
+    means = Extractor(adapter, template, store).mean_effects(shots)
     return method.with_edits([HeadMask(mask, means.cpu())])

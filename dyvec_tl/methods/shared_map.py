@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from jaxtyping import Float
@@ -15,26 +15,27 @@ from torch import Tensor
 
 from dyvec_tl.checks import check_choice
 from dyvec_tl.edits.edit import Edit
+from dyvec_tl.edits.parts import Steer
 from dyvec_tl.edits.segments import count_positions
-from dyvec_tl.engine.store import ModelStore, StoreOption
+from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.files import StrPath
 from dyvec_tl.methods import container, display, hub
-from dyvec_tl.methods.dyvec import DyVec
-from dyvec_tl.methods.latents import Reader
-from dyvec_tl.methods.masked import MaskedICL, masked_icl
+from dyvec_tl.methods.dyvec import DyVec, FitRecord
+from dyvec_tl.methods.latents import Extractor, mean_latents
+from dyvec_tl.methods.masked import MaskedICL, Rest, masked_icl
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
 from dyvec_tl.search.base import Curve, top_positions
-from dyvec_tl.search.options import MapKind, Rest, Steer
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 2
+MapKind = Literal["vector", "readers"]
+
 _SHIPPED = Path(__file__).parent / "maps"
 _CARDS = {
     "vector": (
@@ -138,23 +139,13 @@ class SharedMap:
         start, adapter, shots = time.perf_counter(), adapt(model, tokenizer), Shots(shots, labels)
         found, template = Fingerprint.of(adapter), template or self.template
         found.require(self.fingerprint, what="map")
-        reader = Reader(adapter, template, ModelStore(store, adapter))
-        latents = reader.rotations(shots, self.site, answers=self.answer_latents).mean(0)
-        return DyVec(
-            latents[0],
-            self.mask,
-            self.probs,
-            self.alpha,
-            self.beta,
-            self.site,
-            self.steer,
-            template,
-            shots,
-            found,
-            search={"name": "shared map", "tasks": list(self.tasks)},
-            fit_seconds=time.perf_counter() - start,
-            answer_latents=latents[1] if self.answer_latents else None,
+        rotated = Extractor(adapter, template, store).rotated(
+            shots, self.site, None, self.answer_latents
         )
+        last, *answer = mean_latents(rotated)
+        edit = Edit(self.site, self.mask, last, self.alpha, self.beta, self.steer, *answer)
+        fit = FitRecord(self.probs, {"name": "shared map"}, fit_seconds=time.perf_counter() - start)
+        return DyVec((edit,), template, shots, found, origin=Origin(tasks=self.tasks), fit=fit)
 
     def masked_icl(
         self,
@@ -201,7 +192,7 @@ class SharedMap:
         """Write one safetensors file. If that fails, a file already at ``path`` is kept."""
         settings = describe(self).model_dump_json()
         tensors = {"mask": self.mask, "probs": self.probs}
-        container.write(path, container.MAP, container.Contents(FORMAT_VERSION, settings, tensors))
+        container.write(path, container.MAP, settings, tensors)
 
     def push_to_hub(
         self, repo: str, *, private: bool | None = None, token: str | None = None
@@ -254,11 +245,10 @@ class SharedMap:
         return display.to_html({self.site: self.mask}, self.fingerprint, self.summary())
 
 
-_VERSION_1 = {"kind": "vector", "rest": None, "answer_latents": False}
 _Settings = create_model(  # type: ignore[call-overload]
     "_Settings",
     __config__=ConfigDict(ser_json_inf_nan="constants"),
-    **{f.name: (f.type, _VERSION_1.get(f.name, ...)) for f in dataclasses.fields(SharedMap)[2:]},
+    **{f.name: (f.type, ...) for f in dataclasses.fields(SharedMap)[2:]},
 )
 
 
@@ -291,12 +281,8 @@ def load_map(
     except ValueError as error:
         names = ", ".join(path.stem for path in shipped.values())
         raise ValueError(f"{error} Maps ship for {names}.") from error
-    version, text, tensors = container.read(path, container.MAP, range(1, FORMAT_VERSION + 1))
-    with container.naming_damage(path):
-        settings = dict(_Settings.model_validate_json(text))
-        if version == 1:
-            settings["template"] = dataclasses.replace(settings["template"], own_opening=False)
-        found = SharedMap(tensors["mask"], tensors["probs"], **settings)
+    with container.opening(path, container.MAP) as (fields, tensors):
+        found = SharedMap(tensors["mask"], tensors["probs"], **dict(_Settings(**fields)))
     if kind not in (None, found.kind):
         raise ValueError(f"{source} is a map of the kind {found.kind!r}, not {kind!r}.")
     return found

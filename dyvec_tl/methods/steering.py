@@ -4,24 +4,27 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.edits.segments import check_segments, widen
-from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, Question, answer_each
+from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, answer_each
 from dyvec_tl.methods import display
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template, in_groups
+from dyvec_tl.prompts.question import Question
 from dyvec_tl.tasks.examples import Example, Shots
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Steering(ABC):
     """Masked changes to one model's forward pass, with the prompts to use them on."""
 
@@ -29,13 +32,28 @@ class Steering(ABC):
     template: Template
     shots: Shots
     fingerprint: Fingerprint
-    origin: Origin
-    mask: Any
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+
+    mask: ClassVar[Any]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "edits", tuple(self.edits))
 
     @property
     def demonstrations(self) -> tuple[Example, ...]:
         """The examples in its prompts. A vector's prompts have none."""
-        return ()
+        return self.question.demonstrations
+
+    @property
+    def question(self) -> Question:
+        """All that decides its prompts."""
+        return Question(self.template, self.labels)
+
+    @property
+    def seed(self) -> int:
+        """The seed of the fit that it comes from, which its baselines get too."""
+        return self.origin.seed
 
     @property
     def labels(self) -> tuple[str, ...] | None:
@@ -45,12 +63,13 @@ class Steering(ABC):
     @property
     def shots_per_prompt(self) -> int | None:
         """The size of the groups that its shots were read in, if they were."""
-        return None
+        return self.origin.shots_per_prompt
 
     @property
     def read_shots(self) -> Shots:
-        """The shots that its latents were read from."""
-        return self.shots
+        """The shots that its latents were read from, which leaves out any that the fit held out."""
+        read = [shot for n, shot in enumerate(self.shots) if n not in self.origin.unread]
+        return Shots(read, self.labels)
 
     @property
     def prompt_shots(self) -> Shots:
@@ -61,9 +80,6 @@ class Steering(ABC):
     def segments(self) -> int:
         """How many segments each layer of the mask has."""
         return self.mask.shape[1]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise dataclasses.FrozenInstanceError(f"{name} can't be set; replace() makes a new one.")
 
     def predict(
         self,
@@ -100,9 +116,8 @@ class Steering(ABC):
             inputs: The input texts, without the template.
             max_new_tokens: The longest answer to decode.
         """
-        adapter, question = adapt(model), Question(self.template, self.labels, self.demonstrations)
-        self.check(adapter)
-        return answer_each(adapter, question, [self.edits], inputs, max_new_tokens)[0]
+        self.check(adapter := adapt(model))
+        return answer_each(adapter, self.question, [self.edits], inputs, max_new_tokens)[0]
 
     def tokens(self, model: Model, text: str, *, tokenizer: Any = None) -> Int[Tensor, "1 pos"]:
         """The prompt for ``text``: zero-shot for a vector, and few-shot for masked ICL."""
@@ -139,13 +154,7 @@ class Steering(ABC):
             return NotImplemented
         both = self.edits + other.edits
         mine, theirs = (
-            (
-                Counter(map(both.index, one.edits)),
-                one.template,
-                one.labels,
-                one.fingerprint,
-                one.demonstrations,
-            )
+            (Counter(map(both.index, one.edits)), one.question, one.fingerprint)
             for one in (self, other)
         )
         return mine == theirs
@@ -170,8 +179,8 @@ class Steering(ABC):
     @abstractmethod
     def summary(self) -> dict[str, str]: ...
 
-    @abstractmethod
-    def _copy(self, edits: Iterable[Any], **changes: Any) -> Self: ...
+    def _copy(self, edits: Iterable[Any], **changes: Any) -> Self:
+        return dataclasses.replace(self, edits=tuple(edits), **changes)
 
     def _check_loosely(self, adapter: Adapter) -> None:
         """``check``, for calls on tokens, which need no tokenizer loaded for a plain model."""

@@ -131,7 +131,7 @@ class Adapter(ABC):
         """The logits of an ordinary pass."""
 
     @abstractmethod
-    def _resume(self, tokens: Tensor, past: Past, layout: Layout | None) -> tuple[Tensor, Past]:
+    def _resume(self, tokens: Tensor, past: Past, layout: Layout) -> tuple[Tensor, Past]:
         """One forward pass that continues ``past``."""
 
     def refresh(self) -> tuple[str, tuple[int, ...]]:
@@ -238,10 +238,10 @@ class Adapter(ABC):
         self,
         tokens: Int[Tensor, "batch pos"],
         past: Past,
-        keep: Int[Tensor, " kept"] | None = None,
-        layout: Layout | None = None,
+        keep: Int[Tensor, " kept"] | None,
+        layout: Layout,
     ) -> tuple[Output, Past]:
-        """Continue ``past``, in reading order or as ``layout`` says, and return the longer past."""
+        """Continue ``past``, as ``layout`` says, and return the longer past."""
         with self._keeping(tokens.new_empty(0) if keep is None else keep) as states:
             logits, longer = self._resume(tokens, past, layout)
         expected = tokens.shape[1] + (past[0][0].shape[2] if past else 0)

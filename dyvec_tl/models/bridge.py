@@ -41,6 +41,6 @@ class Bridge(TransformerLensAdapter):
     def _unembedding_with(self, product: Callable[..., Tensor]) -> AbstractContextManager[Any]:
         return parts.unembedding_with(self.model.unembed, product)
 
-    def _resume(self, tokens: Tensor, past: Past, layout: Layout | None) -> tuple[Tensor, Past]:
+    def _resume(self, tokens: Tensor, past: Past, layout: Layout) -> tuple[Tensor, Past]:
         with parts.quick_gelus(self.modules):
             return parts.resume(self.model, tokens, past, layout, self.dtype)

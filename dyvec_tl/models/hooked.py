@@ -85,18 +85,16 @@ class Hooked(TransformerLensAdapter):
 
         return shadowing(head, "forward", forward)
 
-    def _resume(self, tokens: Tensor, past: Past, layout: Layout | None) -> tuple[Tensor, Past]:
+    def _resume(self, tokens: Tensor, past: Past, layout: Layout) -> tuple[Tensor, Past]:
         cache = TransformerLensKeyValueCache.init_cache(self.model.cfg, self.device, len(tokens))
         for entry, (keys, values) in zip(cache.entries, past, strict=False):
             entry.past_keys, entry.past_values = keys.transpose(1, 2), values.transpose(1, 2)
         cached = cache[0].past_keys.shape[1]
-        steps = tokens.new_ones(len(tokens), cached + tokens.shape[1])
+        # The model takes positions to be the running sum of its mask, so their differences stand
+        # in for the mask, and the real one is applied to the scores.
+        steps = layout[0].diff(prepend=-tokens.new_ones(len(tokens), 1))
         with ExitStack() as stack:
-            if layout is not None:
-                # The model takes positions to be the running sum of its mask, so their
-                # differences stand in for the mask, and the real one is applied to the scores.
-                steps = layout[0].diff(prepend=-steps[:, :1])
-                self._lay_out(stack, layout[0][:, cached:], layout[1])
+            self._lay_out(stack, layout[0][:, cached:], layout[1])
             cache.previous_attention_mask = steps[:, :cached]
             logits = self.model(tokens, attention_mask=steps[:, cached:], past_kv_cache=cache)
         longer = [(entry.past_keys, entry.past_values) for entry in cache.entries]

@@ -139,7 +139,7 @@ class HuggingFace(Adapter):
     def _forward(self, tokens: Tensor) -> Tensor:
         return self._logits(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
 
-    def _resume(self, tokens: Tensor, past: Past, layout: Layout | None) -> tuple[Tensor, Past]:
+    def _resume(self, tokens: Tensor, past: Past, layout: Layout) -> tuple[Tensor, Past]:
         with parts.quick_gelus(self.modules):
             return parts.resume(self._logits, tokens, past, layout, self.dtype)
 

@@ -33,12 +33,14 @@ _PROJECTION = rf"{ATTENTION}\.(o_proj|c_proj|out_proj|dense)"
 _MLP = r"mlp|feed_forward|block_sparse_moe|shared_mlp|ffn|fc2"
 
 SITES: dict[Site, SiteSpec] = {
+    # Eq. 5: the heads' outputs side by side, times the output projection.
     "sar": SiteSpec(
         "what attention adds to the residual stream",
         "hook_attn_out",
         (_PROJECTION, r"post_(attention|self_attn)_layernorm"),
         joins_stream=True,
     ),
+    # Eq. 2: each head's attention weights times its values.
     "aha": SiteSpec(
         "the heads' outputs, concatenated",
         "attn.hook_z",
@@ -56,11 +58,11 @@ SITES: dict[Site, SiteSpec] = {
 }
 
 
-def check_site(site: object) -> SiteSpec:
+def check_site(site: object) -> Site:
     if not isinstance(site, str) or site not in SITES:
         raise ValueError(f"site={site!r} is unknown; choose one of {', '.join(SITES)}.")
-    return SITES[site]
+    return site
 
 
 def site_width(site: Site, n_heads: int, d_head: int, d_model: int) -> int:
-    return n_heads * d_head if check_site(site).is_heads else d_model
+    return n_heads * d_head if SITES[check_site(site)].is_heads else d_model

@@ -138,7 +138,7 @@ def resume(
     forward: Callable[..., Tensor],
     tokens: Tensor,
     past: Past,
-    layout: Layout | None,
+    layout: Layout,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Past]:
     """``Adapter.resume``, for a ``forward`` with Hugging Face's arguments."""
@@ -151,16 +151,10 @@ def resume(
         layer.lazy_initialization(keys, values)
         layer.keys, layer.values = keys, values
         cache.layers.append(layer)
-    if layout is None:
-        total = cache.get_seq_length() + tokens.shape[1]
-        options = {"attention_mask": tokens.new_ones(len(tokens), total)}
-    else:
-        positions, visible = layout
-        # Additive, since some architectures add a boolean mask to their scores as it is.
-        mask = torch.zeros_like(visible, dtype=dtype)
-        mask.masked_fill_(~visible, torch.finfo(dtype).min)
-        new = positions[:, -tokens.shape[1] :]
-        options = {"attention_mask": mask[:, None], "position_ids": new}
+    positions, visible = layout
+    # Additive, since some architectures add a boolean mask to their scores as it is.
+    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+    options = {"attention_mask": mask[:, None], "position_ids": positions[:, -tokens.shape[1] :]}
     logits = forward(tokens, past_key_values=cache, use_cache=True, **options)
     return logits, [(layer.keys, layer.values) for layer in cache.layers]
 

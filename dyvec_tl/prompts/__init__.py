@@ -1,7 +1,7 @@
 """From examples to text and token ids: the template, its encoder, and the orders of shots."""
 
 from dyvec_tl.prompts.encoder import Encoder
-from dyvec_tl.prompts.orders import Prompt, in_groups, rotations, shuffle_outputs
+from dyvec_tl.prompts.orders import Prompt, in_groups, shuffle_outputs
 from dyvec_tl.prompts.template import Template
 from dyvec_tl.prompts.tokens import Span, Tokens, shared_start
 
@@ -12,7 +12,6 @@ __all__ = [
     "Template",
     "Tokens",
     "in_groups",
-    "rotations",
     "shared_start",
     "shuffle_outputs",
 ]

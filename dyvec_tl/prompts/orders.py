@@ -11,15 +11,6 @@ Prompt = tuple[Sequence[Example], Example]
 """Demonstrations, and the example whose input is the query."""
 
 
-def rotations(shots: Sequence[Example]) -> list[Prompt]:
-    """Prompt n asks shot n, after all the other shots in their own order (Eq. 4)."""
-    if len(shots) < 2:
-        raise ValueError(
-            f"Got {len(shots)} shots, but at least 2 are needed: one query, one demonstration."
-        )
-    return [([*shots[:n], *shots[n + 1 :]], shot) for n, shot in enumerate(shots)]
-
-
 def in_groups(shots: Sequence[Example], size: int | None) -> list[Sequence[Example]]:
     """The shots in order, ``size`` at a time. One that is left over joins the last group."""
     if size is None:

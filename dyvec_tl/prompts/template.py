@@ -49,7 +49,7 @@ class Template:
         return cls("{input}{output}", instruction=instruction, chat=True, multiline=multiline)
 
     def render(self, query: str, demonstrations: Sequence[Example] = ()) -> str:
-        """Return the prompt for ``query`` after ``demonstrations``, without any special tokens."""
+        """Return the prompt for ``query`` after ``demonstrations`` (Eq. 1), as plain text."""
         shown = [
             self.question(text) + self.answer(output) + self.ending
             for text, output in demonstrations

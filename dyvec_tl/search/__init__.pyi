@@ -1,11 +1,11 @@
 from .algorithm1 import Paper as Paper
+from .algorithm1 import round_probs as round_probs
 from .annealed import Annealed as Annealed
 from .base import Curve as Curve
 from .base import Examples as Examples
 from .base import Problem as Problem
 from .base import Search as Search
 from .base import Step as Step
-from .base import round_probs as round_probs
 from .descent import Gradient as Gradient
 from .descent import Soft as Soft
 from .names import SEARCHES as SEARCHES

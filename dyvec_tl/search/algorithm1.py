@@ -1,15 +1,23 @@
-"""Algorithm 1, exactly as printed."""
+"""Algorithm 1, exactly as printed, and its rule for the final mask (Eq. 8)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from dyvec_tl.search.base import Problem, Step, check_positive, round_probs
+from dyvec_tl.search.base import Masks, Problem, Step, Tuning, check_positive, top_positions
+from dyvec_tl.search.objectives import Objective
+
+
+def round_probs(probs: Masks, budget: int | None = None) -> Masks:
+    """Keep the ceil(sum p) highest ``probs`` (line 11 and Eq. 8), and at most ``budget``."""
+    count = probs.sum((1, 2)).ceil()
+    return top_positions(probs, count if budget is None else count.clamp(max=budget))
 
 
 @dataclass(frozen=True)
-class Paper:
+class Paper(Tuning):
     """One mask a step, the raw reward, and plain ascent on the probabilities.
 
     The paper gives no values for ``steps``, ``rate`` or ``epsilon``, so these are ours.
@@ -33,3 +41,18 @@ class Paper:
             p = p.clamp(self.epsilon, 1 - self.epsilon)
         masks = round_probs(p)
         yield Step(runs, p, masks, problem.loss(masks, runs))
+
+    def fit_defaults(self, classification: bool) -> dict[str, Any]:
+        return super().fit_defaults(classification) | {"objective": Objective("ce")}
+
+    def check(self, config: Any) -> None:
+        departures = {
+            "with no budget": config.budget is not None,
+            "on cross-entropy": config.objective != Objective("ce"),
+            "from p = 0.5": "start" in config.needs,
+            "on the shots of one prompt": config.has_more_data(),
+        }
+        if broken := [rule for rule, is_broken in departures.items() if is_broken]:
+            raise ValueError(
+                f"The 'paper' search stays as printed, {broken[0]}. Use another search."
+            )

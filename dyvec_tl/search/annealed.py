@@ -9,6 +9,7 @@ from dyvec_tl.search.base import (
     Masks,
     Problem,
     Step,
+    Tuning,
     check_positive,
     excess,
     straight_through,
@@ -21,7 +22,7 @@ _LIMIT = 8.0  # A logit beyond this would have no gradient to bring it back.
 
 
 @dataclass(frozen=True)
-class Annealed:
+class Annealed(Tuning):
     """Adam on the logits of relaxed Bernoulli gates (Maddison, Mnih and Teh, 2017).
 
     At each step the logits are shifted so that the probabilities sum to a budget. That falls

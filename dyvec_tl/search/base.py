@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from jaxtyping import Float, Int
@@ -35,8 +35,6 @@ class Problem:
         may_drop: Whether runs that fall behind may be abandoned.
         batches: The batches that ``loss`` is the mean over, if it has any; see ``next_examples``.
         start: Probabilities to start from, if the search is to refine a map.
-        is_draft: Whether the losses are a draft's. Each step's mask is then scored again exactly,
-            so the search needn't score it.
     """
 
     loss: Callable[[Masks, Int[Tensor, " sample"]], Float[Tensor, " sample"]]
@@ -47,7 +45,6 @@ class Problem:
     may_drop: bool = False
     batches: Iterator[Examples] | None = None
     start: Float[Tensor, "layer segment"] | None = None
-    is_draft: bool = False
 
     def next_examples(self, apart: bool = True) -> Examples:
         """The batch that ``loss`` would use next. Unless ``apart``, it counts as one example."""
@@ -106,6 +103,41 @@ class Search(Protocol):
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]: ...
 
 
+class Tuning:
+    """What a search asks of a fit. Each built-in search overrides the parts that differ for it.
+
+    A search of your own gets these defaults, which are the paper's.
+    """
+
+    segments_per_head: ClassVar[int] = 1
+    rows_per_step: ClassVar[int] = 8
+    """How many rows a step trains on, when a fit has more rows than its shots."""
+
+    @classmethod
+    def for_task(cls, classification: bool) -> Self:
+        """The search that its name stands for, on this kind of task."""
+        return cls()
+
+    def for_fit(self, rows: int, has_own_loss: bool) -> Self:
+        """The named search, adjusted to a fit's further ``rows`` and to a user's own loss."""
+        return self
+
+    def fit_defaults(self, classification: bool) -> dict[str, Any]:
+        """The fit's settings that suit this search. These strategies are Table 14's."""
+        return {"strategies": [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]}
+
+    def check(self, config: Any) -> None:
+        """Refuse a ``FitConfig`` that this search can't run."""
+
+    def as_it_ran(self, steps: list[Step], is_refining: bool) -> Self:
+        """The search that would repeat these ``steps``, if it had to depart from its settings."""
+        return self
+
+
+def tuning_of(search: Search) -> Tuning:
+    return search if isinstance(search, Tuning) else Tuning()
+
+
 @dataclass(frozen=True)
 class Curve:
     """One strategy's training loss and mask size at each step, until it ended or was dropped.
@@ -128,12 +160,6 @@ def top_positions(probs: Masks, count: Tensor | int) -> Masks:
     order = probs.flatten(1).argsort(descending=True, stable=True)
     count = count[:, None] if isinstance(count, Tensor) else count
     return (order.argsort() < count).view_as(probs).float()
-
-
-def round_probs(probs: Masks, budget: int | None = None) -> Masks:
-    """Keep the ceil(sum p) highest ``probs`` (Algorithm 1, line 11), and at most ``budget``."""
-    count = probs.sum((1, 2)).ceil()
-    return top_positions(probs, count if budget is None else count.clamp(max=budget))
 
 
 def excess(logits: Float[Tensor, "run layer segment"], budget: float) -> Float[Tensor, "run 1 1"]:

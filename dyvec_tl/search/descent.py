@@ -1,7 +1,8 @@
 """The two searches that follow the loss's gradient."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from dyvec_tl.search.base import (
     Problem,
     Step,
+    Tuning,
     check_positive,
     straight_through,
     survivors,
@@ -19,7 +21,7 @@ _CUTS = {1 / 4: 2}
 
 
 @dataclass(frozen=True)
-class Descent:
+class Descent(Tuning):
     """The settings and the loop of a search that follows the loss's gradient.
 
     Attributes:
@@ -31,8 +33,27 @@ class Descent:
     start: float = -1.0
     race: bool = True
 
+    # A backward pass costs the same however many gates there are, and serves only a few masks.
+    segments_per_head: ClassVar[int] = 64
+    rows_per_step: ClassVar[int] = 16
+
     def __post_init__(self) -> None:
         check_positive(self, "steps", "rate")
+
+    @classmethod
+    def for_task(cls, classification: bool) -> Self:
+        return cls(start=0.0) if classification else cls(steps=20)
+
+    def for_fit(self, rows: int, has_own_loss: bool) -> Self:
+        """With more rows, the search makes one pass over them, within limits."""
+        return replace(self, steps=min(max(rows // self.rows_per_step, 64), 128)) if rows else self
+
+    def fit_defaults(self, classification: bool) -> dict[str, Any]:
+        """Any strategy can fit the shots, so their loss can't rule out a strength that generalises
+        badly: a weak one for classification, or a strong one for open answers.
+        """
+        beta = 2 if classification else 1
+        return {"strategies": [(0, beta), (1, beta)]}
 
     def _descend(
         self, problem: Problem, logits: Tensor, gate: Callable[[Tensor], Tensor]

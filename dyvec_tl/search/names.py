@@ -1,38 +1,22 @@
-"""The built-in searches, by name."""
+"""The built-in searches by name, and searches and objectives as plain data."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import math
+from typing import Any, NoReturn
 
 from dyvec_tl.search.algorithm1 import Paper
 from dyvec_tl.search.annealed import Annealed
 from dyvec_tl.search.base import Search
 from dyvec_tl.search.descent import Gradient, Soft
+from dyvec_tl.search.objectives import Objective
 from dyvec_tl.search.reinforce import Reinforce
 
-SEARCHES: dict[str, Callable[..., Search]] = {
+SEARCHES: dict[str, Any] = {
     "reinforce": Reinforce,
     "paper": Paper,
     "gradient": Gradient,
     "soft": Soft,
     "annealed": Annealed,
-}
-
-_CLASSIFICATION: dict[str, dict[str, Any]] = {
-    "reinforce": {"warm_up": 0.75},
-    "gradient": {"start": 0.0},
-    "soft": {"start": 0.0},
-}
-_OPEN_ANSWERS: dict[str, dict[str, Any]] = {
-    "reinforce": {
-        "steps": 40,
-        "samples": 8,
-        "rate": 0.6,
-        "per_example": True,
-        "decay": True,
-        "warm_up": 0.75,
-    },
-    "gradient": {"steps": 20},
-    "soft": {"steps": 20},
 }
 
 
@@ -42,7 +26,57 @@ def by_name(name: str, *, classification: bool, **changes: Any) -> Search:
     Args:
         classification: Whether the task is classification, which decides the search's settings.
     """
-    if name not in SEARCHES:
-        raise ValueError(f"search={name!r} is unknown; choose one of {', '.join(SEARCHES)}.")
-    settings = (_CLASSIFICATION if classification else _OPEN_ANSWERS).get(name, {})
-    return SEARCHES[name](**settings | changes)
+    if not isinstance(name, str) or name not in SEARCHES:
+        raise ValueError(
+            f"search={name!r} is unknown; choose one of {', '.join(SEARCHES)}, or pass a search "
+            "object such as dyvec_tl.search.Soft(steps=20)."
+        )
+    return dataclasses.replace(SEARCHES[name].for_task(classification), **changes)
+
+
+def as_search(given: Any, classification: bool) -> Search:
+    is_object = callable(given) and not isinstance(given, type)
+    return given if is_object else by_name(given, classification=classification)
+
+
+def field_names(thing: Any) -> list[str]:
+    return [f.name for f in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+
+
+def describe(thing: Search | Objective) -> dict[str, Any]:
+    """A search's or an objective's name and settings, as values that JSON keeps as they are."""
+
+    def plain(value: Any) -> Any:
+        value = value.item() if getattr(value, "ndim", None) == 0 else value
+        is_plain = value is None or type(value) in (bool, int, str)
+        if is_plain or (type(value) is float and math.isfinite(value)):
+            return value
+        return getattr(value, "__name__", None) or repr(value)
+
+    fields = {name: plain(getattr(thing, name)) for name in field_names(thing)}
+    if isinstance(thing, Objective):
+        return fields | {"built_in": isinstance(thing.loss, str)}
+    name = getattr(thing, "__name__", type(thing).__name__).lower()
+    return {"name": name} | fields | {"built_in": type(thing) in SEARCHES.values()}
+
+
+def restore(described: dict[str, Any]) -> Any:
+    """Undo ``describe``. A user's own code comes back as a stand-in that asks for it."""
+    fields = dict(described)
+    is_built_in, name = fields.pop("built_in"), fields.pop("name", None)
+    if name is not None:
+        return SEARCHES[name](**fields) if is_built_in else _Unsaved(name, "search")
+    return Objective(
+        **fields if is_built_in else fields | {"loss": _Unsaved(fields["loss"], "loss")}
+    )
+
+
+class _Unsaved:
+    def __init__(self, name: str, setting: str) -> None:
+        self.__name__, self._setting = name, setting
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise ValueError(
+            f"The {self._setting} {self.__name__!r} is your own code, which a file doesn't hold. "
+            f"Give it again, with config.replace({self._setting}=...)."
+        )

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.engine.predictions import Predictions, Teacher
 from dyvec_tl.engine.scoring import NodeLoss
-from dyvec_tl.search.options import LossName
 
+LossName = Literal["ce", "centred", "kl", "kl+ce"]
 LogProbs = Float[Tensor, "sample token vocab"]
 
 _CENTRED_WEIGHT = 4

@@ -3,77 +3,104 @@
 import dataclasses
 from typing import Any
 
-from dyvec_tl.checks import check_choice
-from dyvec_tl.prompts import Template
-from dyvec_tl.search import Paper, Search
-from dyvec_tl.search.descent import Descent
+from dyvec_tl.edits.segments import check_segments, nearest_divisor
+from dyvec_tl.models import Model, adapt
+from dyvec_tl.prompts import in_groups
+from dyvec_tl.search.base import tuning_of
+from dyvec_tl.search.names import as_search, field_names
 from dyvec_tl.search.objectives import Objective
-from dyvec_tl.search.options import Recipe
 from dyvec_tl.tasks.examples import Shots
 
-Strategies = tuple[tuple[float, float], ...]
+Settings = dict[str, Any]
 
-# A backward pass costs the same however many gates there are, while REINFORCE's noise grows.
-FINE_SEGMENTS_PER_HEAD = 64
-AUTO_SEGMENTS_PER_HEAD = (1, 8, 64)
-
-_TABLE_14 = ((0, 1), (0, 2), (0, 4), (1, 1), (1, 2), (1, 4))
-# Gradient descent brings any strategy's training loss near zero, so the loss can't rule out the
-# strengths that generalise badly: weak ones for classification, and strong ones for open answers.
-_STRONG, _GENTLE = ((0, 2), (1, 2)), ((0, 1), (1, 1))
-_OPEN_ANSWERS = Objective("kl+ce", leave_one_out=True, whole_answers=True, sampled_queries=40)
-_PLAIN: dict[str, Any] = {"site": "sar", "search": "reinforce", "steer": "prompt", "seed": 0}
-_PLAIN |= {"precision": "exact", "budget": None, "template": Template(), "answer_latents": False}
-_RECIPES: dict[str, dict[str, Any]] = {
+_RECIPES: dict[str, Settings] = {
     "best": {"site": "aha", "search": "soft"},
-    "map": {"site": "aha", "search": "reinforce", "budget": 0.15, "strategies": _STRONG},
+    "map": {"site": "aha", "search": "reinforce", "budget": 0.15, "strategies": [(0, 2), (1, 2)]},
 }
+_OPEN_ANSWERS = Objective("kl+ce", leave_one_out=True, whole_answers=True, sampled_queries=40)
 # A long answer has many tokens to learn from, and costs that many times more to score.
-_BEST_FOR_LONG_ANSWERS = {"strategies": ((0, 1),), "answer_latents": True}
+_BEST_FOR_LONG_ANSWERS = {"strategies": [(0, 1)], "answer_latents": True}
 _LONG_ANSWER_CHARACTERS, _QUERIES_FOR_LONG_ANSWERS = 40, 24
 
 
-def settings(recipe: str | None, shots: Shots, start: Any) -> dict[str, Any]:
-    """The plain defaults, overridden by the recipe's, and then by those of a starting map."""
-    found = dict(_PLAIN)
-    if recipe is not None:
-        check_choice("recipe", recipe, Recipe)
-        found |= _RECIPES[recipe] | (_BEST_FOR_LONG_ANSWERS if _is_long(recipe, shots) else {})
+def completed(
+    config: Any, model: Model, shots: Shots, more: dict[str, int], start: Any
+) -> Settings:
+    """All the settings of a ``FitConfig``, with nothing left to a default.
+
+    A setting comes from the first of these that has it: the user, a starting map, the recipe, the
+    search, and the kind of task.
+
+    Args:
+        more: How many rows the fit has as ``train`` and as ``unlabelled``.
+    """
+    is_long = config.recipe == "best" and _has_long_answers(shots)
+    chosen = _RECIPES.get(config.recipe, {}) | (_BEST_FOR_LONG_ANSWERS if is_long else {})
     if start is not None:
         names = ("site", "segments", "template", "steer", "answer_latents")
-        found |= {name: getattr(start, name) for name in names}
-        found["strategies"] = [(start.alpha, start.beta)]
-    return found
+        chosen |= {name: getattr(start, name) for name in names}
+        chosen["strategies"] = [(start.alpha, start.beta)]
+    settings = dict(config) | chosen | config.given
+    settings |= steering(dict(config) | chosen, config.given)
+    settings["classification"] = classification = bool(shots.labels)
+    settings["needs"] += tuple(name for name, n in more.items() if n and name not in config.needs)
+
+    beyond = len(shots) - len(in_groups(shots, config.shots_per_prompt)[0])
+    labelled, rows = beyond + more["train"], beyond + sum(more.values())
+    tuning = tuning_of(as_search(settings["search"], classification))
+    usual = {"objective": _objective(shots, labelled, rows, is_long), "segments": 1}
+    usual |= tuning.fit_defaults(classification)
+    if model is not None:
+        adapter = adapt(model)
+        per_head = 1 if config.recipe == "map" else tuning.segments_per_head
+        width = adapter.width(settings["site"])
+        usual["segments"] = nearest_divisor(width, per_head * adapter.n_heads)
+        check_segments(width, settings["segments"] or usual["segments"])
+    settings |= {name: value for name, value in usual.items() if settings[name] is None}
+
+    is_named = isinstance(settings["search"], str)
+    settings |= as_objects(settings)
+    if is_named:
+        settings["search"] = tuning.for_fit(rows, callable(settings["objective"].loss))
+    if config.steps is not None:
+        if "steps" not in field_names(settings["search"]):
+            raise ValueError("There is no setting 'steps' in a search of your own.")
+        settings["search"] = dataclasses.replace(settings["search"], steps=config.steps)
+    can_hold_out = settings["objective"].sampled_queries or rows
+    selection = config.selection or ("held-out" if can_hold_out else "loss")
+    return settings | {"selection": selection, "recipe": None, "steps": None}
 
 
-def strategies(search: Search, shots: Shots) -> Strategies:
-    if not isinstance(search, Descent):
-        return _TABLE_14
-    return _STRONG if shots.labels else _GENTLE
+def as_objects(settings: Settings) -> Settings:
+    """The search and the objective, which the settings may give by name."""
+    objective = settings["objective"]
+    if not isinstance(objective, Objective):
+        objective = Objective(objective, leave_one_out=objective in ("kl", "kl+ce"))
+    search = as_search(settings["search"], settings["classification"])
+    return {"search": search, "objective": objective}
 
 
-def steps_for(rows: int) -> int:
-    """With more data a gradient search makes one pass, at 16 rows a step, within limits."""
-    return min(max(rows // 16, 64), 128)
+def steering(old: Settings, given: Settings) -> Settings:
+    """Answer latents imply ``steer="all"``, and a new ``steer`` by itself means none."""
+    if "steer" in given:
+        return {"answer_latents": given.get("answer_latents", False)}
+    if given.get("answer_latents", old["answer_latents"]):
+        return {"steer": "answer" if old["steer"] == "answer" else "all"}
+    return {"steer": "prompt"} if old["answer_latents"] else {}
 
 
-def objective(
-    recipe: str | None, search: Search, shots: Shots, labelled: int, rows: int
-) -> Objective:
+def _objective(shots: Shots, labelled: int, rows: int, is_long: bool) -> Objective:
     """``rows`` counts the rows besides one prompt's shots, and ``labelled`` those with answers."""
-    if isinstance(search, Paper):
-        return Objective("ce")
     if shots.labels:
         return Objective("centred")
     if labelled:  # True answers can take a vector past ICL.
         return Objective("ce", leave_one_out=True, whole_answers=True)
-    if rows or _is_long(recipe, shots):
+    if rows or is_long:
         queries = 0 if rows else _QUERIES_FOR_LONG_ANSWERS
         return dataclasses.replace(_OPEN_ANSWERS, sampled_queries=queries)
     return _OPEN_ANSWERS
 
 
-def _is_long(recipe: str | None, shots: Shots) -> bool:
+def _has_long_answers(shots: Shots) -> bool:
     characters = sum(len(output) for _, output in shots)
-    is_long = characters > _LONG_ANSWER_CHARACTERS * len(shots)
-    return recipe == "best" and not shots.labels and is_long
+    return not shots.labels and characters > _LONG_ANSWER_CHARACTERS * len(shots)

@@ -2,19 +2,21 @@
 
 import warnings
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from einops import rearrange, repeat
 from jaxtyping import Float
 from torch import Tensor
 
+from dyvec_tl.search.algorithm1 import round_probs
 from dyvec_tl.search.base import (
     Problem,
     Step,
+    Tuning,
     check_positive,
     excess,
-    round_probs,
     straight_through,
     survivors,
 )
@@ -24,7 +26,7 @@ _WARM_CUTS, _WARM_RATE = {1 / 5: 3, 2 / 5: 1}, 1.5
 
 
 @dataclass(frozen=True)
-class Reinforce:
+class Reinforce(Tuning):
     """Adam on the logits of Algorithm 1's Bernoulli distribution, from p = 0.5.
 
     Attributes:
@@ -37,9 +39,9 @@ class Reinforce:
             many times more masks as there are examples. It needs a loss in which the examples don't
             interact.
         decay: Lower the rate to zero over the steps.
-        warm_up: The share of the steps, at the start, that backpropagate through one drawn mask.
-            REINFORCE goes on from there, and the search ends on one of its steps. If the loss has
-            no gradient, REINFORCE takes them all, with a warning.
+        warm_up: How many of the steps, at the start, backpropagate through one drawn mask. A number
+            below 1 is a share of the steps. REINFORCE goes on from there, and the search ends on
+            one of its steps. If the loss has no gradient, REINFORCE takes them all, with a warning.
     """
 
     steps: int = 28
@@ -54,8 +56,36 @@ class Reinforce:
         check_positive(self, "steps", "samples", "rate")
         if self.samples % 2:
             raise ValueError(f"samples={self.samples} must be even, since masks come in pairs.")
-        if not 0 <= self.warm_up < 1:
-            raise ValueError(f"warm_up={self.warm_up} must be at least 0, and below 1.")
+        if not 0 <= self.warm_up < self.steps:
+            raise ValueError(f"warm_up={self.warm_up} must be 0 or more, and fewer than the steps.")
+
+    @property
+    def _warm_steps(self) -> int:
+        return int(self.warm_up * self.steps if self.warm_up < 1 else self.warm_up)
+
+    @classmethod
+    def for_task(cls, classification: bool) -> Self:
+        if classification:
+            return cls(warm_up=0.75)
+        return cls(steps=40, samples=8, rate=0.6, per_example=True, decay=True, warm_up=0.75)
+
+    def for_fit(self, rows: int, has_own_loss: bool) -> Self:
+        """The gradient of a user's own loss may be that of only a part of it."""
+        return replace(self, warm_up=0.0) if has_own_loss else self
+
+    def check(self, config: Any) -> None:
+        if config.objective.loss == "centred" and self.per_example:
+            raise ValueError(
+                "The 'centred' objective compares the shots under one mask, so it can't be used "
+                "with per_example=True. Pass objective='ce'."
+            )
+
+    def as_it_ran(self, steps: list[Step], is_refining: bool) -> Self:
+        """With a warm-up that was cut short as long as it really was."""
+        taken = max((n + 1 for n, step in enumerate(steps) if not step.candidate), default=0)
+        # A refined map's first step is a candidate, though it may be a step of the warm-up.
+        is_whole = max(taken, is_refining) >= min(self._warm_steps, len(steps))
+        return self if is_whole else replace(self, warm_up=taken)
 
     @torch.no_grad()
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
@@ -70,7 +100,7 @@ class Reinforce:
             drawn = antithetic(probs, noise)
             # The mask that the search would end on now is scored along with the samples.
             current = repeat(mask, "run l s -> run n l s", n=batch.size)
-            masks = drawn if problem.is_draft else torch.cat([current, drawn], dim=1)
+            masks = torch.cat([current, drawn], dim=1)
             # Each run's masks are dealt to the batch's examples in turn.
             dealt = rearrange(masks, "run (sample n) l s -> (run sample) n l s", n=batch.size)
             losses = batch.losses(dealt, runs.repeat_interleave(len(dealt) // len(runs)))
@@ -88,7 +118,7 @@ class Reinforce:
         self, problem: Problem, generator: torch.Generator, logits: Tensor
     ) -> Generator[Step, None, tuple[int, Tensor]]:
         """Move ``logits`` by backpropagation, and return the steps taken and the runs left."""
-        runs, steps = problem.runs, int(self.warm_up * self.steps)
+        runs, steps = problem.runs, self._warm_steps
         # With gradients of unit size, an epsilon of 1 slows the positions that matter little.
         optimiser = torch.optim.Adam([logits], lr=_WARM_RATE, betas=(0.5, 0.9), eps=1)
         cuts = _WARM_CUTS if self.race and problem.may_drop else {}
@@ -100,9 +130,7 @@ class Reinforce:
                 mask = (problem.uniform(generator, len(runs)) < probs).float()
             try:
                 losses, gradient = straight_through(problem, probs, mask, runs)
-            except (
-                RuntimeError
-            ) as error:  # If the cause isn't the gradient, REINFORCE meets it too.
+            except RuntimeError as error:  # REINFORCE meets any cause other than the gradient too.
                 fault = str(error).split("\n")[0]
             else:
                 fault = "" if gradient.nan_to_num_(0, 0, 0).any() else "the gradient is zero"

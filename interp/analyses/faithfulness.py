@@ -13,9 +13,10 @@ from torch import Tensor
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
+from dyvec_tl.edits.segments import widen
 from interp.analyses import arms
 from interp.analyses.maps import position_map
-from interp.analyses.positions import Map, check, mask_of, own_order, plain, ranked, widen
+from interp.analyses.positions import Map, check, mask_of, own_order, plain, ranked
 
 Order = Int[Tensor, " position"]
 

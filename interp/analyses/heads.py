@@ -9,6 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
+from dyvec_tl.edits.segments import widen
+from dyvec_tl.methods.latents import mean_latents
 from interp.analyses import arms
 from interp.analyses.positions import (
     Mapped,
@@ -16,7 +18,6 @@ from interp.analyses.positions import (
     mask_of,
     shuffled_within_layers,
     sites_of,
-    widen,
 )
 from interp.analyses.sources import as_tasks
 
@@ -49,7 +50,7 @@ def head_scores(
     adapter, effects = dv.adapt(model, tokenizer), []
     for task in as_tasks(tasks, "tasks"):
         drawn = task.sample(min(shots, len(task.train)), seed)
-        means = dv.extract_latents(adapter, drawn, "aha", template=template).mean(0)
+        means = mean_latents(dv.extract_latents(adapter, drawn, "aha", template=template))
         found = dv.baselines.indirect_effects(adapter, drawn, means, template=template, seed=seed)
         effects.append(found.cpu())
     generator = torch.Generator().manual_seed(seed)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_choice, check_count
+from dyvec_tl.edits.segments import widen
 from interp.analyses.arms import Rows, rows_or_shots
-from interp.analyses.positions import check, plain, sites_of, widen
+from interp.analyses.positions import check, plain, sites_of
 from interp.analyses.sources import with_noise
 from interp.analyses.terms import recording, run
 

@@ -1,5 +1,6 @@
 """What a vector holds, by layer and segment, and how its search went."""
 
+from operator import attrgetter
 from typing import Any, Literal
 
 import pandas as pd
@@ -27,7 +28,7 @@ def position_map(vector: Mapped, kind: Kind = "mask") -> Map:
         raise ValueError(f"This {type(vector).__name__} has no {kind!r} map, since {reason}.")
     if kind == "norms" and isinstance(vector, dv.Intervention):
         return segment_norms(latents_of(vector), vector.segments)
-    return plain(vars(vector)["probs"]) if kind == "probs" else mask
+    return plain(attrgetter("probs")(vector)) if kind == "probs" else mask
 
 
 def layer_totals(vector: Mapped) -> pd.DataFrame:

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
+from dyvec_tl.edits.segments import widen
 from interp.analyses.positions import (
     Map,
     Mapped,
@@ -20,7 +21,6 @@ from interp.analyses.positions import (
     mask_of,
     shuffled_within_layers,
     site_of,
-    widen,
 )
 
 _PERMUTATIONS = 999

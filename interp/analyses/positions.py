@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import torch
-from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
 import dyvec_tl as dv
+from dyvec_tl.edits.edit import split
+from dyvec_tl.edits.segments import widen
+from dyvec_tl.methods.display import unit_name
 
 Mapped = dv.Intervention | dv.MaskedICL | dv.SharedMap
 Map = Float[Tensor, "layer segment"]
@@ -66,8 +68,7 @@ def for_task(adapter: dv.Adapter, given: Mapped, task: dv.Task, seed: int) -> An
 
 def unit_of(vector: Mapped) -> str:
     """What a column of its mask is."""
-    is_head = site_of(vector) == "aha" and vector.segments == vector.fingerprint.n_heads
-    return "head" if is_head else "segment"
+    return unit_name(site_of(vector), vector.segments, vector.fingerprint)
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -75,18 +76,12 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float32, copy=True)
 
 
-def widen(mask: Map, columns: int) -> Float[Tensor, "layer column"]:
-    """The same gates, with each repeated to fill ``columns``."""
-    return mask.repeat_interleave(columns // mask.shape[-1], dim=-1)
-
-
 def common_columns(*masks: Map) -> int:
     return math.lcm(*(mask.shape[1] for mask in masks))
 
 
 def segment_norms(latents: Float[Tensor, "layer d"], segments: int) -> Map:
-    pattern = "layer (segment width) -> layer segment width"
-    return rearrange(plain(latents), pattern, segment=segments).norm(dim=-1)
+    return split(plain(latents), segments).norm(dim=-1)
 
 
 def noise_like(

@@ -3,7 +3,6 @@
 import random
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +10,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
+from dyvec_tl.edits.segments import widen
+from dyvec_tl.methods.latents import mean_latents
 from dyvec_tl.prompts import shuffle_outputs
-from interp.analyses.positions import noise_like, plain, sites_of, widen
+from interp.analyses.positions import noise_like, plain, sites_of
 
 Latents = Mapping[str, Float[Tensor, "part layer d"]]
 """For each site: the latents, and then the answer latents if the vector has any there."""
@@ -75,7 +76,7 @@ def read(
 
     def mean(site: str) -> Tensor:
         at: Any = "both" if site in answering else "prompt"
-        latents = plain(dv.extract_latents(adapter, shots, site, at=at, **options).mean(0))
+        latents = plain(mean_latents(dv.extract_latents(adapter, shots, site, at=at, **options)))
         return latents if at == "both" else latents[None]
 
     return {site: mean(site) for site in sites_of(vector)}
@@ -101,22 +102,17 @@ def control(
 def with_noise(vector: dv.Intervention, generator: torch.Generator) -> dv.Intervention:
     def noisy(edit: dv.Edit) -> dv.Edit:
         parts = [noise_like(part, edit.mask.shape[1], generator) for part in _parts(edit)]
-        return _with_parts(edit, parts)
+        return edit.with_latents(parts)
 
     return vector.with_edits(map(noisy, vector.edits))
 
 
 def with_latents(vector: dv.Intervention, latents: Latents) -> dv.Intervention:
-    return vector.with_edits(_with_parts(edit, list(latents[edit.site])) for edit in vector.edits)
+    return vector.with_edits(edit.with_latents(latents[edit.site]) for edit in vector.edits)
 
 
 def _parts(edit: dv.Edit) -> list[Tensor]:
     return [plain(part) for part in (edit.latents, edit.answer_latents) if part is not None]
-
-
-def _with_parts(edit: dv.Edit, parts: Sequence[Tensor]) -> dv.Edit:
-    answer = None if edit.answer_latents is None else parts[1]
-    return replace(edit, latents=parts[0], answer_latents=answer)
 
 
 def reread(adapter: dv.Adapter, vector: dv.Intervention) -> dict[str, list[dv.Intervention]]:

@@ -9,6 +9,7 @@ import torch
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
+from dyvec_tl.edits.segments import widen
 from interp.analyses import arms, sources
 from interp.analyses.overlaps import compare_masks
 from interp.analyses.positions import (
@@ -20,7 +21,6 @@ from interp.analyses.positions import (
     mask_of,
     own_order,
     unit_of,
-    widen,
 )
 
 Fit = Callable[[dv.Shots, int], arms.Steered]
@@ -93,7 +93,7 @@ def stability(
         raise ValueError("This vector holds no fit that can be repeated. Pass fit=, or refits=0.")
 
     fresh = _fresh_shots(method, task, max(draws, refits), seed)
-    first_seed, again = 1 + seed + getattr(method, "seed", 0), {}
+    first_seed, again = 1 + seed + method.seed, {}
     for number in range(refits):
         assert fit is not None
         keeps_shots = number % 2 == 1 and bool(method.shots)

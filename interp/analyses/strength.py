@@ -11,10 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
+from dyvec_tl.evaluation.evaluate import warn_of_leaks
 from interp.analyses import arms
 from interp.analyses.positions import check
 
-_PAIRS_AT_ONCE = 16
 _PROSE = dv.Template("{input} {output}")
 
 
@@ -93,7 +93,7 @@ def choose_strength(
         given = arms.rows_or_shots(vector, None) if rows is None else _listed(rows)
         results = _scored(adapter, scaled, given, metric)
     best = max(strengths, key=lambda x: arms.sign_of(metric) * results[x][0].score)
-    seen = vector.origin | type(vector.origin).of(row[0] for row in given)
+    seen = vector.origin.having_seen(row[0] for row in given)
     context = vector.template, vector.shots, vector.fingerprint
     settings = {**vector.settings, "strength": best}
     return dv.Intervention(scaled[best][0].edits, *context, settings, seen)
@@ -115,14 +115,11 @@ def _scored(
     if len(rows[0]) == 2:
         return arms.score(adapter, scaled, rows, metric)
     vectors, positives = [one for (one,) in scaled.values()], [dv.Example(*r[:2]) for r in rows]
-    vectors[0].origin.warn_of_known(positives)
-    parts = []
-    for start in range(0, len(rows), _PAIRS_AT_ONCE):
-        both = [(row[0], one) for row in rows[start : start + _PAIRS_AT_ONCE] for one in row[1:]]
-        scorer = dv.Scorer(adapter, both, template=vectors[0].template, whole_answers=True)
-        parts.append(scorer(vectors).unflatten(1, (-1, 2)).diff()[..., 0])
+    warn_of_leaks(vectors[:1], positives)
+    both = [(row[0], one) for row in rows for one in row[1:]]
+    losses = dv.Scorer(adapter, both, whole_answers=True)(vectors).unflatten(1, (-1, 2))
     results = {}
-    for strength, gaps in zip(scaled, torch.cat(parts, dim=1).tolist(), strict=True):
+    for strength, gaps in zip(scaled, losses.diff()[..., 0].tolist(), strict=True):
         chosen = [row[1 if gap > 0 else 2] for row, gap in zip(rows, gaps, strict=True)]
         results[strength] = [dv.Evaluation(positives, chosen, None, scores={"preference": gaps})]
     return results

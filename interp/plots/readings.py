@@ -39,11 +39,9 @@ def strategies(curves: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Each strategy's rows, under its name in a legend."""
     if curves.empty:
         raise ValueError("There is nothing to plot: no search made this vector.")
-    # A table that a user put together may not say which was chosen.
-    unmarked = {column: False for column in ("chosen", "kept") if column not in curves}
     return {
         strategy_name(*strategy) + (" (chosen)" if run["chosen"].any() else ""): run
-        for strategy, run in curves.assign(**unmarked).groupby(["alpha", "beta"])
+        for strategy, run in curves.groupby(["alpha", "beta"])
     }
 
 

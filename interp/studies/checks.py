@@ -74,6 +74,7 @@ def check_arms(study: Study, task: "dv.Task", maps: "Mapping[str, dv.SharedMap]"
         given = study.settings_of(arm)
         changes, start = given.pop("config", {}), given.pop("start", None)
         given |= {key: range(given[key]) for key in ("train", "unlabelled") if key in given}
+        given.pop("segments", None)
         shots = dv.Shots(task.train[: max(study.shots)], task.labels)
         try:
             dv.FitConfig.resolve(None, shots, start=maps.get(start), **given).replace(**changes)

@@ -5,10 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
 from dyvec_tl import Template
-from dyvec_tl.search.options import FitOptions
+from dyvec_tl.search.config import SETTINGS, FitConfig
 from interp.studies.toml_file import read_toml
 
 _BUILTIN = Path(__file__).parent / "builtin"
@@ -25,7 +33,18 @@ Analysis = Literal["faithfulness", "necessity", "controls", "portability", "stre
 _LATENTS = r"^(eqr|random-[1-9]\d*|partial|full|zero-shot|shuffled-labels|other-task|noise)$"
 
 
-class FitSettings(FitOptions):
+_FitOptions: Any = create_model(  # type: ignore[call-overload]
+    "_FitOptions",
+    __config__=ConfigDict(frozen=True, extra="forbid"),
+    **{
+        name: (FitConfig.model_fields[name].rebuild_annotation() | None, None)
+        for name in SETTINGS
+        if name != "seed"
+    },
+)
+
+
+class FitSettings(_FitOptions):
     """``dyvec_tl.fit``'s options. ``segments`` may also count heads: ``"2H"``, ``"H/2"``.
 
     Attributes:
@@ -35,7 +54,8 @@ class FitSettings(FitOptions):
         config: Changes to the resolved settings, as for ``FitConfig.replace``.
     """
 
-    segments: _Segments | None = None  # type: ignore[assignment]
+    segments: _Segments | None = None
+    precision: None = None  # Folders of format version 2 store this key.
     train: Annotated[int, Field(ge=2)] | None = None
     unlabelled: PositiveInt | None = None
     template: Template | None = None

@@ -10,6 +10,7 @@ import torch
 
 import dyvec_tl as dv
 from dyvec_tl.edits.segments import nearest_divisor
+from dyvec_tl.methods.origin import Origin
 from interp.analyses.sources import control
 from interp.studies.definition import HEAD_MULTIPLE, Arm
 from interp.studies.jobs import Job
@@ -68,7 +69,14 @@ class Maker:
         if name == "mtv" and self.job.study.protocol == "paper":
             # To decode freely it must learn to give a label at all, so it keeps its authors' loss.
             mtv, labels = dv.baselines.multimodal_task_vector, None
-            make = partial(mtv, model, first.prompt_shots, template=first.template, seed=self.seed)
+            make = partial(
+                mtv,
+                model,
+                first.prompt_shots,
+                among_labels=False,
+                template=first.template,
+                seed=self.seed,
+            )
 
         def with_its_time() -> dv.Intervention:
             start, made = time.perf_counter(), make(store=self.store)
@@ -115,9 +123,10 @@ class Maker:
             shared = self.reuse.map(make, [(t.name, t.train, t.labels) for t in tasks], options)
         template = options.get("template")
         vector = shared.vector(self.model, self.shots, template=template, store=self.store)
-        return replace(self._with_latents(vector, arm.latents), seed=self.seed)
+        vector = replace(vector, origin=replace(vector.origin, seed=self.seed))
+        return self._with_latents(vector, arm.latents)
 
-    def _with_latents(self, vector: dv.DyVec, source: str) -> dv.DyVec:
+    def _with_latents(self, vector: Any, source: str) -> Any:
         if source == "eqr":
             return vector
         other = control(
@@ -135,14 +144,10 @@ class Maker:
             dv.extract_latents, self.model, self.shots, config.site, store=self.store, **options
         )
         own, answer = read().mean(0), read(at="answer").mean(0) if config.answer_latents else None
-        mask = torch.ones(len(own), 1 if config.segments == "auto" else config.segments)
+        mask = torch.ones(len(own), config.segments or 1)
         made = dv.intervention(self.model, config.site, mask, own, answer_latents=answer)
-        context: dict[str, Any] = {
-            "template": config.template,
-            "shots": self.shots,
-            "fingerprint": made.fingerprint,
-        }
-        vector = dv.DyVec(**vars(made.edits[0]), **context, probs=mask, config=config)
+        origin = Origin(shots_per_prompt=config.shots_per_prompt)
+        vector = replace(made, template=config.template, shots=self.shots, origin=origin)
         return self._with_latents(vector, source)
 
     def _more_data(self, train: int | None, unlabelled: int | None) -> dict[str, Any]:

@@ -1,0 +1,69 @@
+"""Which of a task's test rows make a fair test."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dyvec_tl.checks import check_count
+from dyvec_tl.tasks.examples import Example, Pairs, as_examples
+from dyvec_tl.tasks.task import Task, input_hash
+
+LEARNED = "test rows that a method learned from"
+"""The reason under which ``Task.dropped`` counts them."""
+
+
+def fair_test(task: Task, methods: Iterable[Any], limit: int | None = None, seed: int = 0) -> Task:
+    """The task with at most ``limit`` test rows, none of which a method learned from."""
+    known = _learned_inputs(methods)
+    fresh = [row for row in task.test if input_hash(row.input) not in known]
+    if not fresh:
+        reason = "that the method hasn't learned from" if task.test else "to evaluate on"
+        raise ValueError(f"{task.name} has no test rows {reason}. Give it other test rows.")
+    left_out = {LEARNED: len(task.test) - len(fresh)} if len(fresh) < len(task.test) else {}
+    rows = fresh if limit is None else sampled(fresh, limit, seed, by_label=bool(task.labels))
+    return replace(task, test=rows, dropped={**task.dropped, **left_out})
+
+
+def sampled(rows: Sequence[Example], limit: int, seed: int, by_label: bool) -> list[Example]:
+    """A seeded sample, in the rows' own order, that keeps each label's share.
+
+    The draw doesn't depend on the rows' order, and a larger limit keeps a smaller one's rows.
+    """
+    classes = [row.output if by_label else "" for row in rows]
+    sizes, drawn, turns = Counter(classes), Counter[str](), {}
+    for n in sorted(range(len(rows)), key=lambda n: input_hash(f"{seed} {rows[n].input}")):
+        turns[n] = drawn[classes[n]] / sizes[classes[n]]
+        drawn[classes[n]] += 1
+    chosen = sorted(turns, key=turns.__getitem__)[: check_count("limit", limit)]
+    return [rows[n] for n in sorted(chosen)]
+
+
+def rows_to_score(given: Task | Pairs, methods: Iterable[Any]) -> tuple[list[Example], int]:
+    """The rows, and how many were left out. Rows that a user lists are scored as they are given."""
+    if isinstance(given, Task):
+        task = fair_test(given, methods)
+        return task.test, task.dropped.get(LEARNED, 0)
+    if not (rows := as_examples(given)):
+        raise ValueError("There are no rows to evaluate on.")
+    known = _learned_inputs(methods)
+    if leaked := [row for row in rows if input_hash(row.input) in known]:
+        warnings.warn(
+            f"{len(leaked)} of {len(rows)} test inputs also occur in the shots or the training "
+            f"rows, such as {leaked[0].input[:40]!r}. That overlap can inflate accuracy. Pass the "
+            "task in place of its rows to leave them out.",
+            stacklevel=3,
+        )
+    return rows, 0
+
+
+def _learned_inputs(methods: Iterable[Any]) -> set[str]:
+    known: set[str] = set()
+    for method in methods:
+        shown = [*getattr(method, "shots", ()), *getattr(method, "demonstrations", ())]
+        known |= {input_hash(text) for text, _ in shown}
+        known |= getattr(getattr(method, "origin", None), "hashes", set())
+        if inner := getattr(method, "intervention", None):
+            known |= _learned_inputs([inner])
+    return known
