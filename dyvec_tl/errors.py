@@ -6,8 +6,12 @@ class NotApplicableError(ValueError):
 
 
 class SlowPathWarning(UserWarning):
-    """The cached path isn't exact on this model, so a slower one is in use."""
+    """No fast back end is exact on this model, so a slower one is in use."""
 
 
 class CollapseWarning(UserWarning):
     """A method gives nearly every row the same label."""
+
+
+class UnsuitedError(Exception):
+    """A fast back end can't run this model. The message is a clause that says why."""

@@ -91,9 +91,14 @@ class Reference:
             distance < (getattr(self.model.config, "sliding_window", None) or length)
         )
         hidden = (place[:, None] >= span[1]) & (place >= span[0]) & (place < span[1])
+        with self.attending([allowed & (heads.bool()[:, None, None] | ~hidden) for heads in reads]):
+            yield
+
+    @contextmanager
+    def attending(self, masks):
+        """Give each layer its own ``[head, query, key]`` mask."""
         handles = []
-        for block, heads in zip(self.blocks, reads, strict=True):
-            seen = allowed & (heads.bool()[:, None, None] | ~hidden)
+        for block, seen in zip(self.blocks, masks, strict=True):
             mask = {"attention_mask": torch.zeros(seen.shape).masked_fill(~seen, -1e30)[None]}
             attention = block.get_submodule(self.projection.split(".")[0])
             handles.append(
@@ -106,6 +111,41 @@ class Reference:
         finally:
             for handle in handles:
                 handle.remove()
+
+    def swapped_logits(self, shots, rival, tail, reads, roles=None):
+        """The logits on ``tail``, the query's and answer's tokens, with a mask for each head.
+
+        The rival's prompt, the task's and the tail are one sequence. ``reads`` is binary.
+        """
+        (own, own_roles), (other, other_roles) = self.with_roles(shots), self.with_roles(rival)
+        places = [*range(len(own) - len(other), len(own)), *range(len(own) + len(tail))]
+        if self.kind == "gpt2":
+            places[: len(other)] = [0, *(max(place, 1) for place in places[1 : len(other)])]
+        position = torch.tensor(places) - min(places)
+        part = torch.tensor([0] * len(other) + [1] * len(own) + [2] * len(tail))
+        named = [roles is None or role in roles for role in other_roles + own_roles]
+        named = torch.tensor(named + [True] * len(tail))
+        reading, rest = (part == 2) | ((part == 1) == named), part != 1
+        order, window = torch.arange(len(part)), getattr(self.model.config, "sliding_window", None)
+        near = (order[:, None] >= order) & (position[:, None] - position < (window or 10**6))
+        masks = []
+        for heads in reads.bool():
+            from_tail = torch.where(heads[:, None, None], reading, rest)
+            masks.append(near & torch.where(part[:, None] == 2, from_tail, part[:, None] == part))
+        tokens = torch.tensor([other + own + tail])
+        with self.attending(masks):
+            options = {"position_ids": position[None], "attention_mask": torch.ones_like(tokens)}
+            return self.model(tokens, use_cache=False, **options).logits[0, -len(tail) :]
+
+    def with_roles(self, shots):
+        """A few-shot prompt's tokens before its query, and each one's role."""
+        tokens, roles = self.encode("a", shots)[: self.span("a", shots)[1]], ["format"]
+        for x, y in shots:
+            pieces = [("Q:", "format"), (f" {x}", "input"), ("\nA:", "format"), (f" {y}", "answer")]
+            for text, role in [*pieces, ("\n", "format"), ("\n", "format")]:
+                roles += [role] * len(self.tokenizer(text, add_special_tokens=False).input_ids)
+        assert len(roles) == len(tokens)
+        return tokens, roles
 
     def masked_logits(self, tokens, span, reads, means=None, last=None):
         """``means`` has what to add at the last token, the answer and the query, by layer."""

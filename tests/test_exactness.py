@@ -13,8 +13,6 @@ import dyvec_tl as dv
 from dyvec_tl.models.sites import SITES
 from dyvec_tl.prompts import Encoder
 
-pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")
-
 
 def check_against(reference, model, shots, site):
     latents = dv.extract_latents(model, shots, site=site)
@@ -41,8 +39,7 @@ def test_tiny_models(build, architecture, site):
     reference = Reference(tiny.hugging_face(architecture), tiny.tokenizer())
     scorer, vector = check_against(reference, model, tiny.WORDS, site)
     fused = ("gpt2", "llama", "qwen2", "qwen3")
-    others = "plain" if architecture == "mistral" else "cached"
-    assert scorer.backend == ("fused" if architecture in fused else others)
+    assert scorer.backend == ("fused" if architecture in fused else "cached")
 
     inputs = ["a", "a much longer input than the other"]
     encoder = Encoder(tiny.tokenizer(), dv.Template(), tiny.CONTEXT)

@@ -20,8 +20,6 @@ from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.fused import FusedBackend
 from interp.cli import main as interp_main
 
-pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")
-
 MASK, SHOTS = random_masks(3, 4, seed=1), tiny.WORDS
 ROWS = [("a", "quite small"), ("a much longer input than that", "up"), ("cold", "hot")]
 RESTS = ["hidden", "mean"]
@@ -125,7 +123,7 @@ def test_soft_gates_have_one_gradient_on_every_path(model, rest):
 def test_the_opening_and_the_query_stay_visible_and_nothing_else(model, template, opening, query):
     encoder = dv.adapt(model).encoder(template)
     prompt = encoder.prompt("hot", SHOTS)
-    ((start, stop),) = encoder.spans([prompt], SHOTS)
+    start, stop = encoder.shown(SHOTS)[0], len(encoder.shown(SHOTS)[1])
     parts = [encoder.tokenizer.decode(list(part)) for part in (prompt[:start], prompt[stop:])]
     assert parts == ["<|endoftext|>" + opening, query]
     method = dv.masked_icl(model, SHOTS, MASK, template=template)
@@ -145,7 +143,7 @@ def test_the_demonstrations_run_once_for_all_rows_and_masks(model, monkeypatch):
     dv.evaluate_each(
         adapter, {n: method.replace(mask=random_masks(3, 4, seed=n)) for n in range(3)}, ROWS
     )
-    assert filled == [method._shown[1].stop]
+    assert filled == [len(adapter.encoder().shown(SHOTS)[1])]
 
 
 def test_what_cant_be_exact_is_refused(model):
@@ -275,8 +273,10 @@ def test_the_shipped_maps_are_a_fifth_of_the_heads(name):
 def test_other_nodes_on_kept_prefixes_equal_whole_prompts(model, vector, backend, is_masked):
     adapter, shots = dv.adapt(model), dv.Shots(tiny.WORDS)
     method = dv.masked_icl(model, shots, random_masks(3, 4), rest="mean") if is_masked else vector
-    prompts = [adapter.encoder().prompt(text, shots) for text in ("a", "two words", "b c d e", "f")]
-    spans = adapter.encoder().spans(prompts, shots) if is_masked else None
+    question = method.question if is_masked else dv.baselines.icl(model, shots).question
+    prompts, spans = question.prompts(
+        adapter.encoder(), ["a", "two words", "b c d e", "f"], [0] * 4
+    )
     first = [*answer_nodes(0, (5, 6, 7)), Node(1), Node(2), Node(3)]
     later = [*answer_nodes(3, (9, 8, 0)), *answer_nodes(1, (4, 0))]
     edits, sites = EditBatch.of([method.edits], adapter.device), [method.site]
@@ -296,12 +296,24 @@ def sink_model(place):
     return dv.adapt(plain, tiny.tokenizer())
 
 
-def test_a_sink_among_the_demonstrations_gets_a_warning_whose_advice_works(recwarn):
-    dv.masked_icl(sink_model(0), SHOTS, MASK)
-    dv.masked_icl(sink_model(1), SHOTS, MASK, template=dv.Template(instruction="Examples:"))
-    assert not [one for one in recwarn if "sink" in str(one.message)]
-    with pytest.warns(UserWarning, match="'Q' as an attention sink"):
-        dv.masked_icl(sink_model(1), SHOTS, MASK)
+@pytest.mark.parametrize("place", [0, 1, 20, 41])
+def test_a_sink_stays_visible_wherever_it_is(place):
+    """So heads that read nothing but their sink lose nothing with the demonstrations."""
+    model = sink_model(place)
+    methods = [
+        dv.masked_icl(model, SHOTS, gates) for gates in (torch.zeros(3, 4), torch.ones(3, 4))
+    ]
+    assert methods[0].masking.sinks == ((place,) if place else ())
+    blind, icl = dv.Scorer(model, ROWS)(methods)
+    assert_close(blind, icl, 1e-3)
+    with methods[0].apply(model):
+        logits = model.model(tokens := methods[0].tokens(model, "a")).logits[0, -1]
+    assert_close(logits, model.model(tokens).logits[0, -1], 1e-3)
+
+
+def test_a_map_from_before_sinks_were_kept_still_hides_them():
+    model, old = sink_model(20), dv.load_map(tiny.FIXTURES / "map-v2.safetensors")
+    assert old.rebind(model).masked_icl(model, SHOTS).masking.sinks == ()
     tasks = [dv.load_task(name) for name in ("demo-antonym", "demo-gerund")]
-    with pytest.warns(UserWarning, match="attention sink"):
-        dv.fit_map(sink_model(1), tasks, kind="readers", shots=2, rows=2, draws=1, steps=1, folds=0)
+    new = dv.fit_map(model, tasks, kind="readers", shots=2, rows=2, draws=1, steps=1, folds=0)
+    assert new.masked_icl(model, SHOTS, rest="mean").masking.sinks == (20,)

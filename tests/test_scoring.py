@@ -55,7 +55,6 @@ def test_gradients_equal_the_references(model, reference, latents, batch_size):
     assert all(weight.grad is None for weight in model.parameters())
 
 
-@pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")
 @pytest.mark.parametrize("steer", ["prompt", "all"])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "mistral"])
 def test_whole_answers_with_a_latent_and_a_context_for_each_shot(build, architecture, steer):
@@ -81,7 +80,6 @@ def test_whole_answers_with_a_latent_and_a_context_for_each_shot(build, architec
         assert_close(got[1, n], wanted, 1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")
 @pytest.mark.parametrize("architecture", ["gpt2", "mistral"])
 def test_each_shot_can_have_its_own_mask(build, architecture):
     model = build(architecture)
@@ -130,8 +128,8 @@ def test_a_wrong_fast_path_is_caught_and_reported_once(model, scorer, latents, m
     assert [w.category for w in caught] == [dv.SlowPathWarning]
 
 
-def test_a_fit_on_the_slow_path_says_so_once(build):
-    model = build("mistral")
+def test_a_fit_on_the_slow_path_says_so_once():
+    model = tiny.bridge("bloom", hidden_size=32, n_layer=3, n_head=4)
     with warnings.catch_warnings(record=True, action="always") as caught:
         quick_fit(model, tiny.WORDS, objective="kl", strategies=[(0, 1), (1, 1)])
     assert sum(w.category is dv.SlowPathWarning for w in caught) == 1

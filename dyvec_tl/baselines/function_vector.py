@@ -16,6 +16,7 @@ from dyvec_tl.methods.by_hand import intervention
 from dyvec_tl.methods.intervention import Intervention
 from dyvec_tl.methods.latents import extract_latents, leave_one_out, mean_latents, rotations
 from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.models.heads import head_pairs
 from dyvec_tl.prompts import Template, shuffle_outputs
 from dyvec_tl.tasks.examples import Pairs, Shots
 
@@ -53,7 +54,7 @@ def function_vector(
     model: Model,
     shots: Pairs,
     *,
-    heads: int | Sequence[tuple[int, int]] | None = None,
+    heads: int | Sequence[str | tuple[int, int]] | None = None,
     template: Template | None = None,
     seed: int = 0,
     store: StoreOption = True,
@@ -62,7 +63,7 @@ def function_vector(
     """Add the summed mean outputs of the most effective heads to one block's output.
 
     Args:
-        heads: How many to choose on the shots, or the ``(layer, head)`` pairs themselves. The
+        heads: How many to choose on the shots, or the heads' names or ``(layer, head)`` pairs. The
             default is Todd et al.'s number for a model of this size. They choose one set for all
             tasks, by the mean of ``indirect_effects`` over them.
     """
@@ -70,8 +71,9 @@ def function_vector(
         raise ValueError(f"heads={heads} must be at least 1.")
     adapter, shots = adapt(model, tokenizer), Shots(shots)
     latents = extract_latents(adapter, shots, "aha", template=template, store=store)
-    if isinstance(heads, Sequence):
-        chosen = _checked(adapter, heads)
+    if heads is not None and not isinstance(heads, int):
+        if not (chosen := head_pairs(heads, adapter.n_layers, adapter.n_heads)):
+            raise ValueError("heads must list at least one head.")
     else:
         effects = indirect_effects(
             adapter, shots, mean_latents(latents), template=template, seed=seed
@@ -96,15 +98,3 @@ def authors_count(adapter: Adapter) -> int:
     """Todd et al.'s number of heads: 10 for GPT-J, then 20 at 7B, 50 at 13B, 100 at 70B."""
     total = adapter.n_layers * adapter.n_heads
     return 10 if total < 1024 else 20 if total < 1600 else 50 if total < 5120 else 100
-
-
-def _checked(adapter: Adapter, heads: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    chosen = list(dict.fromkeys((int(layer), int(head)) for layer, head in heads))
-    if not chosen or not all(
-        0 <= n < adapter.n_layers and 0 <= h < adapter.n_heads for n, h in chosen
-    ):
-        raise ValueError(
-            f"heads={heads!r:.80} must list (layer, head) pairs, among {adapter.n_layers} layers "
-            f"of {adapter.n_heads} heads."
-        )
-    return chosen

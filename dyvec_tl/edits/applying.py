@@ -19,7 +19,8 @@ from dyvec_tl.edits.positions import Positions
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.patching import OWN_PASS
 from dyvec_tl.models.sites import Site
-from dyvec_tl.prompts import Span, Tokens
+from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts.question import BOTH, View
 
 # The blocks that are open on each model, by its first layer, which its wrappers share.
 _open: WeakKeyDictionary[Any, list[list[Change]]] = WeakKeyDictionary()
@@ -46,12 +47,12 @@ def applying(
     positions: Positions | None,
     *,
     by_row: bool = False,
-    shown: tuple[Tokens, Span] | None = None,
+    shown: tuple[Tokens, View] | None = None,
 ) -> Iterator[None]:
     """Edit every row by the one sample or, with ``by_row``, each row by its own.
 
     Args:
-        shown: For masked ICL, a few-shot prompt and where its demonstrations are.
+        shown: For masked ICL, a few-shot prompt and what the heads see of it.
     """
     edits = [edit for sample in samples for edit in sample]
     sites = list(dict.fromkeys(edit.site for edit in edits))
@@ -79,7 +80,7 @@ def applying(
         batch, edited, hidden = EditBatch.of(samples, act.device), chosen | in_answer, None
         if shown is not None and batch.reading is not None:
             edited, keys = _find_demonstrations(tracker, current, act, *shown)
-            hidden = Hidden(edited[:, :, None] & keys[:, None], batch.reading)
+            hidden = Hidden(batch.reading, edited[:, :, None] & keys[:, None])
         rows, columns = edited.nonzero(as_tuple=True)
         part = torch.where(in_answer, ANSWER, torch.where(chosen, LAST, QUERY))[rows, columns]
         sample = rows // (len(act) // prompts) if by_row else 0
@@ -120,18 +121,19 @@ def _tells_answers_apart(edit: Change) -> bool:
 
 
 def _find_demonstrations(
-    tracker: CallTracker, current: Pass, act: Tensor, prompt: Tokens, span: Span
+    tracker: CallTracker, current: Pass, act: Tensor, prompt: Tokens, view: View
 ) -> tuple[Bool[Tensor, "batch pos"], Bool[Tensor, "batch key"]]:
-    """The pass's tokens that follow the demonstrations, and the demonstrations among its keys."""
+    """The pass's tokens that follow the demonstrations, and the keys that can be hidden."""
     real = tracker.real_tokens(current, len(act), current.end)
     place = real.cumsum(1) - 1
     for first, tokens in tracker.known_tokens(current):
-        shown = list(prompt[first : span.stop])
+        shown = list(prompt[first : view.stop])
         if tokens[: len(shown)] != shown or len(tokens) == len(shown):
             raise ValueError(
                 "A row of this call doesn't begin with the method's demonstrations. Build each row "
                 "with method.tokens, and pass an attention_mask if the rows are padded."
             )
-    follows = (real & (place >= span.stop))[:, current.offset :]
-    is_shown = real & (place >= span.start) & (place < span.stop)
+    follows = (real & (place >= view.stop))[:, current.offset :]
+    is_hidden = torch.tensor([*view.sides, BOTH], device="cpu") != BOTH
+    is_shown = real & is_hidden[place.clamp(0, view.stop)]
     return follows.to(act.device), is_shown.to(act.device)

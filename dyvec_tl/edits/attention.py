@@ -11,89 +11,102 @@ from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.models import Adapter
+from dyvec_tl.models.adapter import SOFTMAXES, UNREACHABLE_ATTENTION
 from dyvec_tl.models.patching import shadowing
 
-_SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 class Hidden(NamedTuple):
-    """For each token of a pass, the keys to hide, and how far each head sees them all the same."""
+    """For each token of a pass, each head's gate, and the keys that a gate of 0 or of 1 hides."""
 
-    keys: Bool[Tensor, "#batch pos key"]
     gates: Float[Tensor, "#batch #pos layer head"]
+    from_others: Bool[Tensor, "#batch pos key"]
+    from_chosen: Bool[Tensor, "#batch pos key"] | None = None
 
 
 @contextmanager
 def hiding(adapter: Adapter, plan: Callable[[Tensor], Hidden | None]) -> Iterator[None]:
     """Blend each head's attention as ``plan(a block's input)`` says."""
 
-    def wrapped(layer: int, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(layer: int, block: nn.Module) -> Callable[..., Any]:
+        forward = block.forward
+        # gpt-oss gives each head's softmax a last column that is no key.
+        spare = any("sinks" in module._parameters for module in block.modules())
+
         def call(*args: Any, **kwargs: Any) -> Any:
             if (hidden := plan(args[0] if args else kwargs["hidden_states"])) is None:
                 return forward(*args, **kwargs)
-            with (blending := _Blending(hidden.keys, hidden.gates[:, :, layer])):
+            with (blending := _Blending(hidden, layer, int(spare))):
                 output = forward(*args, **kwargs)
             if not blending.has_attended:
-                raise NotApplicableError(
-                    f"Masked ICL can't reach the attention of layer {layer}, which calls neither "
-                    "torch's softmax nor its fused attention on all the heads at once. Load the "
-                    "model with attn_implementation='eager' or 'sdpa', if that layer has attention."
-                )
+                raise NotApplicableError(UNREACHABLE_ATTENTION)
             return output
 
         return call
 
     with ExitStack() as stack:
         for layer, block in enumerate(adapter.blocks):
-            stack.enter_context(shadowing(block, "forward", wrapped(layer, block.forward)))
+            stack.enter_context(shadowing(block, "forward", wrapped(layer, block)))
         yield
 
 
 class _Blending(TorchFunctionMode):
-    def __init__(self, keys: Tensor, gates: Float[Tensor, "#batch #pos head"]) -> None:
+    def __init__(self, hidden: Hidden, layer: int, spare: int) -> None:
         super().__init__()
-        self.keys, self.gates = keys[:, None], gates.transpose(1, 2)[..., None]
-        self.has_attended = False
+        self.hidden, self.gates = hidden, hidden.gates[:, :, layer].transpose(1, 2)[..., None]
+        self.spare, self.has_attended = spare, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        full, is_fused = func(*args, **kwargs), func is functional.scaled_dot_product_attention
-        by_head = self.gates.shape[1], self.keys.shape[2]
-        if not (is_fused or func in _SOFTMAXES) or full.ndim != 4:
-            return full
+        kwargs, is_fused = kwargs or {}, func is functional.scaled_dot_product_attention
+        if not (is_fused or func in SOFTMAXES):
+            return func(*args, **kwargs)
+        first = args[0] if args else kwargs.get("query", kwargs.get("input"))
+        by_head = self.gates.shape[1], self.hidden.from_others.shape[1]
         # For a single token, transformers may lay a group's heads along the tokens' axis.
-        is_folded = is_fused and by_head[1] == 1 and full.shape[1:3].numel() == by_head[0]
-        if full.shape[1:3] != by_head and not is_folded:
-            return full
-        if is_fused:
-            own = func(**self._masked(dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs))
-        else:
-            scores = args[0].masked_fill(self._hidden(full.shape[-1], full.device), -torch.inf)
-            own = func(scores, *args[1:], **kwargs)
+        is_folded = is_fused and by_head[1] == 1 and first.shape[1:3].numel() == by_head[0]
+        if first.ndim != 4 or (first.shape[1:3] != by_head and not is_folded):
+            return func(*args, **kwargs)
+
+        def without(keys: Tensor | None) -> Tensor:
+            if keys is None:
+                return func(*args, **kwargs)
+            if is_fused:
+                named = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs
+                return func(**self._masked(named, keys))
+            scores = first.masked_fill(self._aligned(keys, first, self.spare), -torch.inf)
+            return func(scores, *args[1:], **kwargs)
+
         self.has_attended = True
+        full, other = without(self.hidden.from_chosen), without(self.hidden.from_others)
         # Padding may attend to nothing, and its NaNs must stay out of the gates' gradient.
-        is_masked = self.keys.any(-1, keepdim=True).to(full.device)
-        own, heads = (part.reshape(len(full), *by_head, -1) for part in (own, full))
-        blend = own.where(is_masked, 0).lerp(heads.where(is_masked, 0), self.gates.to(full))
+        is_masked = self.hidden.from_others.any(-1)[:, None, :, None].to(full.device)
+        if self.hidden.from_chosen is not None:
+            is_masked = is_masked | self.hidden.from_chosen.any(-1)[:, None, :, None].to(is_masked)
+        other, heads = (part.reshape(len(full), *by_head, -1) for part in (other, full))
+        blend = other.where(is_masked, 0).lerp(heads.where(is_masked, 0), self.gates.to(full))
         return blend.where(is_masked, heads).reshape(full.shape)
 
-    def _hidden(self, length: int, device: torch.device) -> Tensor:
+    def _aligned(self, keys: Tensor, scores: Tensor, spare: int = 0) -> Tensor:
         """A sliding cache has dropped its first keys, and a static one has room for later keys."""
-        spare = length - self.keys.shape[-1]
-        return functional.pad(self.keys, (0, spare) if spare > 0 else (spare, 0)).to(device)
+        more = scores.shape[-1] - spare - keys.shape[-1]
+        return functional.pad(keys, (min(more, 0), max(more, 0) + spare))[:, None].to(scores.device)
 
-    def _masked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        keys, mask = arguments["key"], arguments.get("attn_mask")
-        hidden = self._hidden(keys.shape[-2], keys.device)
+    def _masked(self, arguments: dict[str, Any], keys: Tensor) -> dict[str, Any]:
+        mask, hidden = arguments.get("attn_mask"), self._aligned(keys, arguments["key"].mT)
         if mask is None:
             mask = torch.ones_like(hidden)
             mask = mask.tril() if arguments.get("is_causal") else mask
         mask = mask & ~hidden if mask.dtype == torch.bool else mask.where(~hidden, -torch.inf)
+        if arguments.pop("enable_gqa", False):  # With a mask, that takes a GPU's slowest kernel.
+            groups = arguments["query"].shape[1] // arguments["key"].shape[1]
+            arguments |= {
+                part: arguments[part].repeat_interleave(groups, 1) for part in ("key", "value")
+            }
         return arguments | {"attn_mask": mask, "is_causal": False}

@@ -110,8 +110,8 @@ class Edit:
 class HeadMask:
     """Which heads attend to a prompt's demonstrations, from its query on.
 
-    A head gives ``own + mean + gate * (full - own - mean)``, where ``own`` is its output with the
-    demonstrations hidden.
+    A head gives ``other + mean + gate * (full - other - mean)``, where ``other`` is its output on a
+    rival's demonstrations, or on none.
 
     Attributes:
         means: ``mean`` at the prompt's last token, the answer's tokens and the query's other

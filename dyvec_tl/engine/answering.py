@@ -78,13 +78,16 @@ def answer_each(
     right = [[answer] for answer in forcing.answers] if forcing else [[] for _ in inputs]
     paths = [own + forced for own, forced in zip(options, right, strict=True)]
     rooms = [max(map(len, own), default=1) - 1 for own in paths]
-    prompts, spans = question.prompts(encoder, inputs, rooms)
+    prompts, views = question.prompts(encoder, inputs, rooms)
     room = max(*rooms, 0 if labels else max_new_tokens - 1)
-    engine = Engine(adapter, prompts, room, [edit.site for edit in edits], spans=spans)
+    engine = Engine(adapter, prompts, room, [edit.site for edit in edits], views=views)
 
     def is_over(row: int, tokens: Sequence[int]) -> bool:
         text, has_ended = encoder.read(tokens)
-        is_full = len(prompts[row]) + len(tokens) > encoder.context or len(tokens) >= max_new_tokens
+        is_full = (
+            len(prompts[row]) + engine.views[row].shift + len(tokens) > encoder.context
+            or len(tokens) >= max_new_tokens
+        )
         return has_ended or is_full or bool(give_up and give_up(row, text))
 
     def work(rows: list[int]) -> Iterable[tuple[Answer, ...]]:
@@ -157,10 +160,8 @@ def _followed(answers: Sequence[Tokens], logits: list[Tensor]) -> dict[int, Toke
 
 
 def _extended(backend: Backend, edits: EditBatch, known: dict[int, Tokens]) -> dict[int, Tokens]:
-    """These prompts' greedy answers with one more token each, if the model's window has room."""
+    """These prompts' greedy answers with one more token each."""
     further = backend.with_nodes(n for p, own in known.items() for n in answer_nodes(p, (*own, 0)))
-    if further.limit < 1:
-        return {}
     check_finite(logits := further.predict(edits).logits[0], backend.adapter.dtype)
     best = logits.argmax(-1).tolist()
     return {p: (*own, best[further.nodes[Node(p, own)]]) for p, own in known.items()}

@@ -1,7 +1,6 @@
 """The question that every back end answers: what comes next after these prompts, under edits?"""
 
 import copy
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, Literal, NamedTuple, Self
@@ -15,7 +14,8 @@ from dyvec_tl.edits.parts import ANSWER, LAST, QUERY
 from dyvec_tl.engine.predictions import Predictions
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.sites import Site
-from dyvec_tl.prompts import Span, Tokens
+from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts.question import View
 
 BackendName = Literal["fused", "cached", "plain"]
 
@@ -48,9 +48,9 @@ def answer_nodes(prompt: int, answer: Tokens) -> list[Node]:
     return [Node(prompt, answer[:depth]) for depth in range(len(answer))]
 
 
-def spans_or_empty(prompts: Sequence[Tokens], spans: Sequence[Span] | None) -> list[Span]:
-    """The spans, or for each prompt an empty span just before its last token."""
-    return list(spans or (Span(len(prompt) - 1, len(prompt) - 1) for prompt in prompts))
+def views_or_plain(prompts: Sequence[Tokens], views: Sequence[View] | None) -> list[View]:
+    """The views or, with no masking, those in which only each prompt's last token runs again."""
+    return list(views or (View(len(prompt) - 1) for prompt in prompts))
 
 
 class Recorder:
@@ -112,8 +112,8 @@ class Backend(ABC):
     ``nodes`` must include the start of each of its paths, as ``answer_nodes`` gives them.
 
     Args:
-        spans: For masked ICL, each prompt's demonstrations. Every token after them is then run
-            again for each sample.
+        views: For masked ICL, what the heads see of each prompt. Every token of its query is then
+            run again for each sample.
     """
 
     name: ClassVar[BackendName]
@@ -123,9 +123,9 @@ class Backend(ABC):
         adapter: Adapter,
         prompts: Sequence[Tokens],
         nodes: Iterable[Node],
-        spans: Sequence[Span] | None = None,
+        views: Sequence[View] | None = None,
     ) -> None:
-        self.spans = spans_or_empty(prompts, spans)
+        self.views = views_or_plain(prompts, views)
         self.adapter, self.prompts, self.nodes = adapter, list(prompts), _numbered(nodes)
 
     def with_nodes(self, nodes: Iterable[Node]) -> Self:
@@ -139,15 +139,10 @@ class Backend(ABC):
     def capacity(self) -> int:
         """How many samples one call to ``predict`` should get, to bound its memory."""
 
-    @property
-    def limit(self) -> int:
-        """How many samples one call to ``predict`` can get, and stay exact."""
-        return sys.maxsize
-
     @abstractmethod
     def predict(self, edits: Edits = UNEDITED) -> Predictions:
         """The next token at every node, for each sample."""
 
     @abstractmethod
     def decode(self, edits: EditBatch, finished: Finished, choose: Choose) -> list[list[int]]:
-        """Each prompt's continuation, under edits of one sample."""
+        """Each prompt's continuation under edits of one sample. The nodes must be last tokens."""

@@ -7,6 +7,7 @@ from functools import partial
 from typing import ClassVar, Self
 
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from dyvec_tl.edits.attention import Hidden, hiding
@@ -15,16 +16,20 @@ from dyvec_tl.edits.parts import ANSWER
 from dyvec_tl.engine.backend import UNEDITED, Backend, BackendName, Choose, Edits, Finished, Node
 from dyvec_tl.engine.layout import SHARED, Cache, Chunk, Slot, pack, reach_of
 from dyvec_tl.engine.memory import token_budget
-from dyvec_tl.engine.predictions import FromLogits, Predictions
+from dyvec_tl.engine.predictions import FromLogits, FromStates, Predictions
 from dyvec_tl.models import Adapter
-from dyvec_tl.prompts import Span, Tokens
+from dyvec_tl.models.adapter import Layout
+from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts.question import BOTH, CHOSEN, OTHERS, View
+
+_MOST_IN_A_ROW = 16
 
 
 class SharedPrefix:
     """Tokens that many prompts start with. The first back end to need them runs them."""
 
-    def __init__(self, tokens: Tokens) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: Tokens, view: View | None = None) -> None:
+        self.tokens, self.view = tokens, view or View(len(tokens))
         self.caches: dict[BackendName, Cache] = {}
 
 
@@ -37,13 +42,21 @@ class CachedBackend(Backend):
         prompts: Sequence[Tokens],
         nodes: Iterable[Node],
         shared: SharedPrefix,
-        spans: Sequence[Span] | None = None,
+        views: Sequence[View] | None = None,
     ) -> None:
-        super().__init__(adapter, prompts, nodes, spans)
-        pairs = list(zip(self.prompts, self.spans, strict=True))
-        self._reach = [reach_of(prompt[: span.stop], shared.tokens) for prompt, span in pairs]
+        super().__init__(adapter, prompts, nodes, views)
+        pairs = list(zip(self.prompts, self.views, strict=True))
+        self._reach = [reach_of(prompt[: view.stop], shared.tokens) for prompt, view in pairs]
         self._budget, lane = token_budget(adapter), self._lane()
-        self._lay_out(lane, rows := pack(lane))
+        # Each row gets a copy of the shared tokens, so prompts that add few to them share a row.
+        own = len(lane) + sum(view.stop for view in self.views) - sum(self._reach)
+        rows = pack(lane, min(_MOST_IN_A_ROW, 2 * sum(self._reach) // own))
+        self._lay_out(lane, rows)
+        self._sides = None
+        if any(view.sides for view in self.views):
+            width = 1 + max(view.stop for view in self.views)
+            sides = [[*view.sides, *[BOTH] * (width - view.stop)] for view in self.views]
+            self._sides = torch.tensor(sides, device=adapter.device)
         with torch.no_grad():
             self._cache = self._run_prefixes(rows, shared)
 
@@ -52,8 +65,8 @@ class CachedBackend(Backend):
         other, by_row = super().with_nodes(nodes), defaultdict(list)
         for node in (lane := other._lane()):
             by_row[self._row_of[node.prompt]].append(node)
-        other._lay_out(lane, list(by_row.values()))
-        other._cache = self._cache.rows(torch.tensor(list(by_row), device=self.adapter.device))
+        other._lay_out(lane, [by_row[row] for row in sorted(by_row)])
+        other._cache = self._cache.rows(sorted(by_row))
         return other
 
     def _lane(self) -> list[Node]:
@@ -61,7 +74,7 @@ class CachedBackend(Backend):
         return list(self.nodes) + [
             Node(number, (), back)
             for number in sorted({node.prompt for node in self.nodes})
-            for back in range(1, len(self.prompts[number]) - self.spans[number].stop)
+            for back in range(1, len(self.prompts[number]) - self.views[number].stop)
         ]
 
     def _lay_out(self, lane: list[Node], rows: list[list[Node]]) -> None:
@@ -71,18 +84,8 @@ class CachedBackend(Backend):
         self._row_of = {node.prompt: number for number, row in enumerate(rows) for node in row}
 
     @property
-    def span(self) -> int:
-        """The length of a batch row with one sample."""
-        return self._cache.owners.shape[1] + self._chunk.width
-
-    @property
     def capacity(self) -> int:
-        return max(1, min(self._budget // self._chunk.slots[0].numel(), self.limit))
-
-    @property
-    def limit(self) -> int:
-        # Some models count their window in columns, whatever the positions say.
-        return 1 + (self.adapter.window - self.span) // self._chunk.width
+        return max(1, self._budget // self._chunk.slots[0].numel())
 
     def predict(self, edits: Edits = UNEDITED) -> Predictions:
         samples = torch.arange(len(edits), device=self.adapter.device)
@@ -90,38 +93,43 @@ class CachedBackend(Backend):
         return self._run(self._cache, chunk, edits, self._places(samples), len(self.nodes))[0]
 
     def decode(self, edits: EditBatch, finished: Finished, choose: Choose) -> list[list[int]]:
-        """It needs one node for each prompt, in order."""
         answers: list[list[int]] = [[] for _ in self.prompts]
-        cache, chunk, going = self._cache, self._chunk, list(range(len(self.prompts)))
-        places = self._places(chunk.row.new_zeros(1))
+        cache, chunk, row_of = self._cache, self._chunk, self._row_of
+        going, places = [node.prompt for node in self.nodes], self._places(chunk.row.new_zeros(1))
         while True:
             predictions, cache = self._run(cache, chunk, edits, places, len(going))
-            chosen = choose(predictions.logits[0]).to(chunk.row.device)
-            for prompt, token in zip(going, chosen.tolist(), strict=True):
+            # In the prompts' own order, so that a seeded draw doesn't depend on the layout.
+            order = sorted(range(len(going)), key=going.__getitem__)
+            logits = predictions.logits[0]
+            chosen = choose(logits if going == sorted(going) else logits[order]).tolist()
+            by_row = defaultdict(list)
+            for prompt, token in zip(sorted(going), chosen, strict=True):
                 answers[prompt].append(token)
-            kept = [n for n, prompt in enumerate(going) if not finished(prompt, answers[prompt])]
-            if not kept:
+                if not finished(prompt, answers[prompt]):
+                    by_row[row_of[prompt]].append(Node(prompt, tuple(answers[prompt])))
+            if not by_row:
                 return answers
-            rows = chunk.row[kept]
-            if chunk is self._chunk:
-                cache = self._for_decoding(cache).rows(rows)
-            elif len(kept) < len(going):
-                cache = cache.rows(rows)
-            last = chunk.slots[:, rows, chunk.column[kept]]
-            slots = torch.stack([chosen[kept], last[1] + 1, *last[2:]])[..., None]
-            going, zeros = [going[n] for n in kept], torch.zeros_like(rows)
-            among = torch.ones_like(zeros, dtype=torch.bool)[:, None, None]
-            chunk = Chunk(slots, among, torch.arange(len(kept), device=rows.device), zeros)
-            places = Places(zeros, last[2], zeros + ANSWER)
-
-    def _for_decoding(self, cache: Cache) -> Cache:
-        return cache
+            cache, rows = cache.rows(sorted(by_row)), [by_row[row] for row in sorted(by_row)]
+            row_of = {node.prompt: number for number, row in enumerate(rows) for node in row}
+            chunk = Chunk.of_texts([list(map(self._slot, row)) for row in rows], chunk.row.device)
+            going, zeros = list(row_of), torch.zeros_like(chunk.row)
+            places = Places(zeros, zeros.new_tensor(going), zeros + ANSWER)
 
     def _places(self, samples: Tensor) -> Places:
         """A sample's tokens, once for each of these samples."""
         n = len(samples)
         by_node = samples[:, None].expand(-1, len(self._part)).flatten()
         return Places(by_node, self._prompt.repeat(n), self._part.repeat(n))
+
+    def _seen(self, cache: Cache, chunk: Chunk) -> tuple[Bool[Tensor, "row slot key"], ...]:
+        """What each token after the prefixes attends to: in a chosen head, and in another."""
+        visible = cache.visible_to(chunk)
+        if self._sides is None:
+            return visible, visible
+        indices = torch.cat([cache.slots[3], chunk.slots[3]], 1).clamp(max=self._sides.shape[1] - 1)
+        sides = self._sides[chunk.slots[2].clamp(min=0)[:, :, None], indices[:, None]]
+        is_padding = (chunk.slots[2] < 0)[:, :, None]
+        return tuple(visible & ((sides & side > 0) | is_padding) for side in (CHOSEN, OTHERS))
 
     def _run(
         self, cache: Cache, chunk: Chunk, edits: Edits, places: Places, nodes: int
@@ -132,59 +140,58 @@ class CachedBackend(Backend):
             where = chunk.row.to(act.device), chunk.column.to(act.device)
             return act.index_put(where, editor(layer, act[where]))
 
+        adapter, (visible, to_others) = self.adapter, self._seen(cache, chunk)
+        keep = (chunk.row * chunk.width + chunk.column).view(len(edits), -1)[:, :nodes].flatten()
+        head = adapter.linear_head()
         with ExitStack() as stack:
             for site, editor in edits.editors(places).items():
-                stack.enter_context(self.adapter.visiting(site, partial(edit, editor)))
+                stack.enter_context(adapter.visiting(site, partial(edit, editor)))
             if edits.reading is not None:
                 gates = edits.reading.new_ones(*chunk.slots.shape[1:], *edits.reading.shape[2:])
                 gates = gates.index_put((chunk.row, chunk.column), places.of(edits.reading))
-                hidden = Hidden(cache.hidden_from(chunk), gates)
-                stack.enter_context(hiding(self.adapter, lambda _: hidden))
-            keep = (
-                (chunk.row * chunk.width + chunk.column).view(len(edits), -1)[:, :nodes].flatten()
-            )
-            output, past = self.adapter.resume(
-                chunk.slots[0], cache.past, keep, _layout(cache, chunk)
-            )
-        parts = (part.to(self.adapter.device).unflatten(0, (len(edits), -1)) for part in output)
-        return FromLogits(*parts), cache.extended(chunk, past)
+                hidden = Hidden(gates, visible & ~to_others, to_others & ~visible)
+                stack.enter_context(hiding(adapter, lambda _: hidden))
+                visible = visible | to_others
+            layout = _layout(cache, chunk, visible)
+            output, past = adapter.resume(chunk.slots[0], cache.past, keep, layout, head is None)
+        states, logits = (part.to(adapter.device).unflatten(0, (len(edits), -1)) for part in output)
+        predictions = FromLogits(states, logits) if head is None else FromStates(states, head)
+        return predictions, cache.extended(chunk, past)
 
     def _fill(self, cache: Cache, chunk: Chunk) -> Cache:
         """One pass over a chunk of prefixes, of which only the keys and values are wanted."""
-        _, past = self.adapter.resume(chunk.slots[0], cache.past, None, _layout(cache, chunk))
+        layout = _layout(cache, chunk, cache.visible_to(chunk))
+        _, past = self.adapter.resume(chunk.slots[0], cache.past, chunk.row[:0], layout)
         return cache.extended(chunk, past)
 
     def _run_prefixes(self, rows: list[list[Node]], shared: SharedPrefix) -> Cache:
         device = self.adapter.device
         if self.name not in shared.caches:
             cache = Cache.empty(1, device)
-            if slots := [Slot(token, n, SHARED) for n, token in enumerate(shared.tokens)]:
+            if slots := _prefix(shared.tokens, shared.view, SHARED, 0):
                 cache = self._fill(cache, Chunk.of_texts([slots], device))
             shared.caches[self.name] = cache
         cache = shared.caches[self.name].spread(len(rows), max(self._reach))
-        prefixes = [
-            [
-                slot
-                for node in row
-                if node == Node(node.prompt)
-                for slot in self._own_prefix(node.prompt)
-            ]
-            for row in rows
-        ]
+        prefixes: list[list[Slot]] = [[] for _ in rows]
+        for prompt, row in self._row_of.items():
+            view = self.views[prompt]
+            prefixes[row] += _prefix(
+                self.prompts[prompt][: view.stop], view, prompt, self._reach[prompt]
+            )
         return self._fill(cache, Chunk.of_texts(prefixes, device)) if any(prefixes) else cache
 
-    def _own_prefix(self, prompt: int) -> list[Slot]:
-        tokens, reach = self.prompts[prompt], self._reach[prompt]
-        return [Slot(tokens[n], n, prompt, reach) for n in range(reach, self.spans[prompt].stop)]
-
     def _slot(self, node: Node) -> Slot:
-        prompt = self.prompts[node.prompt]
-        position = len(prompt) - 1 + len(node.path) - node.back
-        token = node.path[-1] if node.path else prompt[position]
-        return Slot(
-            token, position, node.prompt, self._reach[node.prompt], *self.spans[node.prompt]
-        )
+        prompt, view = self.prompts[node.prompt], self.views[node.prompt]
+        index = len(prompt) - 1 + len(node.path) - node.back
+        token = node.path[-1] if node.path else prompt[index]
+        return Slot(token, view.position(index), node.prompt, index, self._reach[node.prompt])
 
 
-def _layout(cache: Cache, chunk: Chunk) -> tuple[Tensor, Tensor]:
-    return torch.cat([cache.positions, chunk.slots[1]], dim=1), cache.visible_to(chunk)
+def _prefix(tokens: Tokens, view: View, owner: int, reach: int) -> list[Slot]:
+    """The slots of a prefix's tokens, after those that it shares."""
+    indices = range(reach, len(tokens))
+    return [Slot(tokens[n], view.position(n), owner, n, reach, view.first_seen(n)) for n in indices]
+
+
+def _layout(cache: Cache, chunk: Chunk, visible: Tensor) -> Layout:
+    return Layout(torch.cat([cache.slots[1], chunk.slots[1]], dim=1), visible)

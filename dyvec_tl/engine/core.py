@@ -12,20 +12,21 @@ from dyvec_tl.checks import check_choice
 from dyvec_tl.edits.applying import applied_edits
 from dyvec_tl.edits.edit import Edit, HeadMask
 from dyvec_tl.engine import families
-from dyvec_tl.engine.backend import Backend, BackendName, Node, spans_or_empty
+from dyvec_tl.engine.backend import Backend, BackendName, Node, views_or_plain
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.layout import choose_shared, reach_of
-from dyvec_tl.engine.memory import Batcher, cache_budget, is_out_of_memory, token_budget
+from dyvec_tl.engine.memory import Batcher, cache_budget, token_budget
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
-from dyvec_tl.engine.self_check import MismatchError, check_cached, check_fused, check_hiding
-from dyvec_tl.errors import SlowPathWarning
+from dyvec_tl.engine.self_check import check_cached, check_fused, check_masking
+from dyvec_tl.errors import SlowPathWarning, UnsuitedError
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.sites import Site
 from dyvec_tl.models.weights import Weights
 from dyvec_tl.progress import track
-from dyvec_tl.prompts import Span, Tokens
+from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts.question import View
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Engine:
         room: How many tokens may follow a prompt.
         sites: Where the prompts will be edited or read.
         backend: Use this one, or refuse. The default is the fastest that holds.
-        spans: For masked ICL, where each prompt's demonstrations are.
+        views: For masked ICL, what the heads see of each prompt.
     """
 
     def __init__(
@@ -49,19 +50,21 @@ class Engine:
         room: int = 0,
         sites: Iterable[Site] = (),
         backend: BackendName | None = None,
-        spans: Sequence[Span] | None = None,
+        views: Sequence[View] | None = None,
     ) -> None:
         if backend is not None:
             check_choice("backend", backend, BackendName)
         self.adapter, self.prompts, self._room = adapter, list(prompts), room
         self.state = adapter.refresh()
         self._sites, self._wanted, self._batcher = set(sites), backend, Batcher()
-        self._spans, self._is_masked = spans_or_empty(prompts, spans), spans is not None
-        pairs = zip(self.prompts, self._spans, strict=True)
-        self._prefixes = [prompt[: span.stop] for prompt, span in pairs]
-        self._shared = SharedPrefix(choose_shared(self._prefixes))
+        self.views, self._is_masked = views_or_plain(prompts, views), views is not None
+        pairs = list(zip(self.prompts, self.views, strict=True))
+        self._prefixes = [prompt[: view.stop] for prompt, view in pairs]
+        shared = choose_shared(self._prefixes)
+        view = next(view for prompt, view in pairs if prompt[: len(shared)] == shared)
+        self._shared = SharedPrefix(shared, view)
         if self._is_masked:
-            check_can_mask(adapter)
+            check_can_mask(adapter, swaps=bool(view.rival))
         # An apply block knows where a prompt ends only in a whole pass.
         self._is_plain = backend == "plain" or (backend is None and bool(applied_edits(adapter)))
 
@@ -104,25 +107,23 @@ class Engine:
         """
         batch = list(batch)
         nodes = list(map(Node, range(len(batch))) if nodes is None else nodes)
-        prompts, spans = [self.prompts[n] for n in batch], [self._spans[n] for n in batch]
-        if self._is_plain:
-            return PlainBackend(self.adapter, prompts, nodes, spans)
-        if self._wanted != "cached":
-            weights = self._fused(prompts)
+        prompts, views = [self.prompts[n] for n in batch], [self.views[n] for n in batch]
+        length = self._room + max(len(p) + v.shift for p, v in zip(prompts, views, strict=True))
+        if not self._is_plain and self._wanted != "cached":
+            weights = self._fused(length)
             if isinstance(weights, Weights):
-                return FusedBackend(self.adapter, prompts, nodes, self._shared, weights, spans)
+                return FusedBackend(self.adapter, prompts, nodes, self._shared, weights, views)
             if self._wanted == "fused":
                 raise ValueError(f"The fused back end doesn't suit this model: {weights}.")
-        try:
-            return self._cached(prompts, nodes, spans)
-        except Exception as error:  # An architecture that we haven't met can fail in any way.
-            if is_out_of_memory(error):
-                raise
-            self._give_up_caching(prompts[0], error)
-        return PlainBackend(self.adapter, prompts, nodes, spans)
+        if not self._is_plain:
+            try:
+                return self._cached(prompts, nodes, views, length)
+            except UnsuitedError as reason:
+                self._give_up_caching(prompts[0][views[0].rival :], reason)
+        return PlainBackend(self.adapter, prompts, nodes, views)
 
-    def _fused(self, prompts: list[Tokens]) -> Weights | str:
-        """The weights for the fused back end, or why it can't be used."""
+    def _fused(self, length: int) -> Weights | str:
+        """The weights for the fused back end, or why it can't be used on prompts this long."""
         adapter = self.adapter
         if self.state[1]:
             return "it would skip a hook that is on the model"
@@ -132,67 +133,55 @@ class Engine:
             return "it runs under torch.autocast"
         if unknown := self._sites - set(families.SITES):
             return f"it has no site {min(unknown)!r}"
-        if max(map(len, prompts)) + self._room > adapter.window:
-            return self._beyond_window
+        if length > min(adapter.steady_length, *adapter.windows):
+            return "the prompts outrun its sliding window or its rotary range"
         if len({weight.device for weight in adapter.parameters}) > 1:
             return "its layers are on several devices"
         if "fused" not in adapter.verified:
             try:
-                weights = adapter.fused_weights()
-                check_fused(adapter, weights)
+                check_fused(adapter, weights := adapter.fused_weights())
                 adapter.verified["fused"] = weights
-            # AttributeError: a model of a known family may have had its modules replaced.
-            except (NotImplementedError, MismatchError, AttributeError) as reason:
+            except UnsuitedError as reason:
                 adapter.verified["fused"] = str(reason)
         return adapter.verified["fused"]
 
-    def _cached(self, prompts: list[Tokens], nodes: list[Node], spans: list[Span]) -> Backend:
-        longest, adapter = max(map(len, prompts)), self.adapter
-        if longest + self._room > adapter.window:
-            raise NotImplementedError(self._beyond_window)
-        backend = CachedBackend(adapter, prompts, nodes, self._shared, spans)
-        if backend.span > adapter.window:
-            raise NotImplementedError(self._beyond_window)
-        hooks = self.state[1], self._is_masked
-        shortest = min(map(len, prompts))
-        low, high = adapter.verified.get(hooks, (shortest + 1, 0))
+    def _cached(
+        self, prompts: list[Tokens], nodes: list[Node], views: list[View], length: int
+    ) -> Backend:
+        adapter = self.adapter
+        if length > adapter.steady_length:
+            raise UnsuitedError(
+                f"its attention changes past {adapter.steady_length} tokens, so a row would depend "
+                "on its batch; shorter prompts or fewer shots run fast"
+            )
+        backend = CachedBackend(adapter, prompts, nodes, self._shared, views)
+        kind = self.state[1], self._is_masked, bool(views[0].rival)
+        shortest, longest = min(map(len, prompts)), max(map(len, prompts))
+        low, high = adapter.verified.get(kind, (shortest + 1, 0))
         if shortest < low or longest > high:
-            check_cached(backend, self._is_masked)
-            adapter.verified[hooks] = min(low, shortest), max(high, longest)
+            check_cached(backend)
+            adapter.verified[kind] = min(low, shortest), max(high, longest)
         return backend
 
-    def _give_up_caching(self, prompt: Tokens, error: Exception) -> None:
+    def _give_up_caching(self, prompt: Tokens, reason: UnsuitedError) -> None:
         # If the plain path fails too, its error is the one to show.
         with torch.no_grad():
             logits = PlainBackend(self.adapter, [prompt], [Node(0)]).predict().logits
         check_finite(logits, self.adapter.dtype)
-        reason = str(error).split("\n")[0].rstrip(".") or type(error).__name__
         if self._wanted == "cached":
-            raise ValueError(
-                f"The cached back end doesn't hold on this model: {reason}."
-            ) from error
+            raise ValueError(f"The cached back end doesn't suit this model: {reason}.") from reason
         self._is_plain = True
         if not self.adapter.warned_slow:
             self.adapter.warned_slow = True
-            warnings.warn(
-                f"Using a slower, exact path, since the cached one doesn't hold on this model: "
-                f"{reason}.",
-                SlowPathWarning,
-                stacklevel=6,
-            )
-
-    @property
-    def _beyond_window(self) -> str:
-        return (
-            f"the prompts outrun its sliding window or rotary range of {self.adapter.window} tokens"
-        )
+            message = f"Using a slower path, whose results are exact, because {reason}."
+            warnings.warn(message, SlowPathWarning, stacklevel=6)
 
 
-def check_can_mask(adapter: Adapter) -> None:
+def check_can_mask(adapter: Adapter, swaps: bool = False) -> None:
     """Refuse to mask heads that are masked already, or that can't be masked exactly."""
     if any(isinstance(edit, HeadMask) for edit in applied_edits(adapter)):
         raise ValueError("Masked ICL is already applied to the model. Call this outside its apply.")
-    check_hiding(adapter)
+    check_masking(adapter, swaps)
 
 
 def check_not_applied(adapter: Adapter, latents: Iterable[Tensor]) -> None:

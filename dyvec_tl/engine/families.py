@@ -53,8 +53,7 @@ def gpt2(model: Weights, block: Block, x: Tensor, z: Tensor, visits: Visits) -> 
 def llama(model: Weights, block: Block, x: Tensor, z: Tensor, visits: Visits) -> Tensor:
     x = _join(x, block.out, _visit(visits, "aha", z), visits.get("sar"))
     normed = block.mlp_norm(x)
-    parts = [projection(normed) for projection in block.up]
-    gate, up = parts[0].chunk(2, dim=-1) if len(parts) == 1 else parts
+    gate, up = (projection(normed) for projection in block.up)
     hidden = model.activation(gate) * up
     return _visit(visits, "block", _join(x, block.down, hidden, visits.get("mlp")))
 
@@ -63,9 +62,9 @@ def _visit(visits: Visits, site: Site, act: Tensor) -> Tensor:
     return visits[site](act) if site in visits else act
 
 
-def _join(x: Tensor, projection: Layer, inner: Tensor, visit: Layer | None) -> Tensor:
-    """Add a sublayer's output to the stream, in one operation if nothing has to come between."""
-    if visit is None and isinstance(projection, Linear) and projection.bias is None:
+def _join(x: Tensor, projection: Linear, inner: Tensor, visit: Layer | None) -> Tensor:
+    """Add a sublayer's output to the stream, on a GPU in one operation if nothing comes between."""
+    if visit is None and projection.bias is None and not x.is_cpu:
         return torch.addmm(x, inner, projection.weight.T)
     return x + (visit(projection(inner)) if visit else projection(inner))
 

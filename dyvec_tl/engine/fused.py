@@ -5,12 +5,11 @@ samples share, and leaves the unembedding to whoever reads the predictions. A ca
 back from the device and copies nothing to it, as capturing a CUDA graph requires.
 """
 
-import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor, einsum
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from dyvec_tl.edits.batch import Places
@@ -22,7 +21,8 @@ from dyvec_tl.engine.predictions import FromStates, Predictions
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.adapter import Past
 from dyvec_tl.models.weights import Weights
-from dyvec_tl.prompts import Span, Tokens
+from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts.question import View
 
 
 class FusedBackend(CachedBackend):
@@ -37,18 +37,14 @@ class FusedBackend(CachedBackend):
         nodes: Iterable[Node],
         shared: SharedPrefix,
         weights: Weights,
-        spans: Sequence[Span] | None = None,
+        views: Sequence[View] | None = None,
     ) -> None:
         self._weights = weights
-        super().__init__(adapter, prompts, nodes, shared, spans)
+        super().__init__(adapter, prompts, nodes, shared, views)
 
     @property
     def capacity(self) -> int:
         return max(1, self._budget // len(self._part))
-
-    @property
-    def limit(self) -> int:
-        return sys.maxsize
 
     def predict(self, edits: Edits = UNEDITED) -> Predictions:
         return FromStates(self._states(edits), self._weights.unembedding)
@@ -63,42 +59,45 @@ class FusedBackend(CachedBackend):
         forks = [min(*shared[i:], layers - 1) for i in range(n - 1)]
         lanes = [1 + sum(fork <= layer for fork in forks) for layer in range(layers)]
         order = torch.arange(n, device=self.adapter.device).roll(1)
-        forward = _Pass(weights, self._cache, self._chunk.repeated(n), n)
+        chunk = self._chunk.repeated(n)
+        forward = _Pass(weights, self._cache, chunk, self._seen(self._cache, chunk), n)
         states = forward.run(edits, self._places(order), lanes)
         return states.unflatten(0, (n, -1))[:, : len(self.nodes)].roll(-1, 0)
 
     def _run(
         self, cache: Cache, chunk: Chunk, edits: Edits, places: Places, nodes: int
     ) -> tuple[Predictions, Cache]:
-        forward = _Pass(self._weights, cache, chunk, keeps_past=True)
-        predictions = FromStates(
-            forward.run(edits, places)[None, :nodes], self._weights.unembedding
-        )
-        return predictions, cache.extended(chunk, forward.past)
-
-    def _for_decoding(self, cache: Cache) -> Cache:
-        """Copying the demonstrations for each row at each token costs more than the token does."""
-        return cache.with_common(max(self._reach)) if max(self._reach) else cache
+        forward = _Pass(self._weights, cache, chunk, self._seen(cache, chunk), keeps_past=True)
+        states = forward.run(edits, places)[None, :nodes]
+        return FromStates(states, self._weights.unembedding), cache.extended(chunk, forward.past)
 
     def _fill(self, cache: Cache, chunk: Chunk) -> Cache:
-        forward = _Pass(self._weights, cache, chunk, keeps_past=True)
+        forward = _Pass(self._weights, cache, chunk, [cache.visible_to(chunk)], keeps_past=True)
         forward.run(UNEDITED, None)
         return cache.extended(chunk, forward.past)
 
 
 class _Pass:
-    """One pass over a chunk that holds ``lanes`` copies of the same tokens."""
+    """One pass over a chunk that holds ``lanes`` copies of the same tokens.
+
+    Args:
+        seen: What each token attends to: in a chosen head and, if any are masked, in another.
+    """
 
     def __init__(
-        self, weights: Weights, cache: Cache, chunk: Chunk, lanes: int = 1, keeps_past: bool = False
+        self,
+        weights: Weights,
+        cache: Cache,
+        chunk: Chunk,
+        seen: Sequence[Tensor],
+        lanes: int = 1,
+        keeps_past: bool = False,
     ) -> None:
         self.weights, self.cache, self.chunk, self.keeps_past = weights, cache, chunk, keeps_past
         self.lane_tokens, self.lane_width = len(chunk.row) // lanes, chunk.width // lanes
         self.past: Past = []
         self._slots: dict[int, Tensor] = {}
-        visible = cache.visible_to(chunk)[:, None]
-        self.mask = torch.zeros_like(visible, dtype=weights.embedding.dtype)
-        self.mask.masked_fill_(~visible, -torch.inf)
+        self.seen, self.mask = seen, self._additive(seen[0])
         # Which token fills each slot. Padding takes the first, and only other padding sees it.
         numbers = torch.arange(len(chunk.row), device=chunk.row.device)
         self.source = torch.zeros_like(chunk.slots[0]).index_put_(
@@ -118,7 +117,7 @@ class _Pass:
         gates: Sequence[Tensor] = ()
         if places and edits.reading is not None:
             gates = places.of(edits.reading).to(self.mask.dtype)[..., None].unbind(1)
-            own_mask = self.mask.masked_fill(self.cache.hidden_from(chunk)[:, None], -torch.inf)
+            others_mask = self._additive(self.seen[1])
             lanes = [len(edits)] * len(weights.blocks)
         first = self.lane_tokens * (len(edits) if gates else 1)
         x = weights.embedding[tokens[:first]]
@@ -133,17 +132,18 @@ class _Pass:
             if places is None and layer + 1 == len(weights.blocks):
                 return x
             attend = partial(self._attend, queries, keys, values, n=len(x))
-            if self.cache.common:
-                attend = partial(_attend_apart, queries, keys, values, self.cache.common[layer][0])
             z = attend(self.mask)
             if gates:
-                z = attend(own_mask).lerp(z, gates[layer])
+                z = attend(others_mask).lerp(z, gates[layer])
             z = z.flatten(1)
             if joining := (lanes[layer] if lanes else 1) - len(x) // self.lane_tokens:
                 x, z = (torch.cat([a, a[: self.lane_tokens].repeat(joining, 1)]) for a in (x, z))
             visits = {site: partial(editor, layer) for site, editor in editors.items()}
             x = families.BLOCKS[weights.family](weights, block, x, z, visits)
         return self._by_slot(weights.final_norm(x), undo=True)
+
+    def _additive(self, visible: Tensor) -> Tensor:
+        return torch.where(visible[:, None], 0, -torch.inf).to(self.weights.embedding.dtype)
 
     def _by_slot(self, tokens: Tensor, undo: bool = False) -> Tensor:
         """Full lanes run slot after slot, so that attention's rows are views and not copies."""
@@ -172,22 +172,13 @@ class _Pass:
     ) -> Tensor:
         """The heads' outputs at the first ``n`` tokens, as ``[token, head, d_head]``."""
         mask = mask[:, :, : queries.shape[2], : keys.shape[2]]
-        is_grouped = keys.shape[1] != queries.shape[1]
+        groups = queries.shape[1] // keys.shape[1]
+        is_grouped = groups > 1 and queries.is_cpu
+        if groups > 1 and not is_grouped:  # On a GPU, enable_gqa with a mask is slow, or aborts.
+            keys, values = (part.repeat_interleave(groups, dim=1) for part in (keys, values))
         z = scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=is_grouped)
         if self.chunk.is_full:
             return z.permute(2, 0, 1, 3).flatten(0, 1)
         if n not in self._slots:
             self._slots[n] = self.chunk.row[:n] * z.shape[2] + self.chunk.column[:n]
         return z.transpose(1, 2).flatten(0, 1).index_select(0, self._slots[n])
-
-
-def _attend_apart(
-    queries: Tensor, keys: Tensor, values: Tensor, common: Tensor, mask: Tensor
-) -> Tensor:
-    """Attention for one token in each row, on the ``common`` tokens and then on the row's own."""
-    common_keys, common_values = common[0].chunk(2)
-    grouped = queries[:, :, 0].unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
-    scores = [einsum("rkgd,ktd->rkgt", grouped, common_keys), grouped @ keys.mT]
-    weights = (torch.cat(scores, dim=-1) + mask).softmax(-1, dtype=torch.float32).to(values.dtype)
-    on_common, on_own = weights.split([common.shape[2], keys.shape[2]], dim=-1)
-    return (einsum("rkgt,ktd->rkgd", on_common, common_values) + on_own @ values).flatten(1, 2)

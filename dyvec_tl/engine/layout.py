@@ -9,7 +9,7 @@ sample. An attention mask keeps prompts, samples and answers out of each other's
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple, Self
 
 import torch
@@ -27,15 +27,17 @@ _WORTH_A_PASS = 48  # Tokens. Reading the weights once costs about as much as ru
 class Slot(NamedTuple):
     """A token to run. It sees the first ``reach`` shared tokens, and its own prompt's others.
 
-    A head that doesn't read the demonstrations misses the positions from ``start`` to ``stop``.
+    Attributes:
+        index: Its place in its prompt, which differs from its ``position`` only in a swap.
+        first: The index of the first token that it sees.
     """
 
     token: int = 0
     position: int = 0
     owner: int = PADDING
+    index: int = 0  # type: ignore[assignment]
     reach: int = 0
-    start: int = 0
-    stop: int = 0
+    first: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +60,11 @@ class Chunk:
     @classmethod
     def of_texts(cls, rows: Sequence[Sequence[Slot]], device: torch.device) -> Self:
         """Runs of tokens, each of which sees those before it that have the same owner."""
-        slots = _padded(rows, device)
-        owners = slots[2]
-        among = (owners[:, :, None] == owners[:, None, :]).tril()
-        row, column = (owners != PADDING).nonzero(as_tuple=True)
-        return cls(slots, among, row, column)
+        slots = _padded(rows)
+        _, _, owner, index, _, first = slots
+        among = (owner[:, :, None] == owner[:, None]).tril() & (index[:, None] >= first[:, :, None])
+        row, column = (owner != PADDING).nonzero().to(device).T
+        return cls(slots.to(device), among.to(device), row, column)
 
     @classmethod
     def of_nodes(
@@ -70,19 +72,16 @@ class Chunk:
     ) -> Self:
         """Nodes, each of which sees those that lead to it. The results follow ``slots``' order."""
         places = {node: (r, c) for r, row in enumerate(rows) for c, node in enumerate(row)}
-        host = torch.device("cpu")
-        padded = _padded([[slots[node] for node in row] for row in rows], host)
-        in_prompt = [
-            [not n.path for n in row] + [False] * (padded.shape[2] - len(row)) for row in rows
-        ]
-        _, position, owner = padded[:3]
-        among = (owner[:, :, None] == owner[:, None]) & (position[:, :, None] >= position[:, None])
-        among &= torch.tensor(in_prompt, device=host)[:, None]
-        among |= torch.eye(padded.shape[2], dtype=torch.bool, device=host)
+        padded = _padded([[slots[node] for node in row] for row in rows])
+        (_, _, owner, index, _, _), width = padded, padded.shape[2]
+        in_prompt = [[not node.path for node in row] + [False] * (width - len(row)) for row in rows]
+        among = (owner[:, :, None] == owner[:, None]) & (index[:, :, None] >= index[:, None])
+        among &= among.new_tensor(in_prompt)[:, None]
+        among.diagonal(dim1=1, dim2=2).fill_(True)
         seen = [(*places[node], places[n][1]) for node in slots for n in answer_nodes(*node[:2])]
-        among[tuple(torch.tensor(seen, dtype=torch.long, device=host).view(-1, 3).T)] = True
+        among[tuple(padded.new_tensor(seen).view(-1, 3).T)] = True
         row, column = torch.tensor([places[node] for node in slots], device=device).T
-        is_full = [places[node] for node in slots] == list(product(*map(range, padded.shape[1:])))
+        is_full = [places[node] for node in slots] == list(product(range(len(rows)), range(width)))
         return cls(padded.to(device), among.to(device), row, column, is_full)
 
     @property
@@ -104,60 +103,39 @@ class Chunk:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """Tokens that have been run, with the position and the prompt that each belongs to.
-
-    Attributes:
-        common: The keys and values of the first tokens, where those are kept once for all the rows.
-            ``past`` then holds only the later tokens'.
-    """
+    """Tokens that have been run: their keys and values, and the fields of their ``Slot``s."""
 
     past: Past
-    positions: Int[Tensor, "row key"]
-    owners: Int[Tensor, "row key"]
-    common: Past | None = None
+    slots: Int[Tensor, "6 row key"]
 
     @classmethod
     def empty(cls, rows: int, device: torch.device) -> Self:
-        nothing = torch.empty(rows, 0, dtype=torch.long, device=device)
-        return cls([], nothing, nothing)
+        return cls([], torch.empty(len(Slot._fields), rows, 0, dtype=torch.long, device=device))
 
     def spread(self, rows: int, length: int) -> "Cache":
         """The first ``length`` tokens of a cache of one row, seen from several rows."""
-        if not length:
-            return Cache.empty(rows, self.owners.device)
         past = [
             tuple(part[:, :, :length].expand(rows, -1, -1, -1) for part in layer)
             for layer in self.past
         ]
-        positions, owners = self.positions[:, :length], self.owners[:, :length]
-        return Cache(past, positions.expand(rows, -1), owners.expand(rows, -1))
+        return Cache(past if length else [], self.slots[:, :, :length].expand(-1, rows, -1))
 
-    def with_common(self, length: int) -> "Cache":
-        """The same cache, for rows whose first ``length`` tokens are the same."""
-        common = [tuple(part[:1, :, :length].clone() for part in layer) for layer in self.past]
-        own = [tuple(part[:, :, length:] for part in layer) for layer in self.past]
-        return Cache(own, self.positions, self.owners, common)
-
-    def rows(self, index: Tensor) -> "Cache":
+    def rows(self, numbers: list[int]) -> "Cache":
+        if numbers == list(range(self.slots.shape[1])):
+            return self
+        index = self.slots.new_tensor(numbers)
         past = [tuple(part[index.to(part.device)] for part in layer) for layer in self.past]
-        return Cache(past, self.positions[index], self.owners[index], self.common)
+        return Cache(past, self.slots[:, index])
 
     def visible_to(self, chunk: Chunk) -> Bool[Tensor, "row slot key"]:
         """Which of the cached and the new tokens each new one attends to."""
-        owner, reach = chunk.slots[2:4, :, :, None]
-        owners, positions = self.owners[:, None], self.positions[:, None]
-        is_shared = (owners == SHARED) & (positions < reach)
-        return torch.cat([is_shared | (owners == owner), chunk.among], dim=-1)
-
-    def hidden_from(self, chunk: Chunk) -> Bool[Tensor, "row slot key"]:
-        """Which of those tokens are each new token's demonstrations."""
-        start, stop = chunk.slots[4:, :, :, None]
-        positions = torch.cat([self.positions, chunk.slots[1]], dim=1)[:, None]
-        return (positions >= start) & (positions < stop)
+        _, _, owner, _, reach, first = chunk.slots[..., None]
+        _, _, owners, indices, _, _ = self.slots[:, :, None]
+        is_shared = (owners == SHARED) & (indices < reach)
+        return torch.cat([(is_shared | (owners == owner)) & (indices >= first), chunk.among], -1)
 
     def extended(self, chunk: Chunk, past: Past) -> "Cache":
-        positions = torch.cat([self.positions, chunk.slots[1]], dim=1)
-        return Cache(past, positions, torch.cat([self.owners, chunk.slots[2]], dim=1), self.common)
+        return Cache(past, torch.cat([self.slots, chunk.slots], dim=2))
 
 
 def choose_shared(prefixes: Sequence[Tokens]) -> Tokens:
@@ -183,13 +161,15 @@ def reach_of(prefix: Tokens, shared: Tokens) -> int:
     return len(shared_start([prefix, shared]))
 
 
-def pack(nodes: Iterable[Node]) -> list[list[Node]]:
-    """Share rows between prompts with short answers, so that few slots are spare."""
+def pack(nodes: Iterable[Node], together: int) -> list[list[Node]]:
+    """Put prompts ``together`` in rows or, failing that, those with short answers."""
     by_prompt = defaultdict(list)
     for node in nodes:
         by_prompt[node.prompt].append(node)
     groups = sorted(by_prompt.values(), key=len, reverse=True)
-    # Decoding starts from prompts with no answers, and needs each in a row of its own.
+    if together > 1:
+        count = -(-len(groups) // together)
+        return [list(chain(*groups[first::count])) for first in range(count)]
     if len(groups[0]) == len(groups[-1]) or not any(n.path for group in groups for n in group):
         return groups
 
@@ -207,7 +187,7 @@ def pack(nodes: Iterable[Node]) -> list[list[Node]]:
     return min(map(first_fit, widths), key=lambda rows: len(rows) * max(map(len, rows)))
 
 
-def _padded(rows: Sequence[Sequence[Slot]], device: torch.device) -> Int[Tensor, "6 row slot"]:
+def _padded(rows: Sequence[Sequence[Slot]]) -> Int[Tensor, "6 row slot"]:
     width = max(map(len, rows))
     filled = [[*row, *[Slot()] * (width - len(row))] for row in rows]
-    return torch.tensor(filled, device=device).permute(2, 0, 1).contiguous()
+    return torch.tensor(filled, device="cpu").permute(2, 0, 1).contiguous()

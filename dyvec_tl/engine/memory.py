@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 
 from dyvec_tl.models import Adapter
+from dyvec_tl.models.adapter import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -34,11 +35,6 @@ def cache_budget(adapter: Adapter) -> int:
     heads = grouped or adapter.n_heads
     per_token = 2 * adapter.n_layers * heads * adapter.d_head * adapter.dtype.itemsize
     return max(1, (_CPU_CACHE_BYTES if free is None else free // 4) // per_token)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """On a Mac's GPU, running out of memory is a plain ``RuntimeError``."""
-    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
 class Batcher:

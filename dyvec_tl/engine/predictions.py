@@ -1,7 +1,7 @@
 """What a back end predicts, in the forms that losses and answers read.
 
 The built-in losses need only a few tokens' log-probabilities, and one dot product for ICL's. So
-the fused back end gives final states, and never holds a logit for every token of the vocabulary.
+the fast back ends give final states, and never hold a logit for every token of the vocabulary.
 """
 
 from abc import ABC, abstractmethod
@@ -52,6 +52,10 @@ class Predictions(ABC):
     def logits(self) -> Float[Tensor, "sample node vocab"]: ...
 
     @abstractmethod
+    def logits_at(self, nodes: list[int]) -> Float[Tensor, "sample node vocab"]:
+        """The logits at only these nodes."""
+
+    @abstractmethod
     def log_probs(self, tokens: Int[Tensor, " token"]) -> Float[Tensor, "sample node token"]:
         """These tokens' log-probabilities, at every node."""
 
@@ -81,6 +85,9 @@ class FromLogits(Predictions):
     def logits(self) -> Tensor:
         return self._logits
 
+    def logits_at(self, nodes: list[int]) -> Tensor:
+        return self._logits[:, nodes]
+
     @cached_property
     def _normaliser(self) -> Float[Tensor, "sample node"]:
         parts = self._logits.split(1) if self._logits.is_cpu else [self._logits]
@@ -108,6 +115,9 @@ class FromStates(Predictions):
     @cached_property
     def logits(self) -> Tensor:
         return self.unembedding.in_float32(self.states)
+
+    def logits_at(self, nodes: list[int]) -> Tensor:
+        return self.unembedding.in_float32(self.states[:, nodes])
 
     @cached_property
     def _normaliser(self) -> Float[Tensor, "sample node"]:

@@ -80,8 +80,8 @@ class ScoredRows:
         if contexts and not question.demonstrations:
             prompts = [encoder.prompt(*one) for one in zip(inputs, contexts, rooms, strict=True)]
             return cls(Engine(adapter, prompts, max(rooms), sites, backend), answers)
-        prompts, spans = question.prompts(encoder, inputs, rooms)
-        return cls(Engine(adapter, prompts, max(rooms), sites, backend, spans), answers)
+        prompts, views = question.prompts(encoder, inputs, rooms)
+        return cls(Engine(adapter, prompts, max(rooms), sites, backend, views), answers)
 
 
 class RowScorer:
@@ -112,7 +112,7 @@ class RowScorer:
     @property
     def batch_size(self) -> int:
         wanted = self._batch_size or self.backend.capacity
-        return min(wanted, self.backend.limit, self._batcher.limit or wanted)
+        return min(wanted, self._batcher.limit or wanted)
 
     def losses(self, edits: EditBatch, loss: NodeLoss | None = None) -> Float[Tensor, "sample row"]:
         """Each row's loss, summed over its scored tokens. The default is cross-entropy."""

@@ -1,7 +1,6 @@
 """Checking a fast back end against the plain one, on the user's own model."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -11,26 +10,22 @@ from torch import Tensor, nn
 from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.edits.edit import Edit
 from dyvec_tl.engine import families
-from dyvec_tl.engine.backend import Backend, Node, Recorder, answer_nodes
+from dyvec_tl.engine.backend import Backend, Node, Recorder
 from dyvec_tl.engine.cached import SharedPrefix
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
-from dyvec_tl.errors import NotApplicableError
+from dyvec_tl.errors import NotApplicableError, UnsuitedError
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.patching import without_user_hooks
 from dyvec_tl.models.sites import Site
 from dyvec_tl.models.state import is_foreign
 from dyvec_tl.models.weights import Weights
-from dyvec_tl.prompts import Span, Tokens
+from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts.question import BOTH, CHOSEN, OTHERS, View
 
-_FLOAT32_LIMIT = 5e-5  # Of the largest logit.
-_HALF_LIMIT = 0.2  # Of what the probe itself does to the log-probabilities.
-_SINK_PROBE, _SINK_SHARE = 24, 0.2  # How many tokens to look at, and the attention of a sink.
-
-
-class MismatchError(ArithmeticError):
-    """A fast back end's logits aren't the plain one's."""
+_NEGLIGIBLE = 2e-5  # Of the spread of the values. An error below this needs no further pass.
+_TIMES_ROUNDING, _ROUNDING_DRAWS = 6, 3
 
 
 class NoGradientError(NotApplicableError, RuntimeError):
@@ -42,75 +37,61 @@ def check_fused(adapter: Adapter, weights: Weights) -> None:
     tokens = _some_tokens(adapter)
     prompts, nodes = [tokens[:6], tokens[:2] + tokens[6:8]], [Node(0), Node(1), Node(0, tokens[8:])]
     fast = FusedBackend(adapter, prompts, nodes, SharedPrefix(tokens[:3]), weights)
-    # Shrinking the stream itself in every layer would magnify rounding past the limit.
-    sites = [site for site in families.SITES if site != "block"]
-    _compare(fast, [nodes[0], nodes[2]], sites)
+    # Shrinking the stream itself in every layer would only magnify rounding.
+    _compare(fast, [nodes[0], nodes[2]], [site for site in families.SITES if site != "block"])
 
 
-def check_cached(fast: Backend, is_masked: bool) -> None:
+def check_cached(fast: Backend) -> None:
     """A model may treat lengths differently, so the longest and shortest prompts are compared."""
     by_length = sorted(range(len(fast.prompts)), key=lambda n: len(fast.prompts[n]))
     nodes = []
     for prompt in {by_length[0], by_length[-1]}:
-        deepest = max((n for n in fast.nodes if n.prompt == prompt), key=lambda n: len(n.path))
-        nodes += [*answer_nodes(*deepest[:2]), deepest]
-    _compare(fast, nodes, ["sar"], is_masked)
+        own = [node for node in fast.nodes if node.prompt == prompt]
+        nodes += [Node(prompt), max(own, key=lambda node: len(node.path))]
+    _compare(fast, nodes, ["sar"])
 
 
 @torch.no_grad()
-def check_hiding(adapter: Adapter) -> None:
-    """Refuse a model in which hiding tokens from a head doesn't do just that."""
-    if "hiding" in adapter.verified:
+def check_masking(adapter: Adapter, swaps: bool) -> None:
+    """Refuse a model in which hiding or swapping a head's tokens doesn't do just that."""
+    if ("masking", swaps) in adapter.verified:
         return
     adapter.width("aha")  # It refuses a model that has no such site.
     tokens = _some_tokens(adapter)
+    prompt, other = tokens[:5], tokens[:1] + tokens[6:8] + tokens[3:5]
+    ones = torch.ones(adapter.n_layers, adapter.n_heads, device=adapter.device)
+    odd = ones * (torch.arange(adapter.n_heads, device=adapter.device) % 2)
 
-    def heads(prompt: Tokens, gates: Tensor | None) -> Tensor:
-        recorder = Recorder("aha", None if gates is None else gates[None, None].to(adapter.device))
-        PlainBackend(adapter, [prompt], [Node(0)], [Span(1, 3)]).predict(recorder)
-        return recorder.means(1, 1)[0, 0].cpu().view(*ones.shape, -1)
+    def heads(prompt: Tokens, gates: Tensor, view: View | None = None) -> Tensor:
+        recorder = Recorder("aha", gates[None, None])
+        PlainBackend(adapter, [prompt], [Node(0)], view and [view]).predict(recorder)
+        return recorder.means(1, 1)[0, 0].view(*ones.shape, -1)
 
-    ones = torch.ones(adapter.n_layers, adapter.n_heads, device="cpu")
-    odd = ones * (torch.arange(adapter.n_heads, device="cpu") % 2)
-    with without_user_hooks(adapter.modules):
-        full, own = heads(tokens[:5], None), heads(tokens[:5], 0 * ones)
-        pairs = {
-            "the hidden tokens still reach the query, by another path than attention": (
-                heads(tokens[:1] + tokens[6:8] + tokens[3:5], 0 * ones),
-                own,
-            ),
-            "its heads aren't in the same order in its attention and in their outputs": (
-                heads(tokens[:5], odd)[0],
-                own[0].lerp(full[0], odd[0, :, None]),
-            ),
-        }
-    limit = _FLOAT32_LIMIT if _is_float32(adapter) else _HALF_LIMIT / 10
-    for fault, (got, wanted) in pairs.items():
-        if not (got - wanted).abs().max() <= limit * wanted.abs().max():
+    def require(fault: str, got: Tensor, wanted: Callable[[], Tensor]) -> None:
+        if not _is_rounding(adapter, got.flatten(), lambda: wanted().flatten()):
             raise NotApplicableError(f"Masked ICL wouldn't be exact on this model: {fault}.")
-    adapter.verified["hiding"] = True
 
-
-@torch.no_grad()
-def warn_of_hidden_sink(adapter: Adapter, prompt: Tokens, span: Span) -> None:
-    """Warn if the heads rest their attention on a token that masked ICL would hide."""
-    start = prompt[: span.start + _SINK_PROBE]
-    # The nearest tokens get much attention in any model, and aren't sinks.
-    stop = min(span.stop, len(start) - 8)
-    if stop <= span.start:
-        return
+    hidden = View(3, (BOTH, CHOSEN, CHOSEN))
     with without_user_hooks(adapter.modules):
-        patterns = adapter.attention_patterns(torch.tensor([start], device=adapter.device))
-    shares = patterns[:, 0, :, -4:, span.start : stop].mean((0, 1, 2)).cpu()
-    if (share := float(shares.max())) > _SINK_SHARE:
-        token = adapter.tokenizer.decode([start[span.start + int(shares.argmax())]])
-        warnings.warn(
-            f"This model uses the demonstrations' token {token!r} as an attention sink: it gets "
-            f"{share:.0%} of all attention. Masked ICL hides that token too, so a head may seem to "
-            "read the demonstrations when it only needs its sink. Give the template an "
-            "instruction, such as 'Examples:', which stays visible and can hold the sink.",
-            stacklevel=4,
+        own = heads(prompt, 0 * ones, hidden)
+        require(
+            "the hidden tokens still reach the query, by another path than attention",
+            own,
+            lambda: heads(other, 0 * ones, hidden),
         )
+        require(
+            "its heads aren't in the same order in its attention and in their outputs",
+            heads(prompt, odd, hidden)[0],
+            lambda: own[0].lerp(heads(prompt, ones)[0], odd[0, :, None]),
+        )
+        if swaps:
+            swap = View(6, (OTHERS,) * 3 + (CHOSEN,) * 3, 3, (0, 1, 2) * 2, -3)
+            try:
+                rivals = heads(other[:3] + prompt, 0 * ones, swap)
+            except UnsuitedError as reason:
+                raise NotApplicableError(f"A swap can't run on this model: {reason}.") from reason
+            require("it can't run two prompts side by side", rivals, lambda: heads(other, ones))
+    adapter.verified["masking", swaps] = True
 
 
 def check_gradients(adapter: Adapter) -> None:
@@ -137,39 +118,53 @@ def check_gradients(adapter: Adapter) -> None:
     adapter.verified["gradients"] = True
 
 
-def _is_float32(adapter: Adapter) -> bool:
-    return adapter.dtype.itemsize >= torch.float32.itemsize and not adapter.autocasts
-
-
 def _some_tokens(adapter: Adapter) -> Tokens:
     return tuple(n * 7919 % min(adapter.d_vocab, 2000) for n in range(1, 10))
 
 
 @torch.no_grad()
-def _compare(
-    fast: Backend, nodes: list[Node], sites: Sequence[Site], is_masked: bool = False
-) -> None:
+def _compare(fast: Backend, nodes: list[Node], sites: Sequence[Site]) -> None:
     adapter = fast.adapter
     probe = _probe(adapter, min(fast.capacity, 2 if len(fast.nodes) <= 64 else 1), sites)
-    if is_masked:
+    if any(view.sides for view in fast.views):
         shape = len(probe), 1, adapter.n_layers, adapter.n_heads
         gates = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
         probe = replace(probe, reading=gates.to(adapter.device), shared_layers=None)
-    plain = PlainBackend(adapter, fast.prompts, nodes, fast.spans)
-    wanted = plain.predict(probe[-1:]).logits[0]
-    check_finite(wanted, adapter.dtype)
-    got = fast.predict(probe).logits[-1, [fast.nodes[node] for node in plain.nodes]]
-    allowed = wanted.isfinite().all(0)
-    if _is_float32(adapter):
-        error = (got - wanted)[:, allowed].abs().max()
-        limit = _FLOAT32_LIMIT * wanted[:, allowed].abs().max()
-    else:
-        unedited = plain.predict().logits[0]
-        check_finite(unedited, adapter.dtype)
-        error = (got - wanted)[:, allowed].std(-1).mean()
-        limit = _HALF_LIMIT * (unedited - wanted)[:, allowed].std(-1).mean()
-    if not error <= limit:
-        raise MismatchError(f"its logits differ from the plain path's by {float(error):.2g}")
+    plain = PlainBackend(adapter, fast.prompts, nodes, fast.views)
+
+    def wanted() -> Tensor:
+        check_finite(logits := plain.predict(probe[-1:]).logits[0], adapter.dtype)
+        return logits
+
+    got = fast.predict(probe).logits_at([fast.nodes[node] for node in plain.nodes])[-1]
+    if not _is_rounding(adapter, got, wanted):
+        hooked = "a hook on the model depends on where tokens stand in a pass; remove it for speed"
+        cause = hooked if adapter.user_hooks() else adapter.why_unsuited()
+        raise UnsuitedError(f"the fast path's logits differ by more than rounding: {cause}")
+
+
+def _is_rounding(adapter: Adapter, got: Tensor, run: Callable[[], Tensor]) -> bool:
+    """Whether ``got`` differs from what ``run`` gives by no more than this model's own rounding.
+
+    Models differ a thousandfold in how much they magnify rounding, and half precision and TF32 add
+    to it. So the rounding is measured, by running again with the last bit of every block's output
+    changed at random.
+    """
+    wanted, generator = run(), torch.Generator().manual_seed(0)
+
+    def spread(values: Tensor) -> Tensor:
+        """A model may rule tokens out with minus infinity, and those are left out."""
+        return values.where(wanted.isfinite(), 0).std(-1).mean()
+
+    def jitter(_: int, act: Tensor) -> Tensor:
+        noise = torch.randn(act.shape, generator=generator, device="cpu").to(act.device)
+        return (act * (1 + torch.finfo(act.dtype).eps / 2 * noise)).to(act.dtype)
+
+    if (error := spread(got - wanted)) <= _NEGLIGIBLE * spread(wanted):
+        return True
+    with adapter.hooks("block", jitter):
+        noises = (spread(run() - wanted) for _ in range(_ROUNDING_DRAWS))
+        return any(error <= _TIMES_ROUNDING * noise for noise in noises)
 
 
 def _probe(adapter: Adapter, samples: int, sites: Sequence[Site]) -> EditBatch:

@@ -16,8 +16,9 @@ from dyvec_tl.engine.scoring import RowScorer, ScoredRows
 from dyvec_tl.fitting.batches import Batch, BatchBuilder, Gates, Runs
 from dyvec_tl.methods.latents import Extractor, mean_latents
 from dyvec_tl.methods.shared_map import SharedMap
+from dyvec_tl.methods.sinks import find_sinks
 from dyvec_tl.progress import track
-from dyvec_tl.prompts.question import Question
+from dyvec_tl.prompts.question import Masking, Question
 from dyvec_tl.search.objectives import Objective, node_loss
 from dyvec_tl.tasks.examples import Example, Shots
 from dyvec_tl.tasks.task import Task, input_key
@@ -34,6 +35,7 @@ class Draw:
     shots: Shots
     latents: Any
     rows: list[Example]
+    masking: Masking | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,12 +89,20 @@ def draw_from(
         others = [row for row in pool[start:] + pool[:start] if input_key(row.input) not in shown]
         if not others:
             raise ValueError(f"{task.name} has no training input besides its shots' to learn from.")
-        latents = extractor.mean_effects(chosen) if blank.rest == "mean" else None
+        latents: Tensor | None
+        masking = None
         if blank.kind == "vector":
             latents = mean_latents(
                 extractor.rotated(chosen, blank.site, None, blank.answer_latents)
             )
-        found.append(Draw(chosen, latents, others[:count]))
+        else:
+            masking = Masking(find_sinks(extractor.adapter, blank.template, chosen))
+            latents = (
+                extractor.mean_effects(chosen, bool(masking.sinks))
+                if blank.rest == "mean"
+                else None
+            )
+        found.append(Draw(chosen, latents, others[:count], masking))
     return found
 
 
@@ -128,7 +138,7 @@ def reader_steps(
     count = -(-len(parts) // _PROMPTS_A_STEP)
     steps: list[tuple[list[Batch], list[int]]] = [([], []) for _ in range(count)]
     for place, (number, draw, rows) in enumerate(track(parts, "Running ICL")):
-        question = Question(extractor.encoder.template, None, tuple(draw.shots), masking=True)
+        question = Question(extractor.encoder.template, None, tuple(draw.shots), draw.masking)
         labelled = Shots(rows, draw.shots.labels)
         scorer = RowScorer(ScoredRows.asked(extractor.adapter, labelled, question, ["aha"], True))
         loss = node_loss(objective, Teacher(scorer.backend.predict().logits[0]))

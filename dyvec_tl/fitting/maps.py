@@ -14,7 +14,6 @@ from torch import Tensor
 
 from dyvec_tl.checks import check_choice, check_count
 from dyvec_tl.edits.segments import check_segments, count_positions, nearest_divisor
-from dyvec_tl.engine.self_check import warn_of_hidden_sink
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.methods import Prompted
@@ -23,6 +22,7 @@ from dyvec_tl.fitting.map_data import Draw, MixedBatch, draw_from, reader_steps,
 from dyvec_tl.fitting.tracing import Runner, noise_seed
 from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.methods.masked import Rest
+from dyvec_tl.methods.origin import Origin
 from dyvec_tl.methods.shared_map import HeldOutTask, MapKind, SharedMap
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter, Model, adapt
@@ -136,14 +136,17 @@ def fit_map(
         answer_latents=answer_latents,
     )
 
-    if kind == "readers":  # Said before the search, which may take an hour.
-        shown = tasks[0].train[:4]
-        prompt = extractor.encoder.prompt("a", shown)
-        warn_of_hidden_sink(adapter, prompt, *extractor.encoder.spans([prompt], shown))
     drawn = [
         draw_from(extractor, task, blank, seed=seed, **counts)
         for task in track(tasks, "Reading the tasks")
     ]
+    seen = (row.input for each in drawn for one in each for row in (*one.shots, *one.rows))
+    blank = dataclasses.replace(blank, inputs=Origin().having_seen(seen).inputs)
+    for each in (
+        drawn if len(left_out) > 1 else ()
+    ):  # So that no prompt is refused after the search.
+        longest = max((row.input for one in each for row in one.rows), key=len)
+        extractor.encoder.prompt(longest, each[0].shots)
     strategies = torch.tensor([(alpha, beta)] * len(left_out), device=adapter.device)
     if kind == "readers":
         turns = reader_steps(extractor, drawn, objective, seed)

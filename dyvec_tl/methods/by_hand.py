@@ -19,6 +19,7 @@ from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.models.heads import Heads, as_mask
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots, as_triples
@@ -27,7 +28,7 @@ from dyvec_tl.tasks.examples import Pairs, Shots, as_triples
 def intervention(
     model: Model,
     site: Site = "sar",
-    mask: Float[Tensor, "layer segment"] | None = None,
+    mask: Float[Tensor, "layer segment"] | Heads | None = None,
     latents: Float[Tensor, "layer d"] | None = None,
     alpha: Scalar = 0,
     beta: Scalar = 1,
@@ -42,7 +43,8 @@ def intervention(
     """Make an intervention of one edit by hand. Under ``apply``, gradients reach its tensors.
 
     Args:
-        mask: Gates between 0 and 1. The default is every layer, whole.
+        mask: Gates between 0 and 1 or, at ``"aha"``, heads such as ``["L5H1"]``. The default is
+            every layer, whole.
         latents: The default is zeros, which with ``alpha=0`` ablates the mask's positions.
         alpha: The weight of the original activation. 0 replaces it, and 1 keeps it.
         beta: The weight of the latents.
@@ -54,7 +56,9 @@ def intervention(
     """
     adapter = adapt(model, tokenizer)
     shape = adapter.n_layers, adapter.width(site)
-    mask = torch.ones(shape[0], 1) if mask is None else torch.as_tensor(mask)
+    mask = (
+        torch.ones(shape[0], 1) if mask is None else as_mask(mask, shape[0], adapter.n_heads, site)
+    )
     latents = torch.zeros(shape) if latents is None else torch.as_tensor(latents)
     check_values(mask, latents, answer_latents)
     # A float32 tensor stays the same object, so an optimiser's steps on it are followed.

@@ -1,5 +1,6 @@
 """How an intervention or a shared map shows itself: a few facts, and its map."""
 
+import math
 from collections.abc import Mapping, Sequence
 from html import escape
 
@@ -7,10 +8,13 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
 from dyvec_tl.edits.edit import Edit
+from dyvec_tl.edits.segments import widen
 from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.models.heads import head_names
 from dyvec_tl.models.sites import SITES, Site
 
 _MAP_WIDTH, _ROW_HEIGHT, _MARGIN, _COLOUR = 480, 12, 42, "#0072b2"
+_MOST_NAMED = 32
 _MAX_COLUMNS = 48  # More than this read as a barcode.
 
 
@@ -41,7 +45,16 @@ def describe_mask(mask: Tensor, site: Site, model: Fingerprint) -> str:
     units = "heads" if unit_name(site, segments, model) == "head" else "positions"
     used, total = int(mask.count_nonzero()), float(mask.detach().sum())
     soft = "" if total == used else f", with soft gates of {total / used:.2g} on average"
-    return f"{used} of {layers} x {segments} {units}{soft}"
+    named = (
+        f" ({', '.join(head_names(mask))})" if units == "heads" and 0 < used <= _MOST_NAMED else ""
+    )
+    return f"{used} of {layers} x {segments} {units}{soft}{named}"
+
+
+def head_gates(mask: Tensor, model: Fingerprint) -> Tensor:
+    """Each head's mean gate in a mask at the ``"aha"`` site."""
+    fine = widen(mask.detach().cpu().float(), math.lcm(mask.shape[1], model.n_heads))
+    return fine.unflatten(1, (model.n_heads, -1)).mean(-1)
 
 
 def pooled(mask: Tensor, model: Fingerprint, columns: int = _MAX_COLUMNS) -> Tensor:

@@ -21,6 +21,7 @@ from dyvec_tl.files import StrPath
 from dyvec_tl.methods import display, hub, vector_file
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
+from dyvec_tl.models.heads import Heads
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
 
@@ -119,7 +120,7 @@ class Intervention(Steering):
     def replace(
         self,
         *,
-        mask: Tensor | None = None,
+        mask: Tensor | Heads | None = None,
         latents: Tensor | None = None,
         answer_latents: Tensor | None = None,
         alpha: float | None = None,
@@ -130,7 +131,7 @@ class Intervention(Steering):
         """Return a copy with some parts changed. A sum can change only ``steer`` and ``template``.
 
         Args:
-            mask: New gates, between 0 and 1.
+            mask: New gates between 0 and 1 or, at the ``"aha"`` site, a list of heads.
             latents: New latents for the prompt's last token.
             answer_latents: New latents for the generated tokens.
             alpha: A new weight for the original activation.
@@ -146,7 +147,7 @@ class Intervention(Steering):
                 "it in the parts before adding them, or use gated() or with_edits()."
             )
         for name in changes.keys() - {"alpha", "beta"}:
-            changes[name] = torch.as_tensor(changes[name])
+            changes[name] = (self._as_mask if name == "mask" else torch.as_tensor)(changes[name])
         check_values(*map(changes.get, ("mask", "latents", "answer_latents")))
         if answer_latents is not None and self.steer == "prompt":
             changes["steer"] = "all"

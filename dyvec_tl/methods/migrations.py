@@ -56,5 +56,10 @@ def _map_1(fields: Fields, tensors: Tensors) -> None:
     fields.update(kind="vector", rest=None, answer_latents=False)
 
 
+def _map_2(fields: Fields, tensors: Tensors) -> None:
+    """A head that didn't read lost any sinks among the demonstrations too, and still does."""
+    fields.update(keeps_sinks=False, inputs=[])
+
+
 VECTORS: list[Migration] = [_vector_1, _vector_2, _vector_3]
-MAPS: list[Migration] = [_map_1]
+MAPS: list[Migration] = [_map_1, _map_2]

@@ -22,12 +22,14 @@ from dyvec_tl.files import StrPath
 from dyvec_tl.methods import container, display, hub
 from dyvec_tl.methods.dyvec import DyVec, FitRecord
 from dyvec_tl.methods.latents import Extractor, mean_latents
-from dyvec_tl.methods.masked import MaskedICL, Rest, masked_icl
+from dyvec_tl.methods.masked import MaskedICL, Rest, masked_as, masked_icl
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.models.heads import head_names
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
+from dyvec_tl.prompts.question import Masking
 from dyvec_tl.search.base import Curve, top_positions
 from dyvec_tl.tasks.examples import Pairs, Shots
 
@@ -80,6 +82,8 @@ class SharedMap:
         kind: ``"vector"`` is used with ``vector``, and ``"readers"`` with ``masked_icl``.
         rest: For reading heads, the ``rest`` that the map was learned under.
         answer_latents: Whether the map's vectors have answer latents.
+        keeps_sinks: Whether sinks among the demonstrations stayed visible as the map was learned.
+        inputs: A hash of each input that the map was learned on, to keep those out of tests.
     """
 
     mask: Float[Tensor, "layer segment"]
@@ -98,6 +102,8 @@ class SharedMap:
     kind: MapKind = "vector"
     rest: Rest | None = None
     answer_latents: bool = False
+    keeps_sinks: bool = True
+    inputs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("mask", "probs"):
@@ -111,6 +117,13 @@ class SharedMap:
     def segments(self) -> int:
         """How many segments each layer has."""
         return self.mask.shape[1]
+
+    @property
+    def heads(self) -> list[str]:
+        """The names of the map's heads, such as ``"L5H1"``."""
+        if self.site != "aha":
+            raise ValueError(f"The map's positions are segments of {self.site!r}, and not heads.")
+        return head_names(display.head_gates(self.mask, self.fingerprint))
 
     @property
     def leave_tasks_out(self) -> "pd.DataFrame":
@@ -145,7 +158,9 @@ class SharedMap:
         last, *answer = mean_latents(rotated)
         edit = Edit(self.site, self.mask, last, self.alpha, self.beta, self.steer, *answer)
         fit = FitRecord(self.probs, {"name": "shared map"}, fit_seconds=time.perf_counter() - start)
-        return DyVec((edit,), template, shots, found, origin=Origin(tasks=self.tasks), fit=fit)
+        return DyVec(
+            (edit,), template, shots, found, origin=Origin(self.inputs, self.tasks), fit=fit
+        )
 
     def masked_icl(
         self,
@@ -166,9 +181,13 @@ class SharedMap:
         """
         self._require("readers", "masked_icl", "vector")
         self.check(adapter := adapt(model, tokenizer))
-        options: dict[str, Any] = {"rest": rest or self.rest, "template": template or self.template}
-        method = masked_icl(adapter, shots, self.mask, labels=labels, store=store, **options)
-        return method._copy(method.edits, probs=self.probs, origin=Origin(tasks=self.tasks))
+        shots, template, how = Shots(shots, labels), template or self.template, rest or self.rest
+        assert how is not None
+        if shots and template == self.template and not self.keeps_sinks:
+            method = masked_as(Masking(), adapter, shots, self.mask, how, template, store)
+        else:
+            method = masked_icl(adapter, shots, self.mask, rest=how, template=template, store=store)
+        return method._copy(method.edits, probs=self.probs, origin=Origin(self.inputs, self.tasks))
 
     def top(self, size: float) -> Self:
         """Return the map cut to its ``size`` likeliest positions. Below 1, that is a fraction."""

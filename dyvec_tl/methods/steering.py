@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 import torch
@@ -18,6 +19,7 @@ from dyvec_tl.methods import display
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.models.heads import Heads, as_mask, head_names
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template, in_groups
 from dyvec_tl.prompts.question import Question
@@ -81,6 +83,11 @@ class Steering(ABC):
         """How many segments each layer of the mask has."""
         return self.mask.shape[1]
 
+    @property
+    def heads(self) -> list[str]:
+        """The names of the heads that it edits or lets read, such as ``"L5H1"``."""
+        return head_names(display.head_gates(self.at("aha").mask, self.fingerprint))
+
     def predict(
         self,
         model: Model,
@@ -125,11 +132,12 @@ class Steering(ABC):
         prompt = adapter.encoder(self.template).prompt(text, self.demonstrations)
         return torch.tensor([prompt], device=adapter.device)
 
-    def gated(self, gates: Float[Tensor, "layer segment"]) -> Any:
+    def gated(self, gates: Float[Tensor, "layer segment"] | Heads) -> Any:
         """Return a copy whose mask is multiplied by ``gates``. Gradients reach ``gates``.
 
         The product is taken now, so call this again after an optimiser changes ``gates``.
         """
+        gates = self._as_mask(gates)
         if gates.ndim != 2 or len(gates) != self.fingerprint.n_layers:
             raise ValueError(f"The gates have shape {list(gates.shape)}, not [layer, segment].")
         edits = []
@@ -153,11 +161,9 @@ class Steering(ABC):
         if not isinstance(other, Steering):
             return NotImplemented
         both = self.edits + other.edits
-        mine, theirs = (
-            (Counter(map(both.index, one.edits)), one.question, one.fingerprint)
-            for one in (self, other)
-        )
-        return mine == theirs
+        mine, theirs = (Counter(map(both.index, one.edits)) for one in (self, other))
+        names = ("template", "fingerprint", "labels", "demonstrations", "question.masking")
+        return mine == theirs and attrgetter(*names)(self) == attrgetter(*names)(other)
 
     def __hash__(self) -> int:
         return hash((self.template, self.labels, len(self.edits)))
@@ -181,6 +187,10 @@ class Steering(ABC):
 
     def _copy(self, edits: Iterable[Any], **changes: Any) -> Self:
         return dataclasses.replace(self, edits=tuple(edits), **changes)
+
+    def _as_mask(self, given: Any) -> Tensor:
+        site = next((edit.site for edit in self.edits if edit.site != "aha"), "aha")
+        return as_mask(given, self.fingerprint.n_layers, self.fingerprint.n_heads, site)
 
     def _check_loosely(self, adapter: Adapter) -> None:
         """``check``, for calls on tokens, which need no tokenizer loaded for a plain model."""

@@ -3,19 +3,22 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from dyvec_tl.errors import NotApplicableError, UnsuitedError
 from dyvec_tl.models import patching
 from dyvec_tl.models.inspection import Inspection, Location, inspect
+from dyvec_tl.models.products import quick_products
 from dyvec_tl.models.sites import SITES, Site, check_site, site_width
 from dyvec_tl.models.state import digest, has_foreign_attention, is_foreign, state_of
-from dyvec_tl.models.weights import Weights, unembed_in_float32
+from dyvec_tl.models.weights import Linear, Weights, unembed_in_float32
 from dyvec_tl.prompts import Encoder, Template
 
 Model = Any
@@ -27,8 +30,25 @@ SiteHook = Callable[[int, Float[Tensor, "batch pos d"]], Float[Tensor, "batch po
 Past = list[tuple[Float[Tensor, "batch head pos d_head"], ...]]
 """Each layer's keys and values. Nothing writes to them, so many runs can share one."""
 
-Layout = tuple[Int[Tensor, "batch key"], Bool[Tensor, "batch pos key"]]
-"""The position of every cached and new token, and which of them each new token attends to."""
+SOFTMAXES = (nn.functional.softmax, torch.softmax, Tensor.softmax)
+UNREACHABLE_ATTENTION = (
+    "Some layer's attention can't be reached, since it calls neither torch's softmax nor its fused "
+    "attention on all the heads at once. Load the model with attn_implementation='eager' or 'sdpa'."
+)
+
+
+class Layout(NamedTuple):
+    """The position of every cached and new token, and which of them each new token attends to."""
+
+    positions: Int[Tensor, "batch key"]
+    visible: Bool[Tensor, "batch pos key"]
+
+    def within(self, window: int) -> Bool[Tensor, "batch pos key"]:
+        """What is visible in a layer whose attention spans ``window`` positions."""
+        if window >= self.positions.shape[1]:
+            return self.visible
+        new = self.positions[:, -self.visible.shape[1] :]
+        return self.visible & (new[:, :, None] - self.positions[:, None] < window)
 
 
 class Output(NamedTuple):
@@ -87,12 +107,6 @@ class Adapter(ABC):
         """Return ``W_O`` of ``layer``, with the share of any LoRA adapter in it."""
 
     @abstractmethod
-    def attention_patterns(
-        self, tokens: Int[Tensor, "batch pos"]
-    ) -> Float[Tensor, "layer batch head query key"]:
-        """Return every head's attention weights on ``tokens``, whose rows have no padding."""
-
-    @abstractmethod
     def settings(self) -> dict[str, Any]:
         """The configuration that the forward pass reads."""
 
@@ -102,7 +116,11 @@ class Adapter(ABC):
 
     @abstractmethod
     def fused_weights(self) -> Weights:
-        """The weights for our own forward pass, or ``NotImplementedError`` if there is none."""
+        """The weights for our own forward pass, or ``UnsuitedError`` if there is none."""
+
+    @abstractmethod
+    def output_head(self) -> Linear:
+        """The unembedding as a plain product, or ``UnsuitedError`` if it is anything else."""
 
     @abstractmethod
     def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
@@ -174,21 +192,76 @@ class Adapter(ABC):
         return inspect(self, self._state)
 
     @property
-    def window(self) -> int:
-        """The span of the model's local attention, which is out of reach if it has none.
+    def windows(self) -> list[int]:
+        """How many positions each layer's attention spans."""
+        config = self.config
+        size = config.get("sliding_window") or config.get("window_size") or sys.maxsize
+        kinds = (
+            config.get("layer_types") or config.get("attention_layers") or config.get("attn_types")
+        )
+        if not kinds:
+            return [size] * self.n_layers
+        return [size if kind in ("sliding_attention", "local") else sys.maxsize for kind in kinds]
 
-        Rotary angles that change past some length count as one, since in a longer batch a row's
-        angles would depend on its neighbours.
-        """
-        keys = ("sliding_window", "window_size", "attention_chunk_size")
-        spans = [self.config.get(key) for key in keys]
+    @property
+    def steady_length(self) -> int:
+        """The length past which the model's rotary angles change, or its attention is chunked."""
+        lengths = [self.config.get("attention_chunk_size")]
         rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
         if isinstance(rope, dict) and rope.get("rope_type") in ("longrope", "dynamic"):
-            spans += [
-                source.get("original_max_position_embeddings") for source in (rope, self.config)
+            lengths += [
+                part.get("original_max_position_embeddings") for part in (rope, self.config)
             ]
-            spans += [self.config.get("max_position_embeddings")]
-        return min((s for s in spans if isinstance(s, int) and s > 0), default=sys.maxsize)
+            lengths += [self.config.get("max_position_embeddings")]
+        return min(filter(None, lengths), default=sys.maxsize)
+
+    @property
+    def is_rotary(self) -> bool:
+        return bool(self.config.get("rope_parameters") or self.config.get("rotary_dim"))
+
+    def why_unsuited(self) -> str:
+        """Why the model may not run tokens as a ``Layout`` says, and what its user can do."""
+        if self.config.get("alibi") or self.config.get("model_type") in ("bloom", "mpt"):
+            return "the model's ALiBi attention can't share prefixes; short prompts run quickest"
+        return (
+            "the model doesn't follow a custom attention mask over its key-value cache; loading it "
+            "with attn_implementation='eager' or 'sdpa' may help"
+        )
+
+    def linear_head(self) -> Linear | None:
+        """The unembedding, unless a cap, a scale or a hook might change the logits after it."""
+        return None if self.user_hooks() else self.inspection.head
+
+    @torch.no_grad()
+    def attention_patterns(
+        self, tokens: Int[Tensor, "batch pos"], last: int | None = None
+    ) -> Float[Tensor, "layer batch head query key"]:
+        """Return every head's attention weights on ``tokens``, whose rows have no padding.
+
+        Args:
+            last: Keep only this many of the last queries, which saves memory on a long prompt.
+        """
+        patterns: list[Tensor] = []
+        (batch, length), device, n_heads = tokens.shape, self.device, self.n_heads
+
+        class Keeping(TorchFunctionMode):
+            def __torch_function__(
+                self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
+                output = func(*args, **kwargs or {})
+                if func in SOFTMAXES and output.shape[:-1] == (batch, n_heads, length):
+                    kept = output[:, :, -(last or length) :, :length]
+                    patterns.append(kept.to(device, torch.float32, copy=True))
+                return output
+
+        with self._eager_attention(), Keeping():
+            self.run(tokens, tokens.new_empty(0))
+        if len(patterns) != self.n_layers:
+            raise NotApplicableError(UNREACHABLE_ATTENTION)
+        return torch.stack(patterns)
+
+    def _eager_attention(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def known_tokenizer(self) -> Any:
         """The tokenizer, or ``None`` if there is none to be found."""
@@ -238,15 +311,21 @@ class Adapter(ABC):
         self,
         tokens: Int[Tensor, "batch pos"],
         past: Past,
-        keep: Int[Tensor, " kept"] | None,
+        keep: Int[Tensor, " kept"],
         layout: Layout,
+        unembeds: bool = True,
     ) -> tuple[Output, Past]:
-        """Continue ``past``, as ``layout`` says, and return the longer past."""
-        with self._keeping(tokens.new_empty(0) if keep is None else keep) as states:
-            logits, longer = self._resume(tokens, past, layout)
-        expected = tokens.shape[1] + (past[0][0].shape[2] if past else 0)
-        if [keys.shape[2] for keys, _ in longer] != [expected] * self.n_layers:
-            raise RuntimeError("the model didn't fill its key-value cache")
+        """Continue ``past`` as ``layout`` says, and return the longer past too."""
+        try:
+            with self._keeping(keep, unembeds) as states, quick_products():
+                logits, longer = self._resume(tokens, past, layout)
+        except Exception as error:  # An architecture that we haven't met can fail in any way.
+            if is_out_of_memory(error) or patching.is_ours(error):
+                raise
+            raise UnsuitedError(self.why_unsuited()) from error
+        lengths = [keys.shape[2] if isinstance(keys, Tensor) else 0 for keys, _ in longer]
+        if lengths != [layout.positions.shape[1]] * self.n_layers:
+            raise UnsuitedError(self.why_unsuited())
         return Output(states[0], logits[0]), longer
 
     @contextmanager
@@ -255,13 +334,13 @@ class Adapter(ABC):
             yield
 
     @contextmanager
-    def _keeping(self, keep: Tensor) -> Iterator[list[Tensor]]:
+    def _keeping(self, keep: Tensor, unembeds: bool = True) -> Iterator[list[Tensor]]:
         """Unembed only the kept tokens: for gpt2, the unembedding is a third of a token's cost."""
         kept: list[Tensor] = []
 
         def select(states: Tensor) -> Tensor:
             kept.append(states.flatten(0, 1)[keep.to(states.device)])
-            return kept[-1][None]
+            return kept[-1][None] if unembeds else kept[-1][None, :0]
 
         with ExitStack() as stack:
             stack.enter_context(self.frozen())
@@ -293,3 +372,8 @@ class Adapter(ABC):
                 "The model is quantised or sharded into packed weights, as torch.ao and torchao "
                 "do, and those can't be read. Use it unquantised."
             )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a Mac's GPU, running out of memory is a plain ``RuntimeError``."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)

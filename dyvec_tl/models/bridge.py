@@ -10,7 +10,7 @@ from dyvec_tl.models import transformers_parts as parts
 from dyvec_tl.models.adapter import Layout, Model, Past
 from dyvec_tl.models.patching import without_user_hooks
 from dyvec_tl.models.transformer_lens import TransformerLensAdapter
-from dyvec_tl.models.weights import Weights
+from dyvec_tl.models.weights import Linear, Weights
 
 
 class Bridge(TransformerLensAdapter):
@@ -33,6 +33,9 @@ class Bridge(TransformerLensAdapter):
     def fused_weights(self) -> Weights:
         return parts.read_weights(self.model.original_model, self.n_heads, self.d_head)
 
+    def output_head(self) -> Linear:
+        return parts.linear_of(self.model.unembed)
+
     def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
         attention = self.blocks[layer].attn
         found = {name: getattr(attention, name, None) for name in "qkvo"}
@@ -42,5 +45,4 @@ class Bridge(TransformerLensAdapter):
         return parts.unembedding_with(self.model.unembed, product)
 
     def _resume(self, tokens: Tensor, past: Past, layout: Layout) -> tuple[Tensor, Past]:
-        with parts.quick_gelus(self.modules):
-            return parts.resume(self.model, tokens, past, layout, self.dtype)
+        return parts.resume(self, self.model, tokens, past, layout)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 
+from dyvec_tl.errors import UnsuitedError
 from dyvec_tl.models.adapter import Layout, Model, Past
 from dyvec_tl.models.patching import shadowing
 from dyvec_tl.models.transformer_lens import TransformerLensAdapter
@@ -47,13 +49,13 @@ class Hooked(TransformerLensAdapter):
         is_capped = cfg.attn_scores_soft_cap > 0 or cfg.output_logits_soft_cap > 0
         is_known = cfg.original_architecture in _FUSED and cfg.normalization_type is not None
         if not is_known or is_capped or cfg.attn_only or kind not in _FAMILIES:
-            raise NotImplementedError(f"it is a {cfg.original_architecture}")
+            raise UnsuitedError(f"it is a {cfg.original_architecture}")
         if flag := next((name for name in _UNKNOWN_FLAGS if getattr(cfg, name, False)), None):
-            raise NotImplementedError(f"it has {flag}")
+            raise UnsuitedError(f"it has {flag}")
         if not cfg.use_attn_scale or abs(cfg.attn_scale**2 - cfg.d_head) > 1e-3:
-            raise NotImplementedError("its attention scores are scaled in another way")
+            raise UnsuitedError("its attention scores are scaled in another way")
         if cfg.gated_mlp and cfg.rotary_dim != cfg.d_head:
-            raise NotImplementedError("it rotates only a part of each head")
+            raise UnsuitedError("it rotates only a part of each head")
         first = self.blocks[0].attn
 
         def rotation(positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,10 +69,13 @@ class Hooked(TransformerLensAdapter):
             detached(model.W_E),
             list(map(_block, self.blocks)),
             _norm(model.ln_final),
-            _linear(model.unembed, "U"),
+            self.output_head(),
             positions=None if cfg.gated_mlp else detached(model.W_pos),
             rotation=rotation if cfg.gated_mlp else None,
         )
+
+    def output_head(self) -> Linear:
+        return _linear(self.model.unembed, "U")
 
     def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
         attention = self.blocks[layer].attn
@@ -92,24 +97,26 @@ class Hooked(TransformerLensAdapter):
         cached = cache[0].past_keys.shape[1]
         # The model takes positions to be the running sum of its mask, so their differences stand
         # in for the mask, and the real one is applied to the scores.
-        steps = layout[0].diff(prepend=-tokens.new_ones(len(tokens), 1))
+        steps = layout.positions.diff(prepend=-tokens.new_ones(len(tokens), 1))
         with ExitStack() as stack:
-            self._lay_out(stack, layout[0][:, cached:], layout[1])
+            self._lay_out(stack, layout.positions[:, cached:], layout)
             cache.previous_attention_mask = steps[:, :cached]
             logits = self.model(tokens, attention_mask=steps[:, cached:], past_kv_cache=cache)
         longer = [(entry.past_keys, entry.past_values) for entry in cache.entries]
         return logits, [(keys.transpose(1, 2), values.transpose(1, 2)) for keys, values in longer]
 
-    def _lay_out(self, stack: ExitStack, positions: Tensor, visible: Tensor) -> None:
+    def _lay_out(self, stack: ExitStack, positions: Tensor, layout: Layout) -> None:
         kind = self.model.cfg.positional_embedding_type
         if kind not in ("standard", "rotary"):
-            raise NotImplementedError(f"{kind} positions can't be shared between tokens")
+            raise UnsuitedError(
+                f"the model's {kind} positions can't share prefixes; short prompts run quickest"
+            )
 
-        def mask(scores: Tensor, *_: Any) -> Tensor:
-            return scores.masked_fill(~visible[:, None].to(scores.device), -torch.inf)
+        def mask(window: int, scores: Tensor, *_: Any) -> Tensor:
+            return scores.masked_fill(~layout.within(window)[:, None].to(scores.device), -torch.inf)
 
-        for block in self.blocks:
-            stack.enter_context(shadowing(block.attn, "apply_causal_mask", mask))
+        for block, window in zip(self.blocks, self.windows, strict=False):
+            stack.enter_context(shadowing(block.attn, "apply_causal_mask", partial(mask, window)))
         if kind == "standard":
             table = self.model.W_pos
             stack.enter_context(
@@ -135,13 +142,13 @@ def _linear(module: Any, name: str) -> Linear:
     stored = module._parameters
     weight, bias = (stored.get(f"_{p}_{name}", stored.get(f"{p}_{name}")) for p in "Wb")
     if weight is None:
-        raise NotImplementedError(f"it has no W_{name}")
+        raise UnsuitedError(f"it has no W_{name}")
     return Linear(detached(weight).transpose(-1, -2), detached(bias))
 
 
 def _norm(module: Any) -> Norm:
     kind = type(module).__name__
     if not kind.startswith(("LayerNorm", "RMSNorm")):
-        raise NotImplementedError(f"it has a {kind}")
+        raise UnsuitedError(f"it has a {kind}")
     weight, bias = (detached(getattr(module, name, None)) for name in "wb")
     return Norm(kind.startswith("LayerNorm"), module.eps, weight, bias)

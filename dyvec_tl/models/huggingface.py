@@ -15,7 +15,7 @@ from dyvec_tl.models.adapter import Adapter, Layout, Model, Past
 from dyvec_tl.models.inspection import Location
 from dyvec_tl.models.patching import shadowing, without_user_hooks
 from dyvec_tl.models.sites import ATTENTION, SITES, Site
-from dyvec_tl.models.weights import Weights
+from dyvec_tl.models.weights import Linear, Weights
 from dyvec_tl.prompts.tokens import load_tokenizer
 
 _FINAL_NORM = r"norm|ln_f|norm_f|final_layer_?norm"
@@ -72,14 +72,9 @@ class HuggingFace(Adapter):
             matrix = parts.matrix_of(projection, self.n_heads * self.d_head, like)
         return matrix.unflatten(0, (self.n_heads, self.d_head))
 
-    @torch.no_grad()
-    def attention_patterns(self, tokens: Tensor) -> Tensor:
+    def _eager_attention(self) -> AbstractContextManager[Any]:
         config = self._inner.config.get_text_config()
-        with self.frozen(), shadowing(config, "_attn_implementation_internal", "eager"):
-            output = self._decoder(tokens, output_attentions=True, use_cache=False)
-        return torch.stack(
-            [pattern.to(self.device, torch.float32) for pattern in output.attentions]
-        )
+        return shadowing(config, "_attn_implementation_internal", "eager")
 
     def settings(self) -> dict[str, Any]:
         return self._inner.config.get_text_config().to_dict()
@@ -98,6 +93,9 @@ class HuggingFace(Adapter):
 
     def fused_weights(self) -> Weights:
         return parts.read_weights(self._inner, self.n_heads, self.d_head)
+
+    def output_head(self) -> Linear:
+        return parts.linear_of(self._inner.get_output_embeddings())
 
     def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
         (_, block), found = _unwrapped(self.blocks[layer]), {}
@@ -140,8 +138,7 @@ class HuggingFace(Adapter):
         return self._logits(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
 
     def _resume(self, tokens: Tensor, past: Past, layout: Layout) -> tuple[Tensor, Past]:
-        with parts.quick_gelus(self.modules):
-            return parts.resume(self._logits, tokens, past, layout, self.dtype)
+        return parts.resume(self, self._logits, tokens, past, layout)
 
     def _logits(self, tokens: Tensor, **options: Any) -> Tensor:
         return self.model(input_ids=tokens, return_dict=True, **options).logits

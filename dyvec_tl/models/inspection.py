@@ -4,18 +4,20 @@ Architectures differ in what they do between a sublayer and the residual stream:
 or nothing. So no list of them is kept. A site is where the stream is seen to change by it.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from dyvec_tl.errors import UnsuitedError
 from dyvec_tl.models.patching import without_user_hooks
 from dyvec_tl.models.sites import SITES, Site, site_width
+from dyvec_tl.models.weights import Linear
 
 # Stored fingerprints depend on these three, and on how the tokens are chosen.
 _TOKENS, _PLACES, _COLUMNS = 16, 4, 16
@@ -34,31 +36,21 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class Inspection:
-    """Each site's location in every layer, or why it has none; and a few of the model's logits."""
+    """What the pass showed.
+
+    Attributes:
+        sites: Each site's location in every layer, or why it has none.
+        behaviour: A few of the model's logits.
+        head: The unembedding, if the logits are nothing but its product with the final states.
+    """
 
     sites: dict[Site, list[Location] | str]
     behaviour: tuple[float, ...]
+    head: Linear | None
 
 
-class Inspected(Protocol):
-    """The part of an ``Adapter`` that needs no inspection."""
-
-    model: Any
-    blocks: Any
-    modules: list[nn.Module]
-    device: torch.device
-    dtype: torch.dtype
-    n_layers: int
-    n_heads: int
-    d_head: int
-    d_model: int
-    d_vocab: int
-    context: int
-    autocasts: bool
-
-    def candidates(self, site: Site, layer: int) -> list[Location]: ...
-    def hooks_at(self, site: Site, places: Any) -> Any: ...
-    def run(self, tokens: Tensor, keep: Tensor) -> Any: ...
+Inspected = Any
+"""An ``Adapter``, of which only the parts that need no inspection are used."""
 
 
 def inspect(adapter: Inspected, state: Any) -> Inspection:
@@ -92,7 +84,7 @@ def _inspect(adapter: Inspected) -> Inspection:
             stack.enter_context(adapter.hooks_at(site, places))
         for record, block in zip(blocks, adapter.blocks, strict=True):
             record.watch(block, stack)
-        logits = adapter.run(tokens[None], torch.arange(length)[-_PLACES:]).logits.float()
+        states, logits = adapter.run(tokens[None], torch.arange(length)[-_PLACES:])
 
     sites: dict[Site, list[Location] | str] = {}
     for site, by_layer in candidates.items():
@@ -100,8 +92,17 @@ def _inspect(adapter: Inspected) -> Inspection:
         found = [_locate(adapter, site, n, seen[n], blocks[n]) for n in layers]
         problems = [outcome for outcome in found if isinstance(outcome, str)]
         sites[site] = problems[0] if problems else [at for at in found if isinstance(at, Location)]
+    logits = logits.float()
     some = logits[:, (torch.arange(_COLUMNS) * 7907) % ordinary]
-    return Inspection(sites, tuple((some - some.mean(-1, keepdim=True)).flatten().tolist()))
+    behaviour = tuple((some - some.mean(-1, keepdim=True)).flatten().tolist())
+    return Inspection(sites, behaviour, _linear_head(adapter, states, logits))
+
+
+def _linear_head(adapter: Inspected, states: Tensor, logits: Tensor) -> Linear | None:
+    with suppress(UnsuitedError):
+        if (head := adapter.output_head()).weight.device == states.device == adapter.device:
+            return head if torch.allclose(head.in_float32(states), logits, 1e-5, 1e-4) else None
+    return None
 
 
 class _BlockRecord:

@@ -1,6 +1,7 @@
 """Changes to a model that last for one block, and finding the changes that a user has made."""
 
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -103,7 +104,20 @@ def without_user_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
+def is_ours(error: BaseException) -> bool:
+    """Whether this library raised the error, as against the model that it was running.
+
+    Our ``__torch_function__`` handlers only pass the model's own calls on.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    homes = [f.f_globals["__name__"] for f in frames if f.f_code.co_name != "__torch_function__"]
+    return next(home for home in reversed(homes) if not home.startswith("torch.")).startswith(
+        "dyvec_tl"
+    )
+
+
 def _is_users(module: nn.Module, function: Any) -> bool:
     origin = getattr(getattr(function, "func", function), "__module__", None) or ""
-    is_hook_point = "fwd_hooks" in vars(module)
-    return is_hook_point or not origin.startswith(_PLUMBING)
+    if "fwd_hooks" in vars(module):  # A Bridge joins some of its hook points by hooks of its own.
+        return "_wire_symbolic_hooks" not in getattr(function, "__name__", "")
+    return not origin.startswith(_PLUMBING)

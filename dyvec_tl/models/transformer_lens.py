@@ -39,16 +39,6 @@ class TransformerLensAdapter(Adapter):
     def unembedding(self) -> Tensor:
         return self.model.W_U.detach().T
 
-    @torch.no_grad()
-    def attention_patterns(self, tokens: Tensor) -> Tensor:
-        names = [f"blocks.{layer}.attn.hook_pattern" for layer in range(self.n_layers)]
-        if missing := [name for name in names if name not in self._hook_names]:
-            raise ValueError(f"The model has no hook {missing[0]}.")
-        patterns: list[Tensor] = []
-        with self._named_hooks([(name, patterns.append) for name in names]):
-            self.run(tokens, tokens.new_empty(0))
-        return torch.stack([pattern.to(self.device, torch.float32) for pattern in patterns])
-
     def matrices(self) -> dict[str, list[Tensor]]:
         parts = {"embed": [self.model.W_E], "unembed": [self.model.W_U]}
         for layer, block in enumerate(self.blocks):

@@ -1,13 +1,15 @@
 """What a Hugging Face model and the Bridge around one share: their modules, and their cache."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dyvec_tl.models.adapter import Layout, Past
+from dyvec_tl.errors import UnsuitedError
+from dyvec_tl.models.adapter import Adapter, Layout, Past
 from dyvec_tl.models.patching import shadowing
 from dyvec_tl.models.weights import Block, Linear, Norm, Weights, activation_named, detached
 
@@ -21,10 +23,17 @@ def unwrapped(module: Any) -> Any:
 
 def read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
     """The weights of a model in the GPT-2 or the Llama family."""
+    try:
+        return _read_weights(model, n_heads, d_head)
+    except AttributeError as error:
+        raise UnsuitedError("some of its modules have been replaced") from error
+
+
+def _read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
     kind, body = model.config.model_type, model.base_model
     if kind == "gpt2":
         if not model.config.scale_attn_weights or model.config.scale_attn_by_inverse_layer_idx:
-            raise NotImplementedError("its attention scores are scaled in another way")
+            raise UnsuitedError("its attention scores are scaled in another way")
         return Weights(
             "gpt2",
             n_heads,
@@ -33,16 +42,16 @@ def read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
             _table(body.wte),
             [_gpt2_block(unwrapped(block)) for block in body.h],
             _norm(body.ln_f),
-            _linear(model.lm_head),
+            linear_of(model.lm_head),
             positions=_table(body.wpe),
         )
     if kind not in _LLAMA_FAMILY:
-        raise NotImplementedError(f"it is a {kind} model")
+        raise UnsuitedError(f"it is a {kind} model")
     rotary = unwrapped(body.rotary_emb)
     if rotary.rope_type in ("dynamic", "longrope"):
-        raise NotImplementedError("its rotary angles depend on the prompt's length")
+        raise UnsuitedError("its rotary angles depend on the prompt's length")
     if 2 * len(rotary.inv_freq) != d_head:
-        raise NotImplementedError("it rotates only a part of each head")
+        raise UnsuitedError("it rotates only a part of each head")
 
     def rotation(positions: Tensor) -> tuple[Tensor, Tensor]:
         angles = (positions[:, None] * rotary.inv_freq.float()).repeat(1, 2)
@@ -56,7 +65,7 @@ def read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
         _table(body.embed_tokens),
         [_llama_block(unwrapped(block)) for block in body.layers],
         _norm(body.norm),
-        _linear(model.lm_head),
+        linear_of(model.lm_head),
         rotation=rotation,
     )
 
@@ -65,10 +74,10 @@ def _gpt2_block(block: Any) -> Block:
     attention, mlp = block.attn, unwrapped(block.mlp)
     if "q" in attention._modules:  # The Bridge runs a split copy of the three projections.
         qkv, out = (attention.q, attention.k, attention.v), attention.o
-        *qkv_layers, out_layer = map(_linear, (*qkv, out))
+        *qkv_layers, out_layer = map(linear_of, (*qkv, out))
     else:
-        *qkv_layers, out_layer = map(_linear, (attention.c_attn, attention.c_proj))
-    up, down = _linear(mlp.c_fc), _linear(mlp.c_proj)
+        *qkv_layers, out_layer = map(linear_of, (attention.c_attn, attention.c_proj))
+    up, down = linear_of(mlp.c_fc), linear_of(mlp.c_proj)
     return Block(_norm(block.ln_1), tuple(qkv_layers), out_layer, _norm(block.ln_2), (up,), down)
 
 
@@ -77,11 +86,11 @@ def _llama_block(block: Any) -> Block:
     head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
     return Block(
         _norm(block.input_layernorm),
-        tuple(map(_linear, (attention.q_proj, attention.k_proj, attention.v_proj))),
-        _linear(attention.o_proj),
+        tuple(map(linear_of, (attention.q_proj, attention.k_proj, attention.v_proj))),
+        linear_of(attention.o_proj),
         _norm(block.post_attention_layernorm),
-        (_linear(mlp.gate_proj), _linear(mlp.up_proj)),
-        _linear(mlp.down_proj),
+        (linear_of(mlp.gate_proj), linear_of(mlp.up_proj)),
+        linear_of(mlp.down_proj),
         tuple(map(_norm, head_norms)),
     )
 
@@ -93,7 +102,7 @@ def _of_class(module: Any, *endings: str) -> Any:
         kind.__module__.startswith(("torch.nn.modules.", "transformers."))
         and kind.__name__.endswith(endings)
     ):
-        raise NotImplementedError(f"it has a {kind.__module__}.{kind.__name__}")
+        raise UnsuitedError(f"it has a {kind.__module__}.{kind.__name__}")
     return module
 
 
@@ -101,7 +110,7 @@ def _table(module: Any) -> Tensor:
     return detached(_of_class(module, "Embedding").weight)
 
 
-def _linear(module: Any) -> Linear:
+def linear_of(module: Any) -> Linear:
     module = _of_class(module, "Linear", "Conv1D")
     weight = detached(module.weight)
     return Linear(weight if isinstance(module, nn.Linear) else weight.T, detached(module.bias))
@@ -135,35 +144,48 @@ def unembedding_with(head: Any, product: Callable[..., Tensor]) -> AbstractConte
 
 
 def resume(
-    forward: Callable[..., Tensor],
-    tokens: Tensor,
-    past: Past,
-    layout: Layout,
-    dtype: torch.dtype,
+    adapter: Adapter, forward: Callable[..., Tensor], tokens: Tensor, past: Past, layout: Layout
 ) -> tuple[Tensor, Past]:
     """``Adapter.resume``, for a ``forward`` with Hugging Face's arguments."""
     from transformers.cache_utils import DynamicCache, DynamicLayer
 
     # Without a config the cache keeps every position, even in sliding-window layers.
-    cache = DynamicCache()
+    kept = DynamicCache()
     for keys, values in past:
         layer = DynamicLayer()
         layer.lazy_initialization(keys, values)
         layer.keys, layer.values = keys, values
-        cache.layers.append(layer)
-    positions, visible = layout
-    # Additive, since some architectures add a boolean mask to their scores as it is.
-    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-    options = {"attention_mask": mask[:, None], "position_ids": positions[:, -tokens.shape[1] :]}
-    logits = forward(tokens, past_key_values=cache, use_cache=True, **options)
-    return logits, [(layer.keys, layer.values) for layer in cache.layers]
+        kept.layers.append(layer)
 
+    @cache
+    def mask(window: int) -> Tensor:
+        """Additive, since some architectures add a boolean mask to their scores as it is."""
+        hidden, dtype = ~layout.within(window)[:, None], adapter.dtype
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
-@contextmanager
-def quick_gelus(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """``NewGELUActivation`` spells out in eight passes over memory what torch has a kernel for."""
+    def within(window: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def narrowed(given: Any) -> Any:
+            is_mask = isinstance(given, Tensor) and given.shape == mask(window).shape
+            return mask(window).to(given.device) if is_mask else given
+
+        return forward(*map(narrowed, args), **{k: narrowed(v) for k, v in kwargs.items()})
+
+    length = layout.positions.shape[1]
     with ExitStack() as stack:
-        for module in modules:
-            if type(module).__name__ == "NewGELUActivation" and "forward" not in vars(module):
+        for block, window in zip(adapter.blocks, adapter.windows, strict=False):
+            if window < length:  # The model gives a custom mask to every layer as it is.
+                stack.enter_context(
+                    shadowing(block, "forward", partial(within, window, block.forward))
+                )
+        for module in adapter.modules:
+            kind = type(module).__name__
+            if kind == "GPTNeoSelfAttention":  # Its own mask counts columns, and not positions.
+                everything = tokens.new_ones((), dtype=torch.bool).expand(1, 1, length, length)
+                stack.enter_context(shadowing(module, "bias", everything))
+            # This spells out in eight passes over memory what torch has a kernel for.
+            if kind == "NewGELUActivation" and "forward" not in vars(module):
                 stack.enter_context(shadowing(module, "forward", activation_named("gelu_new")))
-        yield
+        positions = layout.positions[:, -tokens.shape[1] :]
+        options = {"attention_mask": mask(length), "position_ids": positions, "use_cache": True}
+        logits = forward(tokens, past_key_values=kept, **options)
+    return logits, [(layer.keys, layer.values) for layer in kept.layers]

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
+
+from dyvec_tl.errors import UnsuitedError
+from dyvec_tl.models.products import linear
 
 Layer = Callable[[Tensor], Tensor]
 Rotation = Callable[[Int[Tensor, " token"]], tuple[Tensor, Tensor]]
@@ -35,7 +38,7 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.flatten()
-        return functional.linear(x, self.weight.flatten(0, -2), bias)
+        return linear(x, self.weight.flatten(0, -2), bias)
 
     def in_float32(self, x: Tensor, outputs: Tensor | slice = slice(None)) -> Tensor:
         """These of the outputs, multiplied in float32 whatever the weights are in."""
@@ -58,14 +61,14 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """One layer. ``qkv``, and a gated MLP's ``up``, have a projection each or one for all."""
+    """One layer. ``qkv`` has a projection each or one for all. A gated MLP's ``up`` has two."""
 
     attention_norm: Norm
-    qkv: tuple[Layer, ...]
-    out: Layer
+    qkv: tuple[Linear, ...]
+    out: Linear
     mlp_norm: Norm
-    up: tuple[Layer, ...]
-    down: Layer
+    up: tuple[Linear, ...]
+    down: Linear
     head_norms: tuple[Norm, ...] = ()  # On the queries and on the keys.
 
 
@@ -81,13 +84,11 @@ class Weights:
     unembedding: Linear
     positions: Float[Tensor, "pos d_model"] | None = None
     rotation: Rotation | None = None
-    n_key_heads: int = 0  # Left at 0, it is read off the first block.
 
-    def __post_init__(self) -> None:
-        if not self.n_key_heads:
-            linears: Any = self.blocks[0].qkv
-            width = sum(linear.weight.shape[:-1].numel() for linear in linears)
-            vars(self)["n_key_heads"] = (width // self.d_head - self.n_heads) // 2
+    @cached_property
+    def n_key_heads(self) -> int:
+        width = sum(part.weight.shape[:-1].numel() for part in self.blocks[0].qkv)
+        return (width // self.d_head - self.n_heads) // 2
 
     @property
     def head_counts(self) -> list[int]:
@@ -97,7 +98,7 @@ class Weights:
 
 def activation_named(name: Any) -> Layer:
     if name not in _ACTIVATIONS:
-        raise NotImplementedError(f"its activation is {name}")
+        raise UnsuitedError(f"its activation is {name}")
     return _ACTIVATIONS[name]
 
 
@@ -106,7 +107,7 @@ def detached(tensor: Any) -> Any:
     if tensor is None:
         return None
     if type(tensor) not in PLAIN_TENSORS or not tensor.is_floating_point():
-        raise NotImplementedError("its weights are quantised")
+        raise UnsuitedError("its weights are quantised")
     return tensor.detach()
 
 
@@ -114,6 +115,6 @@ def unembed_in_float32(states: Tensor, weight: Tensor, bias: Tensor | None) -> T
     """Logits as large as gpt2's are half a unit apart in bfloat16, so labels would often tie."""
     states = states.float()
     if weight.dtype == torch.float32:
-        return functional.linear(states, weight, bias)
+        return linear(states, weight, bias)
     logits = torch.cat([states @ part.float().T for part in weight.split(_FLOAT32_ROWS)], dim=-1)
     return logits if bias is None else logits + bias.float()

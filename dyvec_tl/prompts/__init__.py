@@ -3,12 +3,11 @@
 from dyvec_tl.prompts.encoder import Encoder
 from dyvec_tl.prompts.orders import Prompt, in_groups, shuffle_outputs
 from dyvec_tl.prompts.template import Template
-from dyvec_tl.prompts.tokens import Span, Tokens, shared_start
+from dyvec_tl.prompts.tokens import Tokens, shared_start
 
 __all__ = [
     "Encoder",
     "Prompt",
-    "Span",
     "Template",
     "Tokens",
     "in_groups",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 from os.path import commonprefix
 from typing import Any
 
@@ -10,7 +11,6 @@ from dyvec_tl.prompts.chat import Chat
 from dyvec_tl.prompts.template import Template
 from dyvec_tl.prompts.tokens import (
     HIDDEN,
-    Span,
     Tokens,
     Vocabulary,
     nested_pairs,
@@ -27,6 +27,7 @@ _MAX_COMPOSED = 4  # Unicode normalisation makes one character out of at most th
 _END_LENGTH = 100  # The characters of a prompt that stand in for it, if they hold all its ending.
 _PROBE = "\U0010fff8"  # A private-use character, which no demonstration begins with.
 _FIRST_TOKEN = "<|endoftext|>"
+_ROLES = {"input": "input", "answer": "output"}
 
 
 class Encoder:
@@ -84,23 +85,41 @@ class Encoder:
         texts = [self._prompt_text(query, demonstrations) for query in "az"]
         return shared_start(self._encode(texts))
 
-    def spans(self, prompts: Sequence[Tokens], demonstrations: Sequence[Example]) -> list[Span]:
-        """Where each prompt has these demonstrations, with the separators that follow them.
+    def shown(self, demonstrations: Sequence[Example]) -> tuple[int, Tokens]:
+        """Where the demonstrations begin, and a prompt's tokens up to the end of their separator.
 
-        The first token, an instruction and a chat's system message come before the span.
+        The first token, an instruction and a chat's system message come before the demonstrations.
         """
         query = self._chat.last_turn(_PROBE) if self._chat else self.template.question(_PROBE)
         whole = self._prompt_text(_PROBE, demonstrations)
         opening = commonprefix([self._prompt_text(_PROBE).removesuffix(query), whole])
-        # Blank lines may be one token at the end of a text, and several before a word.
-        befores = [
-            (self._encode([text])[0], shared_start(self._encode([text + "a", text + "z"])))
-            for text in (opening, whole.removesuffix(query))
-        ]
-        return [
-            Span(*(max(len(shared_start([prompt[:-1], t])) for t in ways) for ways in befores))
-            for prompt in prompts
-        ]
+        # A space may join a letter and not a digit, and then it counts as the query's for both.
+        prompts = [self._prompt_tokens(self._prompt_text(text, demonstrations)) for text in "a7"]
+
+        def length(text: str) -> int:
+            # Blank lines may be one token at the end of a text, and several before a word.
+            ways = self._encode([text])[0], shared_start(self._encode([text + "a", text + "z"]))
+            return max(len(shared_start([*(prompt[:-1] for prompt in prompts), w])) for w in ways)
+
+        return length(opening), prompts[0][: length(whole.removesuffix(query))]
+
+    def roles(self, demonstrations: Sequence[Example]) -> list[tuple[str, int | None]]:
+        """For each of ``shown``'s tokens, its role, and whose input or answer it is part of.
+
+        A token is part of a text if it changes when that text does. The opening counts as format.
+        """
+        prompt = self.prompt("a", demonstrations)
+        roles: list[tuple[str, int | None]] = [("format", None)] * len(prompt)
+        for n, (role, field) in product(range(len(demonstrations)), _ROLES.items()):
+            versions = [prompt]
+            for text in "az":
+                changed = [*demonstrations]
+                changed[n] = Example(*changed[n])._replace(**{field: text})
+                versions.append(self._prompt_tokens(self._prompt_text("a", changed)))
+            start = len(shared_start(versions))
+            stop = len(prompt) - len(shared_start([tokens[start:][::-1] for tokens in versions]))
+            roles[start:stop] = [(role, n)] * (stop - start)
+        return roles[: len(self.shown(demonstrations)[1])]
 
     def read(self, tokens: Sequence[int], field: str = "output") -> tuple[str, bool]:
         """The output, or the input, in generated tokens, and whether it has reached its end."""

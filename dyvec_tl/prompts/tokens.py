@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import chain, pairwise, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 Tokens = tuple[int, ...]
 
@@ -12,13 +12,6 @@ HIDDEN = "\U0010fffd"
 """A private-use character, which breaks up a special token's spelling."""
 
 _SPACE_MARKS = (" ", "Ġ", "▁")  # How plain, byte-level and SentencePiece vocabularies spell it.
-
-
-class Span(NamedTuple):
-    """Where a prompt's demonstrations are: their first token, and the query's first."""
-
-    start: int
-    stop: int
 
 
 class Vocabulary:

@@ -122,7 +122,7 @@ def stability(
 def _with_shots(adapter: dv.Adapter, method: arms.Steered, shots: dv.Shots) -> arms.Steered:
     if isinstance(method, dv.Intervention):
         return sources.with_latents(method, sources.read(adapter, method, shots))
-    return dv.masked_icl(adapter, shots, method.mask, rest=method.rest, template=method.template)
+    return dv.masked_icl(adapter, shots, method.mask, rest=method.rest, template=method.template)  # type: ignore[arg-type]
 
 
 def own_fit(adapter: dv.Adapter, vector: arms.Steered) -> Fit | None:

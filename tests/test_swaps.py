@@ -1,0 +1,148 @@
+"""Swapping demonstrations between heads, against plain attention with a mask for each head."""
+
+import pytest
+import tiny
+import torch
+from conftest import assert_close, random_masks
+from reference import Reference
+
+import dyvec_tl as dv
+
+MASK, SHOTS = random_masks(3, 4, seed=1), tiny.WORDS
+SHORTER = [(text, "a") for text, _ in SHOTS]
+LONGER = [(text, f"{text} and {text} again") for text, _ in SHOTS]
+ROWS = [("a", "quite small"), ("a much longer input than that", "up"), ("cold", "hot")]
+
+
+def reference_losses(reference, rival, roles=None):
+    losses = []
+    for query, output in ROWS:
+        answer = reference.answer_tokens(query, output + "\n")
+        tail = reference.encode(query)[1:] + answer[:-1]
+        logits = reference.swapped_logits(SHOTS, rival, tail, MASK, roles)[-len(answer) :]
+        losses.append(-logits.log_softmax(-1)[range(len(answer)), answer].sum())
+    return torch.stack(losses).detach()
+
+
+@pytest.mark.parametrize(("rival", "roles"), [(SHORTER, None), (LONGER, ["answer"])])
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_every_path_equals_plain_attention(build, architecture, rival, roles):
+    reference = Reference(tiny.hugging_face(architecture), tiny.tokenizer())
+    wanted, plain = reference_losses(reference, rival, roles), tiny.hugging_face(architecture)
+    if architecture not in ("gptj", "gemma2"):
+        plain.set_attn_implementation("sdpa")
+    tail = reference.encode(ROWS[1][0])[1:]
+    for _ in range(3):
+        tail.append(int(reference.swapped_logits(SHOTS, rival, tail, MASK, roles)[-1].argmax()))
+    for model in (build(architecture), plain):
+        adapter = dv.adapt(model, tiny.tokenizer())
+        method = dv.masked_icl(adapter, SHOTS, MASK, rival=rival, roles=roles)
+        for backend in (None, "cached", "plain"):
+            scorer = dv.Scorer(adapter, ROWS, whole_answers=True, backend=backend)
+            assert_close(scorer([method])[0], wanted, 1e-3)
+        answers = method.predict(adapter, [text for text, _ in ROWS], max_new_tokens=3)
+        assert answers[1] == adapter.encoder().read(tail[-3:])[0]
+
+
+@pytest.mark.parametrize("roles", [["input"], ["format"], ["input", "answer"]])
+def test_each_role_takes_its_own_tokens(model, reference, roles):
+    method = dv.masked_icl(model, SHOTS, MASK, rival=LONGER, roles=roles)
+    losses = dv.Scorer(model, ROWS, whole_answers=True)([method])[0]
+    assert_close(losses, reference_losses(reference, LONGER, roles), 1e-3)
+
+
+@pytest.mark.parametrize("rival", [SHORTER, LONGER[:3]])
+@pytest.mark.parametrize(
+    "template",
+    [dv.Template(), dv.Template.turns("Flip it."), dv.Template("{input}={output}", ", ")],
+)
+def test_ones_are_icl_on_the_task_and_zeros_on_the_rival(model, template, rival):
+    def losses(method, shown=None):
+        contexts = shown and [shown] * len(ROWS)
+        scorer = dv.Scorer(
+            model, ROWS, template=template, whole_answers=True, demonstrations=contexts
+        )
+        return scorer([method])
+
+    swap = dv.masked_icl(model, SHOTS, torch.ones(3, 4), rival=rival, template=template)
+    assert_close(losses(swap), losses(None, SHOTS), 1e-3)
+    assert_close(losses(swap.replace(mask=[])), losses(None, rival), 1e-3)
+    every_role = dv.masked_icl(
+        model, SHOTS, MASK, rival=rival, roles=["input", "answer", "format"], template=template
+    )
+    assert_close(losses(every_role), losses(swap.replace(mask=MASK)), 1e-5)
+
+
+def test_a_chats_roles_are_its_turns_texts(model):
+    encoder = dv.adapt(model).encoder(dv.Template.turns("Flip it."))
+    tokens, roles = encoder.shown(SHOTS)[1], encoder.roles(SHOTS)
+    for number, shot in enumerate(SHOTS):
+        for role, text in zip(("input", "answer"), shot, strict=True):
+            own = [t for t, its in zip(tokens, roles, strict=True) if its == (role, number)]
+            assert encoder.tokenizer.decode(own) == text
+
+
+def test_gradients_agree_on_every_path_and_with_a_small_step(model):
+    mask = (0.2 + 0.6 * MASK).requires_grad_()
+    method = dv.masked_icl(model, SHOTS, mask, rival=SHORTER)
+    fused, *others = (
+        torch.autograd.grad(dv.Scorer(model, ROWS, backend=backend)([method]).sum(), mask)[0]
+        for backend in ("fused", "cached", "plain")
+    )
+    for other in others:
+        assert_close(other, fused, 1e-3)
+    step = 0.01 * fused.sign()
+    moved = [method.replace(mask=mask.detach() + change) for change in (step, -step)]
+    up, down = dv.Scorer(model, ROWS)(moved).sum(1)
+    assert float(up - down) == pytest.approx(2 * float((step * fused).sum()), rel=0.02)
+
+
+def test_swaps_with_other_rivals_or_roles_are_told_apart_in_one_call(model):
+    methods = {
+        name: dv.masked_icl(model, SHOTS, MASK, **options)
+        for name, options in {
+            "hidden": {},
+            "shorter": {"rival": SHORTER},
+            "longer": {"rival": LONGER},
+            "answers": {"rival": LONGER, "roles": ["answer"]},
+        }.items()
+    }
+    together = dv.evaluate_each(model, methods, ROWS, score="log-prob")
+    alone = [
+        dv.evaluate(model, method, ROWS, score="log-prob").score for method in methods.values()
+    ]
+    assert [result.score for result in together.values()] == pytest.approx(alone, abs=1e-4)
+    assert len({round(score, 2) for score in alone}) == len(set(methods.values())) == 4
+
+
+def test_heads_go_by_name(model):
+    method = dv.masked_icl(model, SHOTS, ["L2H1", (0, 3), "l2h1"], rival=SHORTER)
+    assert method.heads == ["L0H3", "L2H1"]
+    assert method.mask.nonzero().tolist() == [[0, 3], [2, 1]]
+    assert "L0H3, L2H1" in repr(method)
+    vector = dv.intervention(model, "aha", method.heads)
+    assert vector.replace(mask=[(1, 0)]).heads == ["L1H0"]
+    assert vector.gated(["L2H1"]).heads == ["L2H1"]
+    for wrong in (["L3H0"], ["5.1"], [(0, 1, 2)], [(-1, 0)]):
+        with pytest.raises(ValueError, match="'L0H0' to 'L2H3'"):
+            method.replace(mask=wrong)
+    with pytest.raises(ValueError, match="Only the 'aha' site has heads"):
+        dv.intervention(model, "sar", ["L0H1"])
+
+
+def test_what_a_swap_cant_do_is_refused_with_the_reason(model):
+    swap = dv.masked_icl(model, SHOTS, MASK, rival=SHORTER)
+    with pytest.raises(ValueError, match="two prompts"), swap.apply(model):
+        pass
+    for options, message in [
+        ({"roles": ["answer"]}, "needs rival="),
+        ({"rival": SHORTER, "rest": "mean"}, "no rival"),
+        ({"rival": SHORTER, "roles": ["label"]}, "input, answer, format"),
+        ({"rival": []}, "at least one"),
+        ({"rival": [("a " * 300, "b")]}, "context holds"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            dv.masked_icl(model, SHOTS, MASK, **options)
+    bloom = tiny.bridge("bloom", hidden_size=32, n_layer=3, n_head=4)
+    with pytest.raises(dv.NotApplicableError, match="ALiBi"):
+        dv.masked_icl(bloom, SHOTS, MASK, rival=SHORTER)
