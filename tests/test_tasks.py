@@ -1,5 +1,6 @@
 """Splits, shots and labels, and the named tasks."""
 
+import hashlib
 import json
 import pickle
 import threading
@@ -116,20 +117,37 @@ def site(tmp_path, monkeypatch):
     server.server_close()
 
 
-def test_a_word_task_is_downloaded_once(site):
-    rows = [{"input": f"w{n}", "output": f"W{n}"} for n in range(10)]
-    (site / "capitalize.json").write_text(json.dumps(rows))
+@pytest.fixture
+def publish(site, monkeypatch):
+    """Puts a word task on the site, and pins it by its own hash."""
+
+    def put(path, pairs):
+        (file := site / f"{path}.json").parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps([{"input": x, "output": y} for x, y in pairs]))
+        digest = hashlib.sha256(file.read_bytes()).hexdigest()
+        monkeypatch.setitem(named.WORD_TASKS, file.stem, digest)
+        return file
+
+    return put
+
+
+def test_a_word_task_is_downloaded_once(publish):
+    file = publish("abstractive/capitalize", [(f"w{n}", f"W{n}") for n in range(10)])
     task = dv.load_task("capitalize")
     assert (len(task.train), len(task.test), task.labels) == (7, 3, None)
-    (site / "capitalize.json").unlink()
+    file.unlink()
     assert dv.load_task("capitalize") == task
 
 
-@pytest.mark.parametrize("page", [None, "<html>Sign in</html>"])
-def test_a_failed_download_gives_the_remedy_and_keeps_nothing(site, page):
+@pytest.mark.parametrize(
+    ("page", "cause"),
+    [(None, "404"), ("<html>Sign in</html>", "SHA256"), ('[["up", "down"]]', "SHA256")],
+)
+def test_a_failed_download_gives_the_remedy_and_keeps_nothing(site, page, cause):
     if page:
-        (site / "antonym.json").write_text(page)
-    with pytest.raises(ValueError, match="--data-dir or DYVEC_DATA"):
+        (site / "abstractive").mkdir()
+        (site / "abstractive/antonym.json").write_text(page)
+    with pytest.raises(ValueError, match=f"{cause}.*--data-dir or DYVEC_DATA"):
         dv.load_task("antonym")
     assert not list(site.glob("cache/*"))
 
@@ -138,7 +156,7 @@ def test_a_failed_download_gives_the_remedy_and_keeps_nothing(site, page):
 def hub(tmp_path, monkeypatch):
     """Puts data sets in local folders, which the real ``load_dataset`` then reads."""
     load = datasets.load_dataset
-    monkeypatch.setattr(named, "hub_answers", lambda: False)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(
         datasets,
         "load_dataset",
@@ -226,12 +244,10 @@ def test_an_unreachable_hub_gives_the_remedy(hub):
         dv.load_task("trec6")
 
 
-def test_further_tasks_come_from_their_folders_with_each_input_once(site, monkeypatch):
-    monkeypatch.setattr(named, "WORD_TASKS_URL", f"{named.WORD_TASKS_URL}/abstractive")
+def test_further_tasks_come_from_their_folders_with_each_input_once(site, publish):
     pairs = [("b", "first"), ("b", "second"), ("B", "upper"), ("c", "other")]
     for path in ("abstractive/synonym", "extractive/choose_last_of_3", "abstractive/antonym"):
-        (file := site / f"{path}.json").parent.mkdir(exist_ok=True)
-        file.write_text(json.dumps([{"input": x, "output": y} for x, y in pairs]))
+        file = publish(path, pairs)
         assert source_files(file.stem) == []
         task = dv.load_task(file.stem)
         wanted = pairs if file.stem == "antonym" else [pairs[0], *pairs[2:]]
@@ -240,13 +256,14 @@ def test_further_tasks_come_from_their_folders_with_each_input_once(site, monkey
     assert (len(named.PAPER_TASKS), len(set(named.NAMED_TASKS))) == (12, 25)
 
 
-def test_a_folder_that_has_a_tasks_name(site, monkeypatch):
+@pytest.mark.parametrize("name", ["synonym", "antonym"])
+def test_a_folder_that_has_a_tasks_name(site, publish, monkeypatch, name):
     monkeypatch.chdir(site)
-    for name in ("synonym", "antonym"):
-        (site / name).mkdir()
-        frame("a").to_csv(site / name / "train.csv")
-        (site / f"{name}.json").write_text('[["x", "X"], ["y", "Y"]]')
-    assert dv.load_task("synonym").train == [("row 0", "a")]
-    with pytest.warns(UserWarning, match="write ./antonym"):
-        task = dv.load_task("antonym")
-    assert sorted(task.train + task.test) == [("x", "X"), ("y", "Y")]
+    publish(f"abstractive/{name}", [("x", "X"), ("y", "X")])
+    (site / name).mkdir()
+    assert dv.load_task(name).train[0].output == "X"
+    frame("a").to_csv(site / name / "train.csv")
+    with pytest.raises(ValueError, match=f"write ./{name}"):
+        dv.load_task(name)
+    assert dv.load_task(f"./{name}").train == dv.load_task(name, data_dir=".").train
+    assert dv.load_task(f"./{name}").train == [("row 0", "a")]

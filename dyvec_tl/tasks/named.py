@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from urllib.parse import urljoin
 
 import platformdirs
 
@@ -20,10 +19,9 @@ from dyvec_tl.tasks.tables import ReadOptions, read_examples
 from dyvec_tl.tasks.task import input_key, split_rows
 
 WORD_TASKS_URL = (
-    "https://raw.githubusercontent.com/ericwtodd/function_vectors/fb9eac7/dataset_files/abstractive"
+    "https://raw.githubusercontent.com/ericwtodd/function_vectors/fb9eac7/dataset_files"
 )
 _TEST_ROWS = 1000  # As in the paper's section 5.
-_TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -82,34 +80,33 @@ CLASSIFICATION_TASKS = {
         "test",
     ),
 }
-WORD_TASKS = (
-    "antonym",
-    "capitalize",
-    "country-capital",
-    "english-french",
-    "present-past",
-    "singular-plural",
-)
-PAPER_TASKS = (*CLASSIFICATION_TASKS, *WORD_TASKS)
-
-FURTHER_TASKS = {
-    "capitalize_last_letter": "abstractive",
-    "country-currency": "abstractive",
-    "english-german": "abstractive",
-    "lowercase_first_letter": "abstractive",
-    "next_item": "abstractive",
-    "park-country": "abstractive",
-    "person-instrument": "abstractive",
-    "product-company": "abstractive",
-    "synonym": "abstractive",
-    "choose_first_of_3": "extractive",
-    "choose_last_of_3": "extractive",
-    "fruit_v_animal_3": "extractive",
-    "verb_v_adjective_3": "extractive",
+WORD_TASKS = {
+    "antonym": "ba66e8e399944b557251b11a37b11f9ba7a50f0a57286f7021a8a7b26b469e8d",
+    "capitalize": "9aad849c761de2f0c6195eb73496a0cfe7e600751b0d61a3c82709b1a3dcd53f",
+    "country-capital": "5748cbfb789c2d671f8a88bf8eaa8a800ead77299e34e1d0cafae11b0409782b",
+    "english-french": "766fa28cc696f37b1009f36372372797be03444045c58bc554759f3e177638cc",
+    "present-past": "bd6f7d484a967646aa5854740c70803568225f47a5630e1555c39e827ba9c78b",
+    "singular-plural": "beac51d02481a63115f0f7879e0dfc8d70244aeaea4d0a8d5193a5b2dfc07b9b",
+    "capitalize_last_letter": "5f51a2c03a40d914c26eb0785d40c6470b3f915dac0c11030e564355d1114902",
+    "country-currency": "cd66bf2650b432cbe4a8a33222bdbc3628b1c667acf7c34537aeafbeff8e32a0",
+    "english-german": "9111e1ee296059761eeb0f8f43dc25f84983c2f14ce1081bc96f5698de4b98cd",
+    "lowercase_first_letter": "7c30a855decdacb5ca108f112dae630f4cca84dbdf13f34deb3f26cb4f85cee9",
+    "next_item": "fbef21cf40e1c6f4b12100812b09daa8e079f79b84ea3fea0e99637ea70f8873",
+    "park-country": "2f64b436d38376614087b345ad764b279d5fa1b72c22cc8db18ecd96042c6df7",
+    "person-instrument": "4fff080310e723dc85cca5c10c0c11eebf30df230e8fc102448a4adb0f5da49c",
+    "product-company": "196cc243053ff6de7daf36f2d51b495ff504eeeec0fa74bc02ad646d19807f33",
+    "synonym": "dc0c79f94b70999236ec962465b21ab416074ea2969a980eafa85e9cb2702685",
+    "choose_first_of_3": "cbef55a0187a5fb97c64319978f19ef4ca49249b9bf91df522c992565aa4404f",
+    "choose_last_of_3": "d33e6f95c0556bc79af271f93abbb927da99e329f404e8f81452419813c20a9e",
+    "fruit_v_animal_3": "758de31daf01e697ce90c02c52ec679c6301e8401a95d8879780391ca4b5685d",
+    "verb_v_adjective_3": "2fb43f0d5542e9002d6a0c9a9f5bb1e2799a47d797aaa0fed054f931ef09f2b7",
 }
-"""More of Todd et al.'s tasks, each with its folder in their repository."""
+"""Todd et al.'s tasks, each with its file's SHA-256 hash. The paper uses the first six."""
 
-NAMED_TASKS = (*PAPER_TASKS, *FURTHER_TASKS)
+_EXTRACTIVE = ("choose_first_of_3", "choose_last_of_3", "fruit_v_animal_3", "verb_v_adjective_3")
+
+PAPER_TASKS = (*CLASSIFICATION_TASKS, *list(WORD_TASKS)[:6])
+NAMED_TASKS = (*CLASSIFICATION_TASKS, *WORD_TASKS)
 
 
 def cache_folder() -> Path:
@@ -131,7 +128,7 @@ def fetch(name: str) -> dict[str, Any]:
     try:
         download = _classes if name in CLASSIFICATION_TASKS else _words
         train, test = download(name, dropped)
-    except OSError as error:
+    except (OSError, ValueError) as error:  # pooch raises a ValueError for a wrong hash.
         raise ValueError(
             f"Can't download the task {name!r} ({error}). Without a network, point --data-dir or "
             f"DYVEC_DATA at a folder that holds {name}/train.jsonl and {name}/test.jsonl."
@@ -147,43 +144,21 @@ def load_from_hub(repo: str, config: str | None) -> Any:
     """``datasets.load_dataset``, with each of its many errors as an ``OSError`` of one line."""
     import datasets
 
-    offline = datasets.config.HF_HUB_OFFLINE
     try:
-        # Offline, it turns to its cache at once. Otherwise it first retries for half a minute.
-        datasets.config.HF_HUB_OFFLINE = offline or not hub_answers()
         return datasets.load_dataset(repo, config)
     except Exception as error:
         raise OSError(textwrap.shorten(str(error), 240)) from error
-    finally:
-        datasets.config.HF_HUB_OFFLINE = offline
-
-
-def hub_answers() -> bool:
-    import huggingface_hub
-
-    try:
-        huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=5)
-    except Exception:  # The HTTP client, and so its errors, differ between versions.
-        return False
-    return True
 
 
 def _words(name: str, dropped: Counter[str]) -> tuple[list[Example], list[Example]]:
     import pooch
 
-    url = f"{WORD_TASKS_URL}/{name}.json"
-    if FURTHER_TASKS.get(name) == "extractive":
-        url = urljoin(WORD_TASKS_URL, f"extractive/{name}.json")
+    url = f"{WORD_TASKS_URL}/{'extractive' if name in _EXTRACTIVE else 'abstractive'}/{name}.json"
     with TemporaryDirectory() as folder:
-        path = Path(folder, f"{name}.json")
-        # No hash of these files is known, so only the commit in the address pins them.
-        pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)(url, str(path), None)
-        try:
-            options = ReadOptions(["input"], "output")
-            rows, _ = read_examples(read_json(path, options)[0], options, dropped)
-        except ValueError as error:
-            raise OSError(f"{url} didn't answer with the task's rows") from error
-    if name in FURTHER_TASKS:
+        path = Path(pooch.retrieve(url, WORD_TASKS[name], f"{name}.json", folder))
+        options = ReadOptions(["input"], "output")
+        rows, _ = read_examples(read_json(path, options)[0], options, dropped)
+    if name not in PAPER_TASKS:
         rows = _first_of_each_input(rows, dropped)
     return split_rows(rows, seed=0)
 

@@ -1,7 +1,6 @@
 """From whatever a user names to its tables."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -45,10 +44,10 @@ def find_parts(
     if not isinstance(source, str | os.PathLike):
         return _in_memory(name, source)
     given, path = Path(source).expanduser(), _local_path(source, data_dir)
-    if name and given.exists() and not (path and path.exists() and path.samefile(given)):
-        warnings.warn(
-            f"Took {name!r} for the named task. For the one in this folder, write ./{name}.",
-            stacklevel=3,
+    if _split_files(given) and name and not (path and path.resolve() == given.resolve()):
+        raise ValueError(
+            f"{name!r} is both a named task and a folder here. For the folder, write ./{name}. "
+            "For the named task, rename the folder."
         )
     if name in DEMO_TASKS:
         options = ReadOptions()
@@ -94,8 +93,7 @@ def _local_path(source: StrPath, data_dir: StrPath | None) -> Path | None:
     if name in DEMO_TASKS:
         return _DEMO_PATHS[name]
     is_named = isinstance(source, str) and name in named.NAMED_TASKS
-    # Only the paper's names come before a path: the others were free for users' folders first.
-    if name and path.exists() and not (is_named and name in named.PAPER_TASKS):
+    if name and path.exists() and not is_named:
         return path
     if data_dir := data_dir or os.environ.get("DYVEC_DATA"):
         folder = Path(data_dir, name).expanduser()
