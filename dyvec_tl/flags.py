@@ -27,6 +27,8 @@ _READING += [
     "split_seed",
     "choices_column",
     "answer_form",
+    "negative_column",
+    "ignore_column",
 ]
 _MODEL_FILE = re.compile(r"^(adapter_|pytorch_)?model\b|config|token|vocab|merges")
 
@@ -67,6 +69,14 @@ def add_task(parser: ArgumentParser, *, several: bool = False) -> None:
         action="append",
         default=[],
         help="the column that lists the options; repeat it for a column each",
+    )
+    add("--negative-column", metavar="COLUMN", help="the completions to contrast with the outputs")
+    add(
+        "--ignore-column",
+        metavar="COLUMN",
+        action="append",
+        default=[],
+        help="a column to leave unread; repeat it for several",
     )
     add("--answer-form", choices=FORMS, help="how the right option is named (default: inferred)")
     add("--no-header", action="store_true", help="the first row is data")

@@ -1,8 +1,12 @@
 """Users' files, as they are really saved."""
 
+import ast
 import datetime
 import json
+import re
+import shlex
 import warnings
+from argparse import ArgumentParser
 
 import datasets
 import openpyxl
@@ -11,6 +15,7 @@ import pytest
 
 import dyvec_tl as dv
 from dyvec_tl.files import check_distinct
+from dyvec_tl.flags import add_task, task_from
 from dyvec_tl.tasks.formats import text as text_format
 from dyvec_tl.tasks.loading import source_files
 
@@ -227,12 +232,14 @@ def test_accents_are_the_same_however_they_are_stored(saved):
     assert rows_of(saved("a.csv", CSV.replace("é", "e\u0301"))) == sorted(ROWS)
 
 
-def test_likely_slips_get_a_warning(saved):
-    lines = "".join(f"row {n},{label}\n" for n, label in enumerate(["good", "bad"] * 5))
-    with pytest.warns(UserWarning, match=r"\['Good.', 'good'\] differ only"):
-        dv.load_task(saved("a.csv", f"text,label\n{lines}last,Good."))
-    with pytest.warns(UserWarning, match="--no-header"):
-        dv.load_task(saved("a.csv", lines), input_column=1, output_column=2)
+@pytest.mark.filterwarnings("ignore:.*took row 1 for the header")
+def test_a_first_row_of_data_is_no_header(saved):
+    path = saved("a.csv", "".join(f"row {n},{'01'[n % 2]}\n" for n in range(10)))
+    for options in ({}, {"input_column": 1, "output_column": 2}):
+        with pytest.raises(ValueError, match=r"like an output.*--no-header"):
+            dv.load_task(path, **options)
+        assert rows_of(path, header=False, **options) == pairs("01" * 5)
+    assert rows_of(path, output_column="0", input_column="row 0") == pairs("01" * 5)[1:]
 
 
 def table(labels, prefix="row", header="text,label"):
@@ -256,10 +263,9 @@ def test_an_object_that_maps_inputs_to_outputs(saved):
     words |= {"text": "texte", "target": "cible"}
     with pytest.raises(ValueError, match="could be one row"):
         dv.load_task(saved("a.json", json.dumps(words)))
-    with pytest.warns(UserWarning, match="could be one row"):
-        dv.load_task(saved("a.jsonl", json.dumps(words)))
-    with pytest.warns(UserWarning, match="5 keys for columns"):
-        dv.load_task(saved("a.json", json.dumps({key: [word] for key, word in words.items()})))
+    for name, whole in {"a.jsonl": words, "a.json": {x: [y] for x, y in words.items()}}.items():
+        with pytest.raises(ValueError, match="could be one row"):
+            dv.load_task(saved(name, json.dumps(whole)))
     words |= dict(pairs("abcdefghijklmnopqrst"))
     assert rows_of(saved("a.json", json.dumps(words))) == sorted(words.items())
 
@@ -332,7 +338,7 @@ def test_what_else_a_folder_holds(saved):
 
 
 @pytest.mark.parametrize("labels", ["ab" * 5, "abcdefghij"])
-@pytest.mark.parametrize("test", ["text\nx\ny\n", "id,text\n1,x\n", "Passenger,text\n1,x\n2,y\n"])
+@pytest.mark.parametrize("test", ["text\nx\ny\n", "id,text\n1,x\n", "PassengerId,text\n1,x\n2,y\n"])
 def test_a_test_file_without_outputs_is_set_aside(saved, labels, test):
     saved("train.csv", table(labels))
     with pytest.warns(UserWarning, match="missing or hidden"):
@@ -345,9 +351,10 @@ def test_a_test_file_is_read_by_the_training_files_columns(saved):
     folder = saved("test.csv", "gold,text\na,x\n").parent
     assert quietly(folder, input_column=1, output_column=2).test == [("x", "a")]
     with pytest.raises(ValueError, match="has 3 cells"):
-        dv.load_task(saved("test.csv", "text,truth\nx,a\ny,z,b\n").parent)
-    with pytest.warns(UserWarning, match="same names"):
-        assert dv.load_task(saved("test.csv", "text,truth\nx,a\n").parent).test == [("x", "a")]
+        dv.load_task(saved("test.csv", "text,gold\nx,a\ny,z,b\n").parent)
+    for header in ("text,truth", "text,label", "sentence,gold"):
+        with pytest.raises(ValueError, match="same names"):
+            dv.load_task(saved("test.csv", f"{header}\nx,a\n").parent)
 
 
 def test_test_labels_are_checked_against_the_training_labels(in_parts):
@@ -357,8 +364,10 @@ def test_test_labels_are_checked_against_the_training_labels(in_parts):
         assert dv.load_task(in_parts(train="abab", test="a?")).labels == ("a", "b")
     with pytest.warns(UserWarning, match=r"no training row has the test labels \['c'\]"):
         dv.load_task(in_parts(train="abab", test="acc"))
-    with pytest.warns(UserWarning, match="every test row has the label 'a'"):
-        dv.load_task(in_parts(train="abab", test="a" * 10))
+    source = in_parts(train="abab", test="a" * 10)
+    with pytest.raises(ValueError, match=r"every test row has the label 'a'.*--label-map=a=a"):
+        dv.load_task(source)
+    assert quietly(source, label_map={"a": "a"}).test == pairs("a" * 10, "test")
     assert quietly(in_parts(train=[1, -1] * 2, test=["-1.0", "1.0"])).labels == ("-1", "1")
 
 
@@ -367,44 +376,131 @@ def test_a_whole_number_is_one_label_however_it_is_spelled(saved):
     assert rows_of(path) == pairs("11001100")
     assert rows_of(path, label_map={0: "n", 1: "y"}) == pairs("yynnyynn")
     assert rows_of(path, classification=False)[1] == ("row 1", "1.0")
-    with pytest.warns(UserWarning, match=r"\['.5', '0.50'\] differ only"):
-        dv.load_task(saved("a.csv", table([".5", "0.50", "5"] * 2)))
 
 
-@pytest.mark.parametrize("strays", [["NaN"] * 2, ["n/a"] * 2, ["about 1"], ["#REF!"] * 2])
-def test_a_label_that_is_no_class_gets_a_warning(saved, strays):
-    with pytest.warns(UserWarning, match="look like missing values"):
-        dv.load_task(saved("a.csv", table([*"01" * 4, *strays])))
+@pytest.mark.parametrize("missing", ["NaN", "nan", "NULL", "<NA>", "#REF!", "#N/A"])
+@pytest.mark.parametrize("labels", [["0", "1"], ["good", "bad"]])
+def test_a_missing_value_is_no_class(saved, labels, missing):
+    path = saved("a.csv", table(labels * 4 + [missing] * 4))
+    with pytest.warns(UserWarning, match="left out 4 rows"):
+        task = dv.load_task(path)
+    assert (set(task.labels), task.dropped) == (set(labels), {"no output": 4})
+    assert missing in quietly(path, label_map={missing: missing}).labels
+
+
+@pytest.mark.parametrize(
+    ("labels", "slip", "meant"),
+    [
+        (["good", "bad"], "Good.", "good"),
+        (["not spam", "spam"], "NOT_SPAM", "not spam"),
+        (["positive", "negative"], "postive", "positive"),
+        (["0.5", "5"], ".50", "0.5"),
+        (["0", "1"], "n/a", None),
+        (["0", "1"], "about 1", None),
+        (["0", "1", "2"], "-1", None),
+        (["good", "bad"], "?", None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_a_slip_is_refused_with_the_label_maps_that_settle_it(saved, labels, slip, meant):
+    path = saved("a.csv", table([*labels * 6, slip]))
+    with pytest.raises(ValueError, match="slips or missing values") as caught:
+        dv.load_task(path)
+    mend, keep = map(ast.literal_eval, re.findall(r"label_map=(\{.*?\})", str(caught.value)))
+    assert rows_of(path, label_map=mend) == sorted(pairs(labels * 6 + [meant] * bool(meant)))
+    assert rows_of(path, label_map=keep) == sorted(pairs([*labels * 6, slip]))
+    add_task(parser := ArgumentParser())
+    flag = shlex.split(re.search("`(--.*?)`", str(caught.value))[1])
+    assert task_from(parser.parse_args([str(path), *flag])) == dv.load_task(path, label_map=mend)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["C", "C++", "C#"] * 4,
+        ["<=50K", ">50K"] * 4,
+        ["-1", "0", "1"] * 4,
+        ["none", "mild", "severe"] * 4,
+        ["EU", "AS", "NA"] * 4,
+        ["related"] * 12 + ["unrelated"] * 3,
+        ["joy", "anger"] * 6 + ["surprise"],
+    ],
+)
+def test_classes_that_are_rare_or_alike_are_no_slips(saved, labels):
+    assert set(quietly(saved("a.csv", table(labels))).labels) == set(labels)
+
+
+def test_a_label_map_that_is_off_by_one_is_refused(saved):
+    with pytest.raises(ValueError, match="must give words"):
+        dv.load_task(saved("a.csv", table("1212")), label_map={0: "no", 1: "yes"})
 
 
 def test_a_workbooks_errors_and_totals(workbook):
     with pytest.warns(UserWarning, match="left out 1 rows"):
         assert rows_of(workbook(a=[("text", "label"), ("x", "#N/A"), ("y", 1)])) == [("y", "1")]
-    with pytest.warns(UserWarning, match="holds totals"):
-        dv.load_task(workbook(a=[("text", "label"), ("x", 1), ("y", 2), ("Total", 3)]))
+    with pytest.warns(UserWarning, match="totals"):
+        task = dv.load_task(workbook(a=[("text", "label"), ("x", 1), ("y", 2), ("Total", 3)]))
+    assert sorted(task.train + task.test) == [("x", "1"), ("y", "2")]
+    assert task.dropped == {"totals": 1}
+
+
+@pytest.mark.parametrize("last", [",Grand total:,55", "Sum,10 rows,55", ',TOTAL (10),"1,055.5"'])
+def test_totals_are_no_example(saved, last):
+    body = "id,input,output\n" + "".join(f"{n},row {n},{n + 1}\n" for n in range(10))
+    with pytest.warns(UserWarning, match="totals"):
+        assert rows_of(saved("a.csv", body + last)) == pairs(map(str, range(1, 11)))
+    assert ("sum", "3") in rows_of(saved("a.csv", body + ",sum,3"))
 
 
 @pytest.mark.parametrize(
-    ("extra", "message"),
+    "extra",
     [
-        ({"text": ["2 +"] * 4, "b": [1, 2, 3, 4]}, "'b' tells them apart"),
-        ({"story": [f"It rained for {n} days" for n in range(4)]}, "'story' isn't read"),
-        ({"故事": [f"那年夏天一连下了{n}天的大雨" for n in range(4)]}, "'故事' isn't read"),
-        ({"choice_a": list("pqrs")}, "'choice_a' isn't read"),
-        ({"part": ["train", "test"] * 2}, "'part' marks rows"),
+        {"text": ["2 +"] * 4, "more": [1, 2, 3, 4]},
+        {"story": [f"It rained for {n} days" for n in range(4)]},
+        {"故事": [f"那年夏天一连下了{n}天的大雨" for n in range(4)]},
+        {"choice_a": list("pqrs")},
     ],
 )
-def test_an_unread_column_that_the_task_needs_is_named(extra, message):
+def test_an_unread_column_that_the_task_needs_is_refused(extra):
     plain = pd.DataFrame({"text": list("wxyz"), "label": list("3456")})
     quietly(plain.assign(user_id=range(4), day="2024-01-02", site=["a.org/b/c", "d"] * 2))
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=f"may need '{list(extra)[-1]}'"):
         dv.load_task(plain.assign(**extra))
-    if "part" not in extra:
-        quietly(plain.assign(**extra), input_column=list(dict.fromkeys(["text", *extra])))
+    quietly(plain.assign(**extra), input_column=list(dict.fromkeys(["text", *extra])))
 
 
-def test_ids_taken_for_outputs_get_a_warning(saved):
-    with pytest.warns(UserWarning, match="looks like the rows' ids"):
+@pytest.mark.parametrize(
+    "mark",
+    [
+        lambda split: {"split": split},
+        lambda split: {"Set": split.title().replace("Test", "Dev")},
+        lambda split: {"usage": f"{split}ing data"},
+        lambda split: {"meta": {"fold": split}},
+    ],
+)
+def test_a_column_of_marks_decides_the_split(saved, mark):
+    rows, splits = pairs("ab" * 6), ["train", "train", "test"] * 4
+    records = [{"text": x, "mood": y} | mark(s) for (x, y), s in zip(rows, splits, strict=True)]
+    task = quietly(saved("a.json", json.dumps(records)))
+    assert (task.test, len(task.train), task.dropped) == (rows[2::3], 8, {})
+
+
+def test_marks_that_are_left_over_or_unclear():
+    frame = pd.DataFrame(pairs("ab" * 6), columns=["text", "label"])
+    marked = frame.assign(split=["train"] * 6 + ["dev", "dev", "test", "test", "spare", None])
+    with pytest.warns(UserWarning, match=r"didn't read \['dev', 'spare', ''\]"):
+        task = dv.load_task(marked)
+    assert (task.test, task.dropped) == (pairs("ab" * 6)[8:10], {"another split": 4})
+    assert quietly(marked, ignore_column="split") == quietly(frame)
+    for name, marks in {"split": [1, 1, 2] * 4, "is_test": [False, False, True] * 4}.items():
+        with pytest.raises(ValueError, match="seems to give a split"):
+            dv.load_task(frame.assign(**{name: marks}))
+    vehicles = frame.assign(label=["train", "test"] * 6, id=range(12))
+    assert quietly(vehicles).labels == ("test", "train")
+
+
+def test_ids_arent_taken_for_outputs(saved):
+    with pytest.raises(ValueError, match="can't tell which"):
         dv.load_task(saved("a.csv", table("123", header="text,TweetId")))
 
 

@@ -1,11 +1,20 @@
 """Files in the layouts that data sets are published in."""
 
 import json
+import re
+import shlex
+import tracemalloc
+from argparse import ArgumentParser
+from functools import partial
 
+import datasets
 import pandas as pd
 import pytest
 
 import dyvec_tl as dv
+from dyvec_tl.flags import add_task, task_from
+from dyvec_tl.tasks.choices import offered
+from dyvec_tl.tasks.examples import accepted, as_triples
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -67,26 +76,10 @@ def test_an_ambiguous_answer_is_asked_about(load):
     records = [{"question": f"Q{n}?", "choices": OPTIONS, "answer": 1 + n % 2} for n in range(12)]
     with pytest.raises(ValueError, match=r"index-0 or index-1.*--answer-form"):
         load(records)
-    assert load(records, answer_form="index-0").labels == ("B", "C")
-    assert load(records, answer_form="index-1").labels == ("A", "B")
+    assert {y for _, y in rows(load(records, answer_form="index-0"))} == {"B", "C"}
+    assert {y for _, y in rows(load(records, answer_form="index-1"))} == {"A", "B"}
     with pytest.raises(ValueError, match="'pink' names none of its options"):
         load([record | {"answer": "pink"} for record in records])
-
-
-def test_a_chats_last_exchange_is_the_row(load):
-    def chat(*texts):
-        roles = ["user", "assistant"] * 2
-        return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]}
-
-    assert rows(load([chat("a", "1\n2"), chat("b", "3")])) == {("a", "1\n2"), ("b", "3")}
-    with pytest.warns(UserWarning, match="1 chats have earlier turns"):
-        assert rows(load([chat("x", "y", "a", "1"), chat("b", "3")])) == {("a", "1"), ("b", "3")}
-    system = [{"role": "system", "content": "Count."}]
-    with pytest.warns(UserWarning, match="system messages"):
-        assert (
-            load([{"messages": system + chat(t, t)["messages"]} for t in "ab"]).instruction
-            == "Count."
-        )
 
 
 def test_alpaca_keeps_its_instruction_with_its_input(load):
@@ -134,7 +127,6 @@ def test_a_contrastive_file_keeps_both_completions(load):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("input,output,\nr1,Paris, France\nr2,Rome,\n", {}, "column 3 has no name.*'France'"),
         ("hot,cold\nup,down\n", {"input_column": 1, "output_column": 2}, "--no-header"),
         ("sentence,sentences\ncat,cats\n", {}, "--no-header"),
     ],
@@ -144,8 +136,510 @@ def test_text_is_not_dropped_in_silence(load, text, options, message):
         load(text, "t.csv", **options)
 
 
+def test_a_cell_that_spilled_into_a_column_without_a_name(load):
+    text = "input,output,\nr1,Paris, France\nr2,Rome,\n"
+    with pytest.raises(ValueError, match=r"column 3 has no name.*'France'.*quotes"):
+        load(text, "t.csv")
+    assert rows(load(text, "t.csv", ignore_column=3)) == {("r1", "Paris"), ("r2", "Rome")}
+
+
 def test_options_with_no_question_are_left_out_with_a_warning(load):
     records = [{"question": f"Q{n}?", "choices": OPTIONS, "answer": n % 3} for n in range(12)]
-    with pytest.warns(UserWarning, match="left out 1 rows with no input"):
+    with pytest.warns(UserWarning, match="left out 1 rows.*no input"):
         task = load([*records, {"question": None, "choices": OPTIONS, "answer": 0}])
     assert rows(task) == QUIZ
+
+
+def lines(task):
+    """Each question's stem, its options, and the texts of the options that count as right."""
+    found = set()
+    for text, output in rows(task):
+        stem, *listed = re.split(r"\n[A-Z]\. ", text)
+        right = (listed["ABCDE".index(letter)] for letter in accepted(output))
+        found.add((stem, frozenset(listed), *sorted(right)))
+    return found
+
+
+def advised(load, content, name="t.jsonl", which=0, **options):
+    """The task that a refusal's advice gives, which must be the same from Python and a shell."""
+    with pytest.raises(ValueError, match="in Python") as caught:
+        load(content, name, **options)
+    flags, python = re.findall(r"`(--.*?)` \(in Python, `(.*?)`\)", str(caught.value))[which]
+    task = load(content, name, **options | eval(f"dict({python})"))
+    if not options:
+        add_task(parser := ArgumentParser())
+        assert task_from(parser.parse_args([task.name, *shlex.split(flags)])) == task
+    return task
+
+
+N = range(24)
+
+
+def box(n, count=3):
+    return [f"box{n}x{k}" for k in range(count)]
+
+
+def spread(n, *names):
+    return dict(zip(names, box(n, len(names)), strict=True))
+
+
+def asked(stem="Q{}?", count=3):
+    return {(stem.format(n), frozenset(box(n, count)), box(n)[n % count]) for n in N}
+
+
+def keyed(n, labels="ABC"):
+    return [{"label": label, "text": text} for label, text in zip(labels, box(n), strict=True)]
+
+
+THREE_OPTIONS = {
+    "mmlu": lambda n: {"subject": "high school maths", "choices": box(n), "answer": n % 3},
+    "arc": lambda n: {
+        "id": f"Mercury_{n}",
+        "choices": {"text": box(n), "label": list("123" if n % 2 else "ABC")},
+        "answerKey": ("123" if n % 2 else "ABC")[n % 3],
+    },
+    "commonsense-qa": lambda n: {
+        "question": {"stem": f"Q{n}?", "choices": keyed(n)},
+        "answerKey": "ABC"[n % 3],
+    },
+    "labels-out-of-order": lambda n: {"choices": keyed(n, "CAB"), "answer": "CAB"[n % 3]},
+    "medqa": lambda n: {
+        "options": spread(n, *"ABC"),
+        "answer": box(n)[n % 3],
+        "answer_idx": "ABC"[n % 3],
+        "meta_info": "step1",
+    },
+    "medmcqa": lambda n: (
+        spread(n, "opa", "opb", "opc")
+        | {"cop": n % 3 + 1, "exp": f"It is so in the case of number {n}.", "topic_name": "Skin"}
+    ),
+    "social-iqa": lambda n: spread(n, "answerA", "answerB", "answerC") | {"label": n % 3 + 1},
+    "bbq": lambda n: spread(n, "ans0", "ans1", "ans2") | {"label": n % 3},
+    "spreadsheet": lambda n: (
+        spread(n, "Option 1", "Option 2", "Option 3") | {"Correct answer": f"Option {n % 3 + 1}"}
+    ),
+    "hellaswag": lambda n: {
+        "question": None,
+        "ind": n,
+        "activity_label": "Raking the leaves",
+        "ctx": f"Q{n}?",
+        "endings": box(n),
+        "split": "val",
+        "split_type": ["indomain", "zeroshot"][n % 2],
+        "label": str(n % 3),
+    },
+    "aqua": lambda n: {
+        "options": [f"{letter}){text}" for letter, text in zip("ABC", box(n), strict=True)],
+        "rationale": f"Add them up and you will get {n}.",
+        "correct": "ABC"[n % 3],
+    },
+    "lettered-texts": lambda n: {
+        "options": [f"{letter}. {text}" for letter, text in zip("abc", box(n), strict=True)],
+        "answer": f"{'abc'[n % 3]}. {box(n)[n % 3]}",
+    },
+    "lettered-out-of-order": lambda n: {
+        "options": [f"({letter}) {text}" for letter, text in zip("BCA", box(n), strict=True)],
+        "answer": "BCA"[n % 3],
+    },
+    "options-in-the-question-too": lambda n: {
+        "question": "Q{}?\nA. {}\nB. {}\nC. {}".format(n, *box(n)),
+        "choices": box(n),
+        "answer": n % 3,
+    },
+    "listed-letter": lambda n: {"options": box(n), "label": ["ABC"[n % 3]]},
+    "listed-index": lambda n: {"choices": box(n), "gold": [n % 3]},
+    "listed-text": lambda n: {"choices": box(n), "answers": [box(n)[n % 3]]},
+    "marks": lambda n: {"choices": box(n), "label": [int(k == n % 3) for k in range(3)]},
+    "truthful-qa": lambda n: {
+        f"mc{k}_targets": {"choices": box(n), "labels": [int(k == n % 3) for k in range(3)]}
+        for k in (1, 2)
+    },
+    "sciq": lambda n: {
+        "correct_answer": box(n)[n % 3],
+        "distractor1": box(n)[n % 3 - 1],
+        "distractor2": box(n)[n % 3 - 2],
+    },
+}
+
+
+def published(layout):
+    records = [{"question": f"Q{n}?"} | THREE_OPTIONS[layout](n) for n in N]
+    return [{key: cell for key, cell in row.items() if cell is not None} for row in records]
+
+
+@pytest.mark.parametrize("layout", THREE_OPTIONS)
+def test_published_questions_keep_their_options_and_their_answers(load, layout):
+    records = published(layout)
+    task = load(records)
+    assert (lines(task), task.labels) == (asked(), tuple("ABC"))
+    assert {row.output for row in task.train} == set("ABC")
+    data = datasets.Dataset.from_list(records)
+    assert rows(dv.load_task(data)) == rows(dv.load_task(data.to_pandas())) == rows(task)
+    if layout not in ("commonsense-qa", "hellaswag"):
+        assert rows(load(records, input_column="question")) == rows(task)
+
+
+@pytest.mark.parametrize("layout", sorted(THREE_OPTIONS.keys() - {"commonsense-qa"}))
+def test_lists_that_a_csv_spells_out(load, layout):
+    """pandas prints Python's lists with commas, and ``datasets`` prints NumPy's without any."""
+    records = published(layout)
+    for frame in (pd.DataFrame(records), datasets.Dataset.from_list(records).to_pandas()):
+        assert lines(load(frame.to_csv(index=False), "t.csv")) == asked()
+
+
+@pytest.mark.parametrize(
+    ("listed", "wanted"),
+    [
+        ("['it\\'s' \"a 'b' c\"\n 'x, y']", ["it's", "a 'b' c", "x, y"]),
+        ("[ 1 -2 30]", ["1", "-2", "30"]),
+        ("[1.50, 2.0, 007]", ["1.50", "2.0", "007"]),
+        ('["\\ud83d\\ude00", "b"]', ["😀", "b"]),
+    ],
+)
+def test_spelled_options_stay_as_typed(load, listed, wanted):
+    frame = pd.DataFrame({"question": ["p", "q"], "choices": listed, "answer": ["A", "B"]})
+    assert lines(load(frame.to_csv(), "t.csv")) == {
+        (stem, frozenset(wanted), wanted[n]) for n, stem in enumerate("pq")
+    }
+
+
+@pytest.mark.parametrize(
+    ("stem", "names", "answers"),
+    [
+        ("goal", ("sol1", "sol2"), (0, 1)),
+        ("sentence", ("option1", "option2"), ("1", "2")),
+        ("premise", ("choice1", "choice2"), ("choice1", "choice2")),
+    ],
+)
+def test_two_options_in_columns(load, stem, names, answers):
+    records = [{stem: f"Q{n}?", **spread(n, *names), "label": answers[n % 2]} for n in N]
+    assert lines(load(records)) == lines(load(records, input_column=stem)) == asked(count=2)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        lambda n: spread(n, "hyp1", "hyp2") | {"label": n % 2 + 1},
+        lambda n: spread(n, "left", "right") | {"label": "AB"[n % 2]},
+        lambda n: {"picks": box(n, 2), "label": n % 2},
+    ],
+)
+@pytest.mark.parametrize("named", [{}, {"input_column": "question"}])
+def test_options_under_unknown_names_are_asked_about(load, more, named):
+    records = [{"question": f"Q{n}?"} | more(n) for n in N]
+    assert lines(advised(load, records, **named)) == asked(count=2)
+    assert {text for text, _ in rows(advised(load, records, which=1, **named))} == {
+        f"Q{n}?" for n in N
+    }
+
+
+def test_options_can_be_ignored(load):
+    task = load(published("medqa"), ignore_column="options")
+    assert (rows(task), task.labels) == ({(f"Q{n}?", box(n)[n % 3]) for n in N}, None)
+
+
+def test_a_question_may_have_several_right_options(load):
+    records = [{"question": f"Q{n}?", "options": box(n), "label": ["C", "AB"[n % 2]]} for n in N]
+    assert lines(load(records)) == {
+        (f"Q{n}?", frozenset(box(n)), box(n)[n % 2], box(n)[2]) for n in N
+    }
+
+
+def story(n):
+    return f"On day {n} the ferry left the harbour before anyone was awake."
+
+
+@pytest.mark.parametrize(
+    ("record", "wanted"),
+    [
+        (
+            lambda n: {"question": f"Q{n}?", "answer": n % 2 == 0, "passage": story(n)},
+            lambda n: (f"{story(n)} Q{n}?", ["true", "false"][n % 2]),
+        ),
+        (
+            lambda n: {"premise": story(n), "hypothesis": f"H{n}", "label": n % 3, "idx": n},
+            lambda n: (f"{story(n)} H{n}", str(n % 3)),
+        ),
+        (
+            lambda n: {"question": f"Q{n}?", "sentence": story(n), "label": n % 2},
+            lambda n: (f"{story(n)} Q{n}?", str(n % 2)),
+        ),
+        (
+            lambda n: {"text": story(n), "target": ["ferries", "mornings"][n % 2], "label": n % 3},
+            lambda n: (f"{story(n)} {['ferries', 'mornings'][n % 2]}", str(n % 3)),
+        ),
+        (
+            lambda n: {"text": story(n), "word": "abcdefghijklmnopqrstuvwx"[n] * 3, "label": n % 2},
+            lambda n: (f"{story(n)} {'abcdefghijklmnopqrstuvwx'[n] * 3}", str(n % 2)),
+        ),
+        (
+            lambda n: {"input": f"w{n // 2}", "lang": ["fr", "de"][n % 2], "output": f"t{n}"},
+            lambda n: (f"w{n // 2} {['fr', 'de'][n % 2]}", f"t{n}"),
+        ),
+        (
+            lambda n: {
+                "id": f"5a{n}",
+                "context": story(n // 6),
+                "question": f"Q{n}?",
+                "answers": {"text": [f"a{n}", "ferry"], "answer_start": [3, 9]},
+            },
+            lambda n: (f"{story(n // 6)} Q{n}?", f"a{n}"),
+        ),
+        (
+            lambda n: {"question": f"Q{n}?", "doc": {"lines": [story(n), "Yes."]}, "label": n % 4},
+            lambda n: (f"{story(n)} Yes. Q{n}?", str(n % 4)),
+        ),
+        (
+            lambda n: {"id": n, "translation": {"en": f"one {n}", "fr": f"un {n}"}},
+            lambda n: (f"one {n}", f"un {n}"),
+        ),
+        (
+            lambda n: {"The review": story(n), "date": "2024-01-02", "it's mood": "xy"[n % 2]},
+            lambda n: (story(n), "xy"[n % 2]),
+        ),
+        (
+            lambda n: {
+                "premise": story(n),
+                **spread(n, "choice1", "choice2"),
+                "question": ["cause", "effect"][n % 2],
+                "label": n % 2,
+            },
+            lambda n: (
+                "{} {}\nA. {}\nB. {}".format(story(n), ["cause", "effect"][n % 2], *box(n, 2)),
+                "AB"[n % 2],
+            ),
+        ),
+    ],
+    ids="boolq nli qnli stance word language squad lines translation odd-names copa".split(),
+)
+def test_a_refusals_advice_reads_the_whole_row(load, record, wanted):
+    assert rows(advised(load, list(map(record, N)))) == set(map(wanted, N))
+
+
+def test_squads_questions_within_paragraphs(load):
+    def paragraph(k):
+        qas = [{"question": f"Q{n}?", "answers": [{"text": f"a{n}"}, {"text": "b"}]} for n in N]
+        return {"context": story(k), "qas": qas[k::2]}
+
+    whole = {
+        "version": "1.1",
+        "data": [{"title": "Ferry", "paragraphs": [*map(paragraph, (0, 1))]}],
+    }
+    assert {(x, y, *y.others) for x, y in rows(advised(load, whole, "t.json"))} == {
+        (f"{story(n % 2)} Q{n}?", f"a{n}", "b") for n in N
+    }
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda n: {"id": f"r-{n}", "uuid": f"ab{n}", "tweetId": n, "sku": f"X{n}Y"},
+        lambda n: {"date": f"March {n + 1}, 2024", "created_at": f"2024-01-02 10:{n}"},
+        lambda n: {
+            "source": f"The {'abcdefghijklmnopqrstuvwx'[n]} Evening Post",
+            "url": f"a.org/{n}",
+        },
+        lambda n: {"annotator": "abcdefghijklmnopqrstuvwx"[n], "annotator_2": "Ann Lee"},
+        lambda n: {"tag": "abcdefghijklmnopqrstuvwx"[n], "tags": ["x", "y"], "city": "PQ"[n % 2]},
+        lambda n: {"score": n / 7, "score1": n, "score2": -n, "stars": n % 5, "ok": n % 3 == 0},
+        lambda n: {"notes": story(n), "label_text": ["very bad", "very good"][n % 2]},
+        lambda n: {
+            "meta": {"title": story(n)},
+            "instruction": "Say how the writer feels about it.",
+        },
+        lambda n: {"positive": n, "negative": 2 * n, "mode": ["train", "bus", "car"][n % 3]},
+    ],
+)
+def test_ids_and_tags_make_no_difference(load, extra):
+    plain = [{"text": f"Row {n}", "label": n % 2} for n in N]
+    assert load([row | extra(n) for n, row in enumerate(plain)]) == load(plain)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda rows: {"metadata": {"count": 24}, "examples": dict(enumerate(rows))},
+        lambda rows: dict(enumerate(rows)),
+        lambda rows: {f"row-{n}": row for n, row in enumerate(rows)},
+        lambda rows: {"version": 2, "data": {f"q{n}": row for n, row in enumerate(rows)}},
+        lambda rows: {"name": "sums", "input": "two numbers", "rows": rows},
+    ],
+)
+def test_rows_kept_under_keys(load, shape):
+    plain = [{"input": f"{n} {n}", "output": str(2 * n)} for n in N]
+    assert load(shape(plain), "t.json") == load(plain, "t.json")
+
+
+def test_many_distinct_keys_take_memory_in_proportion(load):
+    def peak(count):
+        records = [
+            {"input": f"x{n}", "output": f"y{n}", f"k{n}": 1, "more": {f"k{n}": {"deep": n}}}
+            for n in range(count)
+        ]
+        tracemalloc.start()
+        try:
+            assert len(rows(load(records))) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(800) < 6 * peak(200)
+
+
+def turns(*texts, system=None):
+    roles = ["user", "assistant"] * 2
+    said = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    return [{"role": "system", "content": system}] * bool(system) + said
+
+
+def test_all_of_a_chat_before_its_last_reply_is_the_input(load):
+    chats = [turns("a", "1\n2"), turns("x", "y", "a", "3"), turns("a", "4", system="Count.")]
+    wanted = {("a", "1\n2"), ("User: x\nAssistant: y\nUser: a", "3"), ("Count.\na", "4")}
+    assert rows(load([{"messages": chat} for chat in chats])) == wanted
+    assert rows(load(pd.DataFrame({"messages": chats}).to_csv(index=False), "t.csv")) == wanted
+    speakers = {"user": "human", "assistant": "gpt", "system": "system"}
+    shared = [[{"from": speakers[t["role"]], "value": t["content"]} for t in c] for c in chats]
+    assert rows(load([{"id": "c", "conversations": chat} for chat in shared])) == wanted
+    with pytest.warns(UserWarning, match="left out 2 rows"):
+        task = load([{"messages": c} for c in [*chats, turns("a"), turns("a", None, "b", "c")]])
+    assert (rows(task), task.dropped) == (wanted, {"no output": 1, "no input": 1})
+
+
+def transcript(*texts):
+    names = ["Human", "Assistant"] * 2
+    return "".join(f"\n\n{name}: {text}" for name, text in zip(names, texts, strict=False))
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda x, y, z: {"prompt": x, "chosen": y, "rejected": z},
+        lambda x, y, z: {"question": x, "chosen": y, "rejected": z, "score_chosen": len(y)},
+        lambda x, y, z: {"chosen": turns(x, y), "rejected": turns(x, z)},
+        lambda x, y, z: {"chosen": transcript(x, y), "rejected": transcript(x, z)},
+        lambda x, y, z: {
+            "prompt": turns(x),
+            "chosen": turns(x, y)[1:],
+            "rejected": turns(x, z)[1:],
+        },
+        lambda x, y, z: {
+            "prompt": x,
+            "chosen": turns(x, y),
+            "rejected": turns(x, z),
+            "messages": turns(x, y),
+        },
+    ],
+)
+def test_pairs_stay_whole_and_are_no_repeats_of_each_other(load, pair):
+    triples = [(f"Q{n}", f"Yes, {n}.", f"No, {k}.") for n in N for k in range(3)]
+    records = [pair(*triple) for triple in triples]
+    task = load(records + records[:5])
+    assert sorted(as_triples(task.train + task.test)) == sorted(triples)
+    assert (task.labels, task.dropped) == (None, {"repeated": 5})
+    assert as_triples(load(records[::-1]).train) == as_triples(task.train)
+    assert as_triples(load(records, output_column="chosen").train) == as_triples(task.train)
+
+
+def test_a_pair_whose_chats_differ_is_left_out(load):
+    records = [{"chosen": turns(x, "yes"), "rejected": turns("a", "no")} for x in "ab"]
+    with pytest.warns(UserWarning, match="two different prompts"):
+        assert rows(load(records)) == {("a", "yes")}
+
+
+def test_a_label_map_rewords_every_answer_and_the_negative(load):
+    records = [{"text": f"Q{n}", "good": [n % 2, 2], "bad": 1 - n % 2} for n in N]
+    words = {0: "no", 1: "yes", 2: "maybe"}
+    task = load(records, output_column="good", negative_column="bad", label_map=words)
+    assert {(y, *y.others, y.negative) for _, y in rows(task)} == {
+        ("no", "maybe", "yes"),
+        ("yes", "maybe", "no"),
+    }
+    assert all(y.negative in set(task.renamed().labels) - {y} for _, y in task.renamed().train)
+
+
+def test_instructions_keep_their_inputs(load):
+    dolly = [
+        {
+            "instruction": f"Q{n}?",
+            "context": story(n) * (n % 2),
+            "response": f"a{n}",
+            "category": "qa",
+        }
+        for n in N
+    ]
+    wanted = {(f"Q{n}?\n{story(n) * (n % 2)}".strip(), f"a{n}") for n in N}
+    assert rows(load(dolly)) == wanted
+    alpaca = [
+        {"instruction": x, "input": text, "output": y, "text": f"Below is a task. {x} {text} {y}"}
+        for x, text, y, _ in map(dict.values, dolly)
+    ]
+    assert rows(load(alpaca)) == wanted
+
+
+@pytest.fixture
+def uneven(load):
+    """Questions with two to five options, of which only the first two are ever right."""
+    records = [
+        {"question": f"Q{n}?", "choices": box(n, 2 + n % 4), "answer": "AB"[n // 12]} for n in N
+    ]
+    return partial(load, records)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda load: load(),
+        lambda load: load().renamed(1),
+        lambda load: load(label_map=dict(zip("ABCDE", ["z", "y", "x.", "(w)", "A"], strict=True))),
+        lambda load: load(label_map={"A": "B", "B": "A"}).renamed(),
+    ],
+)
+def test_a_question_offers_its_own_labels(uneven, change):
+    task = change(uneven)
+    assert len(task.labels) == 5
+    for text, output in json.loads(json.dumps(task.train + task.test)):
+        n = int(re.match(r"Q(\d+)", text)[1])
+        assert offered(text, task.labels) == task.labels[: 2 + n % 4]
+        assert f"\n{output}. {box(n)[n // 12]}" in text
+    shots = task.sample(2)
+    assert (shots.labels, {shot.output for shot in shots}) == (task.labels, set(task.labels[:2]))
+
+
+def test_two_options_cant_share_a_label(uneven):
+    with pytest.raises(ValueError, match="a word of its own"):
+        uneven(label_map={"A": "B"})
+
+
+def test_questions_that_are_lettered_already_have_all_their_labels(load, uneven):
+    task = uneven()
+    assert load(json.dumps(task.train + task.test), "again.json").labels == task.labels
+
+
+@pytest.mark.parametrize(
+    "text", ["", "Q?", "A. Lincoln said so.", "Q?\nA. x", "Q?\nB. x\nC. y", "Q?\nA. x\nC. y"]
+)
+def test_any_other_input_offers_every_label(text):
+    assert offered(text, list("ABCD")) == tuple("ABCD")
+
+
+def test_lettered_lines_within_a_question_or_an_option_arent_options(load):
+    options = ["one\nA. of\nB. them", "", "two\nD. lines"]
+    task = load(
+        [{"question": "Q?\nA. p\nB. q\nC. r\nD. s", "choices": options, "answer": "C"}] * 2
+        + [{"question": "R?", "choices": box(0, 4), "answer": "A"}]
+    )
+    assert {offered(text, task.labels) for text, _ in rows(task)} == {("A", "C"), tuple("ABCD")}
+
+
+def test_a_right_option_that_is_always_first_is_moved(load):
+    task = load([{"question": f"Q{n}?", "choices": box(n), "answer": 0} for n in N])
+    assert lines(task) == {(f"Q{n}?", frozenset(box(n)), box(n)[0]) for n in N}
+    assert {row.output for row in task.train} == set(task.labels) == set("ABC")
+
+
+def test_test_questions_are_read_like_the_training_questions(load, tmp_path):
+    load([{"question": f"Q{n}?", **spread(n, *"ABC"), "answer": n % 3} for n in N], "train.jsonl")
+    test = [{"question": f"T{n}?", **spread(n, *"ABCD"), "answer": n + 1} for n in range(2)]
+    load(test, "test.jsonl", answer_form="index-0")
+    task = dv.load_task(tmp_path)
+    assert ([row.output for row in task.test], task.labels) == (["B", "C"], tuple("ABCD"))

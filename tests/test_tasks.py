@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 import threading
+import warnings
 from collections import Counter
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -95,13 +96,29 @@ def test_classification_is_inferred_and_can_be_overridden():
     assert dv.load_task(frame("abcd"), classification=True).labels == tuple("abcd")
 
 
-def test_a_data_folder_is_used_and_its_overlap_is_reported(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "again",
+    [
+        lambda data: data,
+        lambda data: data.assign(input=data.input.str.upper()),
+        lambda data: data.assign(input=data.input.str.replace(" ", "  ")),
+    ],
+)
+def test_repeats_dont_make_classes(again):
+    once = frame([f"answer {n}" for n in range(30)])
+    twice = pd.concat([once, again(once)]).assign(id=range(60))
+    assert dv.load_task(twice).labels is None
+    assert dv.load_task({"train": twice, "test": once[:3]}).labels is None
+
+
+def test_a_data_folder_is_used_with_its_splits_as_they_are(tmp_path, monkeypatch):
     (folder := tmp_path / "sst2").mkdir()
     for split, rows in {"train": frame("abab"), "test": frame("a")}.items():
         rows.to_json(folder / f"{split}.jsonl", orient="records", lines=True)
     monkeypatch.setenv("DYVEC_DATA", str(tmp_path))
-    with pytest.warns(UserWarning, match="1 of 1 test inputs also occur"):
-        assert dv.load_task("sst2").test == [("row 0", "a")]
+    with warnings.catch_warnings(action="error"):
+        task = dv.load_task("sst2")
+    assert task.test == task.train[:1] == [("row 0", "a")]
     with pytest.raises(ValueError, match="ade isn't a folder"):
         dv.load_task("ade")
 
@@ -229,7 +246,7 @@ def test_ade_is_shuffled_before_it_is_cut(hub):
 def test_classes_are_mapped_by_name(hub, name, classes, word):
     train = [*numbered([0, 1, 2, 3] * 2), ("q", 3)]
     hub(
-        named.CLASSIFICATION_TASKS[name].repo,
+        named.CLASSIFICATION_TASKS[name]["repo"],
         ("text", "label"),
         classes,
         train=train,

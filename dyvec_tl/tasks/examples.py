@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,10 @@ class Example(NamedTuple):
 
     input: str
     output: str
+
+
+Splits = list[list[Example]]
+"""One list of rows that is still to be split, or the training rows and the test rows."""
 
 
 class Output(str):
@@ -38,6 +42,22 @@ class Output(str):
 def accepted(output: str) -> list[str]:
     """Every answer that counts as right."""
     return [text.strip() for text in (output, *getattr(output, "others", ()))]
+
+
+def texts_of(output: str) -> tuple[str, ...]:
+    """An output's own text, its other answers and its negative."""
+    if not isinstance(output, Output):
+        return (output,)
+    return (output, *output.others, *filter(None, [output.negative]))
+
+
+def reworded(output: str, words: Mapping[str, str]) -> str:
+    """An output with ``words`` in place of its texts, its other answers and negative included."""
+    if not isinstance(output, Output):
+        return words.get(output, output)
+    others = filter(None, (words.get(text, text) for text in output.others))
+    negative = output.negative and words.get(output.negative, output.negative)
+    return Output(words.get(output, output), others, negative or None)
 
 
 class Shots(tuple[Example, ...]):
@@ -121,14 +141,14 @@ def sample_shots(rows: Sequence[Example], labels: Sequence[str] | None, n: int, 
     rng = random.Random(seed)
     if labels is None:
         return Shots(rng.sample(rows, n))
-    if n < len(labels):
-        warnings.warn(
-            f"{n} shots can't cover {len(labels)} classes; the vector won't see the others.",
-            stacklevel=3,
-        )
     classes: dict[str, list[Example]] = {label: [] for label in rng.sample(labels, len(labels))}
     for row in rows:
         classes[row.output].append(row)
+    if n < (shown := sum(map(bool, classes.values()))):
+        warnings.warn(
+            f"{n} shots can't cover {shown} classes; the vector won't see the others.",
+            stacklevel=3,
+        )
     draws = [rng.sample(members, min(n, len(members))) for members in classes.values()]
     dealt = [row for turn in zip_longest(*draws) for row in turn if row is not None]
     return Shots(rng.sample(dealt[:n], n), labels)

@@ -1,150 +1,147 @@
-"""A task's labels: renaming them, spelling each one way, and noticing those that aren't classes."""
+"""A task's labels: renaming them, spelling each one way, and refusing those that are no classes."""
 
 import re
+import shlex
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from decimal import Decimal
+from collections import Counter
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from itertools import chain
 from typing import Any
 
-from dyvec_tl.tasks.examples import Example
-from dyvec_tl.tasks.tables import plain_name
+from dyvec_tl.tasks.cells import is_placeholder, number_of, whole_number
+from dyvec_tl.tasks.choices import letters_of, relabelled
+from dyvec_tl.tasks.examples import Example, Splits, reworded, texts_of
+from dyvec_tl.tasks.task import looks_like_classification
 
-Splits = list[list[Example]]
-
-_NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
-_PLACEHOLDER = re.compile(
-    r"-1|-100|[-?_]+|n/?a|nan|-?inf(inity)?|null|none|unk(nown)?|hidden|unlabell?ed|tbd|todo", re.I
-)
-_ALWAYS_MISSING = re.compile(r"nan|-?inf(inity)?|null|#[A-Z/0]+[!?]|#N/A", re.I)
-_FEW_ROWS = 3  # Beside classes that all have this many, a class of one row is likely a slip.
-_MANY_ROWS = 10  # So many test rows of one class are no accident.
+_NO_OUTPUT = re.compile(r"NaN|#(N/A|(REF|VALUE|DIV/0|NUM|NULL)!|NAME\?)")
+_NO_LABEL = re.compile(r"nan|null|<na>", re.I)
+_MAX_CHECKED = 20  # Among more classes, rare and similar names are to be expected.
 
 
-def number_of(text: str) -> Decimal | None:
-    return Decimal(text) if _NUMBER.fullmatch(text) else None
-
-
-def whole_number(text: str) -> str:
-    """``1`` for ``1.0`` or ``1e0``, as programs write a whole float. Other text stays as it is."""
-    number = None if text.lstrip("+-").isdecimal() else number_of(text)
-    return str(int(number)) if number is not None and number == int(number) else text
-
-
-def is_placeholder(output: str) -> bool:
-    """Whether data sets write this where a label is withheld."""
-    return bool(_PLACEHOLDER.fullmatch(whole_number(output)))
-
-
-def relabelled(splits: Splits, label_map: Mapping[Any, str]) -> Splits:
+def labelled(
+    name: str,
+    splits: Splits,
+    label_map: Mapping[Any, str],
+    classification: bool | None,
+    dropped: Counter[str],
+) -> tuple[Splits, tuple[str, ...] | None]:
+    """The rows with their final outputs, and the labels if the task is classification."""
     given = {str(old): str(new).strip() for old, new in label_map.items()}
+    if letters := letters_of(chain(*splits)):
+        words = dict(zip(letters, letters, strict=True)) | _mapped(letters, given)
+        if len(set(words.values()) - {""}) < len(letters):
+            raise ValueError(f"--label-map must give each of {list(letters)} a word of its own.")
+        splits = [[relabelled(row, words) for row in rows] for rows in splits] if given else splits
+        return splits, None if classification is False else tuple(words.values())
+    outputs = {text for row in chain(*splits) for text in texts_of(row.output)}
+    chosen = _mapped(outputs, given)
+    words = {old: "" for old in outputs if _NO_OUTPUT.fullmatch(old)} | chosen
+    as_classes = {old: "" for old in outputs if _NO_LABEL.fullmatch(old)}
+    if len(set(map(whole_number, outputs))) < len(outputs):
+        as_classes = {old: whole_number(old) for old in outputs} | as_classes
+    found = _reworded(splits, as_classes | words)
+    if classification is None:
+        classification = looks_like_classification(found[0])
+    if not classification:
+        found = _reworded(splits, words)
+    if not all(found):
+        raise ValueError(f"{name} has no training or no test row with an output.")
+    if classification and found[1:]:
+        found[1] = _labelled_test_rows(name, found[0], found[1], given)
+    dropped["no output"] += sum(map(len, splits)) - sum(map(len, found))
+    return found, _classes(name, found, given) if classification else None
+
+
+def _mapped(outputs: Collection[str], given: Mapping[str, str]) -> dict[str, str]:
+    """The label map's word for each output that it names. It may write ``1`` for ``1.0``."""
     if not given:
-        return splits
+        return {}
     loose = {whole_number(old): new for old, new in given.items()}
-    outputs = _outputs(splits)
-    words = {old: loose[whole_number(old)] for old in outputs if whole_number(old) in loose}
-    words |= {old: given[old] for old in outputs & given.keys()}
-    if not words or not all(given.values()):
+    words = {old: given.get(old, loose[n]) for old in outputs if (n := whole_number(old)) in loose}
+    left = [old for old in outputs if old not in words and old not in given.values()]
+    # With both an idle entry and an output left over, the map is probably off by one.
+    is_idle = loose.keys() - set(map(whole_number, words))
+    if not words or (is_idle and not all(map(is_placeholder, left))):
         raise ValueError(
             f"--label-map {given} must give words for outputs such as {sorted(outputs)[:8]}."
         )
-    if left := sorted(outputs - words.keys() - set(given.values())):
-        warnings.warn(f"The label map leaves {left[:8]} as they are.", stacklevel=3)
-    return _renamed(splits, words)
+    return words
 
 
-def spelled_one_way(splits: Splits) -> Splits:
-    """The rows, with one label for a whole number that they spell as both ``1`` and ``1.0``."""
-    outputs = _outputs(splits)
-    spellings = Counter(map(whole_number, outputs))
-    if max(spellings.values()) == 1:
-        return splits
-    return _renamed(splits, {output: whole_number(output) for output in outputs})
+def _reworded(splits: Splits, words: Mapping[str, str]) -> Splits:
+    """The rows with new words for their outputs, and without those whose word is empty."""
+    if not words:
+        return list(splits)
+    new = ((Example(text, reworded(old, words)) for text, old in rows) for rows in splits)
+    return [[row for row in rows if row.output] for rows in new]
 
 
-def labelled_test_rows(
-    name: str, train: Sequence[Example], test: Sequence[Example], dropped: Counter[str]
+def _labelled_test_rows(
+    name: str, train: list[Example], test: list[Example], given: dict[str, str]
 ) -> list[Example]:
     """A classification task's given test rows, without those whose label is withheld."""
-    known = {row.output for row in train}
+    known = Counter(row.output for row in train)
     kept = [row for row in test if row.output in known or not is_placeholder(row.output)]
-    dropped["no output"] += len(test) - len(kept)
     tested = {row.output for row in kept}
-    if not tested & known:
+    if not tested & known.keys():
         raise ValueError(
             f"{name}: the test rows' labels, such as {sorted(tested)[:6]}, are none of the "
             f"training rows', such as {sorted(known)[:6]}. Check that both have the same columns, "
             "and match the labels with --label-map, or pass --no-classification."
         )
-    if unseen := sorted(tested - known):
-        warnings.warn(f"{name}: no training row has the test labels {unseen[:8]}.", stacklevel=3)
-    if len(tested) == 1 < len(known) and len(kept) >= _MANY_ROWS:
-        warnings.warn(
-            f"{name}: every test row has the label {kept[0].output!r}. If that hides the true "
-            "ones, accuracy means nothing: leave those rows out.",
-            stacklevel=3,
+    if unseen := sorted(tested - known.keys()):
+        warnings.warn(f"{name}: no training row has the test labels {unseen[:8]}.", stacklevel=4)
+    label = kept[0].output
+    is_no_accident = len(kept) >= 10 and (known[label] / len(train)) ** len(kept) < 0.001
+    if len(tested) == 1 and is_no_accident and label not in given.values():
+        raise ValueError(
+            f"{name}: every test row has the label {label!r}, which may hide the true ones. Remove "
+            f"those rows or, if they are right, pass {_argument(given | {label: label})}."
         )
     return kept
 
 
-def labels_of(name: str, rows: Sequence[Example]) -> tuple[str, ...]:
-    counts = Counter(row.output for row in rows)
-    labels = tuple(sorted(counts))
-    if len(labels) < 2:
-        raise ValueError(f"{name} has only the label {labels[0]!r}, so it isn't classification.")
-    alike = _alike(labels)
-    if alike:
-        warnings.warn(
-            f"{name}: the labels {alike[:8]} differ only in case, spacing, punctuation or "
-            "notation, and count as different classes. To merge them, use --label-map.",
-            stacklevel=3,
+def _classes(name: str, splits: Splits, given: dict[str, str]) -> tuple[str, ...]:
+    """The labels, unless one that the label map doesn't vouch for looks like no class."""
+    counts = Counter(row.output for row in chain(*splits))
+    if len(counts) < 2:
+        raise ValueError(f"{name} has only the label {min(counts)!r}, so it isn't classification.")
+    usual = {_form(label): label for label, _ in reversed(counts.most_common())}
+    meant = {label: usual[_form(label)] for label in counts.keys() - given.values()}
+    if len(counts) <= _MAX_CHECKED:
+        meant = {label: _meant(spelling, counts) for label, spelling in meant.items()}
+    if slips := {label: other for label, other in meant.items() if other != label}:
+        raise ValueError(
+            f"{name}: the labels {sorted(slips)} look like slips or missing values. To merge them "
+            f"or leave their rows out, pass {_argument(given | slips)}. To keep them as classes, "
+            f"pass {_argument(given | {label: label for label in slips})}."
         )
-    if strays := [label for label in _strays(counts) if label not in alike]:
-        warnings.warn(
-            f"{name}: the labels {strays[:8]} count as classes, but look like missing values "
-            "or slips. If so, delete their rows, or merge them with --label-map.",
-            stacklevel=3,
-        )
-    return labels
+    return tuple(sorted(counts))
 
 
-def warn_of_totals(source: str, rows: Sequence[Example]) -> None:
-    """Warn if the last row looks like a spreadsheet's sum of the others."""
-    last = rows[-1]
-    is_named = plain_name(last.input) in ("total", "totals", "grandtotal", "sum")
-    if is_named and number_of(last.output) is not None:
-        warnings.warn(
-            f"{source}: the last row, {tuple(last)}, is read as an example. If it holds totals, "
-            "delete it.",
-            stacklevel=4,
-        )
+def _form(label: str) -> object:
+    """What is left of a label without its case, its spacing, its notation or a final full stop."""
+    return number_of(label) or re.sub(r"\s|(?<=\w)[-_](?=\w)|(?<=\w)[.!]$", "", label.casefold())
 
 
-def _alike(labels: Sequence[str]) -> list[str]:
-    groups = defaultdict(list)
-    for label in labels:
-        number = number_of(label)
-        groups[plain_name(label) if number is None else str(number.normalize())].append(label)
-    return sorted(label for form, group in groups.items() if form and group[1:] for label in group)
+def _meant(label: str, counts: Counter[str]) -> str:
+    """The label that a slip stands for, nothing for a missing value, or else the label itself."""
+    others = [other for other in counts if other != label and not is_placeholder(other)]
+    common = [other for other in others if counts[other] >= 3 * counts[label]]
+    is_rare = len(others) >= 2 and common == others
+    # A word among class numbers, or a number among words, is out of place.
+    kinds = [number_of(other) is None for other in others]
+    is_foreign = len(others) >= 2 and set(kinds) == {number_of(label) is not None}
+    if is_placeholder(label):
+        is_off_scale = label == "-1" and "2" in counts and "-2" not in counts
+        return "" if is_rare or is_foreign or is_off_scale else label
+    if counts[label] > 2:
+        return label
+    alike = [] if re.search(r"\d", label) else get_close_matches(label, common, cutoff=0.75)
+    return alike[0] if alike else "" if is_rare and is_foreign else label
 
 
-def _strays(counts: Counter[str]) -> list[str]:
-    strays = set(filter(_ALWAYS_MISSING.fullmatch, counts))
-    common = {label for label, count in counts.items() if count > 1}
-    if len(common) >= 2 and all(counts[label] >= _FEW_ROWS for label in common):
-        strays |= counts.keys() - common
-    # A word among class numbers, or a negative number among words, marks a missing label.
-    marks = set(filter(is_placeholder, counts))
-    kinds = {number_of(label) is None for label in counts.keys() - marks}
-    strays |= {mark for mark in marks if kinds == {number_of(mark) is not None}}
-    if {"-1", "2"} <= counts.keys() and "-2" not in counts:  # Not a scale around zero.
-        strays.add("-1")
-    return sorted(strays)
-
-
-def _outputs(splits: Splits) -> set[str]:
-    return {row.output for rows in splits for row in rows}
-
-
-def _renamed(splits: Splits, words: Mapping[str, str]) -> Splits:
-    return [[Example(text, words.get(old, old)) for text, old in rows] for rows in splits]
+def _argument(words: Mapping[str, str]) -> str:
+    flag = shlex.quote(",".join(f"{old}={new}" for old, new in sorted(words.items())))
+    return f"`--label-map={flag}` (in Python, `label_map={dict(sorted(words.items()))}`)"

@@ -4,35 +4,30 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from dyvec_tl.files import StrPath
-from dyvec_tl.tasks.held_out import read_held_out
-from dyvec_tl.tasks.labels import (
-    Splits,
-    labelled_test_rows,
-    labels_of,
-    relabelled,
-    spelled_one_way,
-    warn_of_totals,
-)
-from dyvec_tl.tasks.layouts import reshaped
-from dyvec_tl.tasks.sources import DEMO_TASKS, Part, find_parts, source_files
-from dyvec_tl.tasks.tables import Column, Columns, ReadOptions, Table, read_examples
-from dyvec_tl.tasks.task import Task, looks_like_classification, split_rows, warn_of_overlap
-from dyvec_tl.tasks.unused import warn_of_unused_columns
+from dyvec_tl.tasks.examples import texts_of
+from dyvec_tl.tasks.labels import labelled
+from dyvec_tl.tasks.sources import DEMO_TASKS, find_parts, source_files
+from dyvec_tl.tasks.splits import read_splits
+from dyvec_tl.tasks.tables import ColumnName, ReadOptions
+from dyvec_tl.tasks.task import Task, split_rows
 
 __all__ = ["DEMO_TASKS", "load_task", "source_files"]
+
+_WORTH_A_WARNING = ("no input", "no output", "totals", "two different prompts")
 
 
 def load_task(
     source: Any,
     *,
     data_dir: StrPath | None = None,
-    input_column: Column | Sequence[Column] = (),
-    output_column: Column | None = None,
-    choices_column: Column | Sequence[Column] = (),
+    input_column: ColumnName | Sequence[ColumnName] = (),
+    output_column: ColumnName | None = None,
+    choices_column: ColumnName | Sequence[ColumnName] = (),
+    negative_column: ColumnName | None = None,
+    ignore_column: ColumnName | Sequence[ColumnName] = (),
     answer_form: str | None = None,
     header: bool = True,
     label_map: Mapping[Any, str] | None = None,
@@ -51,14 +46,17 @@ def load_task(
         data_dir: A folder with a subfolder for each named task, used instead of downloading. The
             default is ``DYVEC_DATA``.
         input_column: The input's column, by name or by number from 1. Several are joined with a
-            space.
+            space. A nested field has a dotted name, such as ``"question.stem"``.
         output_column: The output's column, by name or by number from 1.
         choices_column: The column that lists a question's options, or a column for each option. The
             options become lettered lines of the input, and the output becomes a letter.
+        negative_column: The column of the completions that ``contrast`` sets against the outputs.
+        ignore_column: Columns to leave unread, which the task might otherwise seem to need.
         answer_form: How the file names the right option, if that is ambiguous: ``"letter"``,
             ``"text"``, ``"index-0"`` or ``"index-1"``.
         header: Whether a CSV, TSV or sheet has a row of column names.
-        label_map: New words for outputs, such as ``{0: "negative", 1: "positive"}``.
+        label_map: New words for outputs, such as ``{0: "negative", 1: "positive"}``. An empty
+            word leaves an output's rows out.
         classification: Whether the outputs are a fixed set of labels. The default is to infer it.
         encoding: A text file's encoding. Nothing is guessed.
         delimiter: The character between a CSV's cells. The default is to find it.
@@ -66,17 +64,17 @@ def load_task(
         config: A hub data set's configuration.
         split_seed: Decides which rows of a single table are held out as test rows.
     """
-    inputs, listed = (
-        [c] if isinstance(c, str | int) else c for c in (input_column, choices_column)
-    )
-    options = ReadOptions(
-        inputs, output_column, header, encoding, delimiter, sheet, listed or (), answer_form
-    )
+    given = {"input": input_column, "output": output_column, "choices": choices_column}
+    given |= {"negative": negative_column, "ignore": ignore_column}
+    columns = {role: [c] if isinstance(c, str | int) else c or () for role, c in given.items()}
+    options = ReadOptions(columns, answer_form, header, encoding, delimiter, sheet)
     dropped: Counter[str] = Counter()
     name = str(source) if isinstance(source, str | os.PathLike) else type(source).__name__
     try:
-        parts = find_parts(source, name, options, data_dir, config, dropped)
-        splits, columns, table = _read(name, parts, options, dropped)
+        splits, described, instruction = read_splits(
+            name, find_parts(source, name, options, data_dir, config, dropped), options, dropped
+        )
+        splits, labels = labelled(name, splits, label_map or {}, classification, dropped)
     except OSError as error:
         raise ValueError(f"Can't read the task {name!r}: {error}") from error
     except ValueError as error:
@@ -86,38 +84,12 @@ def load_task(
                 "--no-header is header=False."
             )
         raise
-    splits = relabelled(splits, label_map or {})
-    as_classes = spelled_one_way(splits)
-    if classification is None:
-        classification = table.is_lettered or looks_like_classification(as_classes[0])
-    rows, *held_out = as_classes if classification else splits
-    if held_out:
-        train, test = rows, held_out[0]
-        if classification:
-            test = labelled_test_rows(name, train, test, dropped)
-        warn_of_overlap(train, test, f"the training rows of {name}")
-    else:
-        distinct = list(dict.fromkeys(rows))
+    if len(splits) == 1:
+        # Sorted so that the file's order doesn't count, even among rows with one input and output.
+        rows = sorted(splits[0], key=lambda row: texts_of(row.output)[1:])
+        distinct = list({(*row, *texts_of(row.output)[1:]): row for row in rows}.values())
         dropped["repeated"] += len(rows) - len(distinct)
-        train, test = split_rows(distinct, split_seed)
-    if incomplete := dropped["no input"] + dropped["no output"]:
-        warnings.warn(
-            f"{name}: left out {incomplete} rows with no input or no output.", stacklevel=2
-        )
-    labels = labels_of(name, [*train, *test]) if classification else None
-    return Task(name, train, test, labels, columns.described, dict(+dropped), table.instruction)
-
-
-def _read(
-    name: str, parts: Sequence[Part], options: ReadOptions, dropped: Counter[str]
-) -> tuple[Splits, Columns, Table]:
-    """One list of rows to split, or the training and the test rows."""
-    table, plain = reshaped(first := parts[0].read(), options)
-    train, columns = read_examples(table, plain, dropped)
-    if not train:
-        raise ValueError(f"{table.source} has no row with both an input and an output.")
-    warn_of_unused_columns(table, columns, plain)
-    warn_of_totals(table.source, train)
-    first = replace(first, is_lettered=table.is_lettered)
-    test = read_held_out(name, first, parts[1:], train, columns, options, dropped)
-    return [train] if test is None else [train, test], columns, table
+        splits = list(split_rows(distinct, split_seed))
+    if unusable := {why: n for why, n in (+dropped).items() if why in _WORTH_A_WARNING}:
+        warnings.warn(f"{name}: left out {sum(unusable.values())} rows: {unusable}.", stacklevel=2)
+    return Task(name, splits[0], splits[1], labels, described, dict(+dropped), instruction)

@@ -2,17 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dyvec_tl.files import HUB_ID, StrPath
 from dyvec_tl.tasks import named
 from dyvec_tl.tasks.formats import READERS, read_file
-from dyvec_tl.tasks.formats.frames import from_dataframe, from_dataset
-from dyvec_tl.tasks.splits import TRAINING, in_order, mentions_split, split_of, warn_of_unread
-from dyvec_tl.tasks.tables import ReadOptions, Table, plain_name
+from dyvec_tl.tasks.formats.frames import from_frame
+from dyvec_tl.tasks.names import in_order, is_split, plain_name, words_in
+from dyvec_tl.tasks.tables import Parts, ReadOptions, Table, from_rows
 
 _DEMO_FOLDER = Path(__file__).parent / "demo"
 _DEMO_PATHS = {
@@ -21,15 +21,7 @@ _DEMO_PATHS = {
 }
 DEMO_TASKS = tuple(sorted(_DEMO_PATHS))
 
-_DATA_SUFFIXES = {*READERS, ".xls", ".xlsm", ".ods", ".arrow", ".feather", ".xml", ".gz", ".zip"}
 _NOT_DATA = ("readme", "license", "licence", "notice", "datasetinfo", "datasetinfos")
-
-
-class Part(NamedTuple):
-    """A table that is read only if it is needed."""
-
-    name: str
-    read: Callable[[], Table]
 
 
 def find_parts(
@@ -39,8 +31,8 @@ def find_parts(
     data_dir: StrPath | None,
     config: str | None,
     dropped: Counter[str],
-) -> list[Part]:
-    """The training table, and then any held-out ones, best first."""
+) -> Parts:
+    """A source's tables, under the names of their splits."""
     if not isinstance(source, str | os.PathLike):
         return _in_memory(name, source)
     given, path = Path(source).expanduser(), _local_path(source, data_dir)
@@ -53,11 +45,13 @@ def find_parts(
         options = ReadOptions()
     if path is not None:
         is_file = path.exists() and not path.is_dir()
-        return _parts(read_file(path, options)) if is_file else _folder(path, options)
+        return read_file(path, options) if is_file else _folder(path, options)
     if isinstance(source, str) and name in named.NAMED_TASKS:
         task = named.fetch(name)
         dropped.update(task["dropped"])
-        return _parts([Table(name, task[side], ["input", "output"]) for side in ("train", "test")])
+        return {
+            s: partial(from_rows, name, ["input", "output"], task[s]) for s in ("train", "test")
+        }
     is_local = given.suffix.lower() in READERS or given.parent.is_dir()
     if isinstance(source, str) and HUB_ID.fullmatch(name) and not is_local:
         try:
@@ -102,65 +96,43 @@ def _local_path(source: StrPath, data_dir: StrPath | None) -> Path | None:
     return None
 
 
-def _parts(tables: list[Table]) -> list[Part]:
-    def part(table: Table) -> Part:
-        return Part(table.source, lambda: table)
-
-    return list(map(part, tables))
-
-
-def _split_files(folder: Path) -> list[Path]:
-    files = [path for path in _entries(folder) if path.suffix.lower() in READERS]
-    stems = in_order(dict.fromkeys(path.stem.lower() for path in files))
-    return [path for stem in stems for path in files if path.stem.lower() == stem]
-
-
-def _entries(folder: Path) -> list[Path]:
+def _files(folder: Path) -> list[Path]:
     """What a folder holds, without the hidden files and the locks of open workbooks."""
     return [path for path in sorted(folder.glob("*")) if not path.name.startswith((".", "~$"))]
 
 
-def _folder(folder: Path, options: ReadOptions) -> list[Part]:
-    files = _split_files(folder)
-    if not files:
+def _split_files(folder: Path) -> list[Path]:
+    files = [path for path in _files(folder) if path.suffix.lower() in READERS]
+    stems = in_order(dict.fromkeys(path.stem.lower() for path in files))
+    return [path for stem in stems for path in files if path.stem.lower() == stem]
+
+
+def _folder(folder: Path, options: ReadOptions) -> Parts:
+    if not (files := _split_files(folder)):
         raise ValueError(f"{folder} isn't a folder with a training file, such as train.jsonl.")
-    data = [path.name for path in _entries(folder) if _may_hold_rows(path)]
-    warn_of_unread(folder, data, [path.name for path in files])
 
     def read(path: Path) -> Table:
         if twins := [f for f in files if f != path and f.stem.lower() == path.stem.lower()]:
             raise ValueError(f"{folder} has both {path.name} and {twins[0].name}; keep one.")
-        tables = read_file(path, options)
-        # A file may have splits of its own.
-        chosen = tables[0] if split_of(path.stem) in TRAINING else tables[:2][-1]
-        warn_of_unread(folder, [table.source for table in tables], [chosen.source])
-        return chosen
+        parts = read_file(path, options)
+        if len(in_order(parts)) > 1:
+            raise ValueError(f"{path} has splits of its own, so load it in place of its folder.")
+        return parts[in_order(parts)[0]]()
 
-    return [Part(path.name, partial(read, path)) for path in files]
+    data = filter(_may_hold_rows, _files(folder))
+    return {path.stem if path in files else path.name: partial(read, path) for path in data}
 
 
 def _may_hold_rows(path: Path) -> bool:
-    is_data = path.suffix.lower() in _DATA_SUFFIXES and plain_name(path.stem) not in _NOT_DATA
-    return is_data or mentions_split(path.name)
+    is_data = path.suffix.lower() in READERS and plain_name(path.stem) not in _NOT_DATA
+    return is_data or any(map(is_split, words_in(path.name)))
 
 
-def _in_memory(name: str, data: Any) -> list[Part]:
+def _in_memory(name: str, data: Any) -> Parts:
     if not isinstance(data, Mapping) or not data:
-        return [Part(name, partial(_frame, name, data))]
+        return {"train": partial(from_frame, name, data)}
     if len(data) == 1:
         return _in_memory(name, next(iter(data.values())))
-    if not (splits := in_order(data)):
+    if not in_order(data):
         raise ValueError(f"{name} has no train split, only {list(data)}. Pass one of them.")
-    warn_of_unread(name, data, splits)
-    return [Part(str(key), partial(_frame, f"{name} ({key})", data[key])) for key in splits]
-
-
-def _frame(name: str, data: Any) -> Table:
-    if hasattr(data, "features") and hasattr(data, "column_names"):
-        return from_dataset(name, data)
-    if hasattr(data, "notna") and hasattr(data, "columns"):
-        return from_dataframe(name, data)
-    raise ValueError(
-        f"Can't make a task from a {type(data).__name__}. Give a name, a path, a Dataset or a "
-        "DataFrame; plain (input, output) pairs go straight to fit."
-    )
+    return {str(key): partial(from_frame, f"{name} ({key})", data[key]) for key in data}

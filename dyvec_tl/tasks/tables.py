@@ -1,247 +1,201 @@
-"""A table of text, and finding the examples in it."""
+"""A table of named columns, in which each nested field is a column with a dotted name."""
 
-import re
-import unicodedata
 import warnings
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from dyvec_tl.tasks.examples import Example, Output
+from dyvec_tl.tasks.cells import is_chat, is_filled, is_list
+from dyvec_tl.tasks.names import KNOWN, plain_name
 
-MAX_CELL_LENGTH = 1_000_000
 HEADER_SEARCH_ROWS = 50
+_MAX_TITLE_ROWS = 3
+_MAX_DOTTED_NAME = 200
 
-USUAL_NAMES = {
-    "input": ("input", "text", "sentence", "question"),
-    "output": ("output", "label", "answer", "target"),
-}
-INDEX_NAME = re.compile(r"(|id|idx|index|no|row|unnamed\d*|indexlevel\d+|(row|example|item)id)")
-MAX_TITLE_ROWS = 3
-
-Column = str | int
+ColumnName = str | int
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a user can say about a table. ``load_task`` explains each."""
+    """What a user can say about a table. ``columns`` has the names that are given for each role."""
 
-    input_column: Sequence[Column] = ()
-    output_column: Column | None = None
+    columns: Mapping[str, Sequence[ColumnName]] = field(default_factory=dict)
+    answer_form: str | None = None
     header: bool = True
     encoding: str = "utf-8"
     delimiter: str | None = None
     sheet: str | None = None
-    choices_column: Sequence[Column] = ()
-    answer_form: str | None = None
+
+    @property
+    def is_by_number(self) -> bool:
+        """Whether columns are given, and only by their numbers."""
+        return {str(n).isdecimal() for names in self.columns.values() for n in names} == {True}
+
+    def count_names(self, row: Iterable[object]) -> int:
+        """How many of a row's cells are columns' usual names, or names that the user gave."""
+        given = {plain_name(name) for names in self.columns.values() for name in names}
+        found = set(map(plain_name, row)) & (KNOWN | given)
+        return sum(bool(name) and not name.isdecimal() for name in found)
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A column's name, and its filled cells under their rows' numbers."""
+
+    name: str
+    cells: dict[int, Any]
+
+    @cached_property
+    def plain(self) -> str:
+        return plain_name(self.name)
+
+    @cached_property
+    def texts(self) -> dict[int, str]:
+        """The cells as they print, for comparing them with each other."""
+        return {number: str(cell).strip() for number, cell in self.cells.items()}
+
+    def rows_with(self, text: str) -> set[int]:
+        return {number for number, cell in self.cells.items() if str(cell).strip() == text}
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.cells.values()), None)
+
+    @cached_property
+    def fields(self) -> list["Column"]:
+        """The columns within a column of objects. A list of objects gives columns of lists."""
+        if len(self.name) > _MAX_DOTTED_NAME or is_chat(self.first):
+            return []
+        objects: dict[int, Any] = {}
+        for number, cell in self.cells.items():
+            if is_list(cell) and all(isinstance(item, dict) for item in cell):
+                objects[number] = defaultdict(list)
+                for key, value in (pair for item in cell for pair in item.items()):
+                    objects[number][key].append(value)
+            elif isinstance(cell, dict):
+                objects[number] = cell
+            else:
+                return []
+        return columns_of(objects, f"{self.name}.")
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of cells. ``names`` is ``None`` where any header is still among the rows.
+    """Columns, and where they came from.
 
     Attributes:
         instruction: The task in words, if the source gives that.
-        is_lettered: Whether each output is the letter of an option.
+        has_header_row: Whether the names were taken from one of the rows, which may be data.
     """
 
     source: str
-    rows: Sequence[Sequence[Any]]
-    names: Sequence[str] | None = None
+    columns: Sequence[Column]
     instruction: str = ""
-    is_lettered: bool = False
+    has_header_row: bool = False
 
+    @cached_property
+    def rows(self) -> list[int]:
+        """The numbers of the rows that aren't empty."""
+        return sorted({number for column in self.columns for number in column.cells})
 
-@dataclass(frozen=True)
-class Columns:
-    """Where a table's examples are."""
+    def repeats_of_header(self, columns: Sequence[Column]) -> set[int]:
+        """The rows in which these columns hold their names again, as joined files do."""
+        found = columns[0].rows_with(columns[0].name) if self.has_header_row else set()
+        return found and found.intersection(*(c.rows_with(c.name) for c in columns if c.name))
 
-    names: Sequence[str]
-    inputs: Sequence[int]
-    output: int
-    first_row: int = 0
-
-    @property
-    def described(self) -> tuple[str, str]:
-        return " + ".join(self.names[i] for i in self.inputs), self.names[self.output]
-
-
-def plain_name(name: Any) -> str:
-    """A name without its case, spacing or punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
-
-
-def cell_text(cell: Any) -> str:
-    """A cell as text, without the space around it, and with accents stored one way."""
-    if isinstance(cell, str):
-        return unicodedata.normalize("NFC", cell).strip()
-    if isinstance(cell, bytes | list | tuple | dict) or getattr(cell, "ndim", None):
+    def find(self, given: ColumnName) -> Column:
+        """The column that is given by its name, or by its number from 1."""
+        columns = list(walk(self.columns))
+        exact = [column for column in columns if column.name == given]
+        loose = [column for column in columns if column.plain == plain_name(given) != ""]
+        if len(found := exact or loose) == 1:
+            return found[0]
+        if not found and str(given).isdecimal() and 1 <= int(given) <= len(self.columns):
+            return self.columns[int(given) - 1]
+        problem = "several columns called" if found else "no column"
         raise ValueError(
-            f"holds {cell!r:.40}, which is not text. Name other columns with --input-column and "
-            "--output-column, or a list of options with --choices-column"
+            f"{self.source} has {problem} {given!r}. Give one of {listed(columns)}, or its number "
+            "from 1."
         )
-    if cell is None or cell != cell:
-        return ""
-    if isinstance(cell, bool):
-        return str(cell).lower()
-    # A column of integers with a gap in it is stored as floats.
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-def find_columns(table: Table, options: ReadOptions) -> Columns:
-    """Find the header, and the input and output in it."""
-    if table.names is not None:
-        return _choose(table.source, table.names, options)
-    head = [[str(cell or "").strip() for cell in row] for row in table.rows[:HEADER_SEARCH_ROWS]]
-    wide = [n for n, row in enumerate(head) if sum(map(bool, row)) >= 2]
-    if not wide:
-        raise ValueError(
-            f"{table.source} has no row with two cells, but needs an input and an output column."
-        )
+Parts = dict[str, Callable[[], Table]]
+"""A source's tables, each read only if it is needed. A lone table is called ``train``."""
+
+
+def walk(columns: Iterable[Column], without: Container[Column] = ()) -> Iterator[Column]:
+    """Each column followed by its fields, leaving out some columns along with theirs."""
+    for column in columns:
+        if column not in without:
+            yield column
+            yield from walk(column.fields, without)
+
+
+def listed(columns: Sequence[Column]) -> str:
+    return ", ".join(repr(column.name[:40]) for column in columns[:20])
+
+
+def columns_of(records: Mapping[int, Mapping[Any, Any]], prefix: str = "") -> list[Column]:
+    """A column for each key. ``Input`` and ``input`` are one column, unless a row has both."""
+    by_key: dict[Any, dict[int, Any]] = defaultdict(dict)
+    for number, record in records.items():
+        for key, cell in record.items():
+            cells = by_key[key]
+            if is_filled(cell):
+                cells[number] = cell
+    columns, by_spelling = [], dict[str, Column]()
+    for key, cells in by_key.items():
+        column = Column(f"{prefix}{key}", cells)
+        twin = by_spelling.setdefault(column.plain, column)
+        if twin is not column and twin.cells.keys().isdisjoint(cells):
+            twin.cells.update(cells)
+        else:
+            columns.append(column)
+    return columns
+
+
+def from_rows(source: str, names: Sequence[Any], rows: Iterable[Any], first: int = 1) -> Table:
+    """The table with these column names, whose rows are numbered from ``first``."""
+    columns = [Column(str(name).strip(), {}) for name in names]
+    for number, row in enumerate(rows, first):
+        if len(row) > len(names) and any(map(is_filled, row[len(names) :])):
+            raise ValueError(
+                f"{source}, row {number}: has {len(row)} cells where {len(names)} are expected. "
+                "Put quotes around text that holds the delimiter, or name the delimiter with "
+                "--delimiter."
+            )
+        for column, cell in zip(columns, row, strict=False):
+            if is_filled(cell):
+                column.cells[number] = cell
+    return Table(source, columns)
+
+
+def from_grid(source: str, rows: Sequence[Sequence[Any]], options: ReadOptions) -> Table:
+    """The table in rows that may begin with a title and a header."""
     if not options.header:
-        width = max(n + 1 for row in head for n, cell in enumerate(row) if cell)
-        if width == 2 and not options.input_column and options.output_column is None:
-            return Columns(["1", "2"], [0], 1)
-        return _choose(table.source, [str(n + 1) for n in range(width)], options)
-    # A title may fill two cells. Far down, though, "question, answer" is a row of antonyms.
-    named = [n for n in wide[: MAX_TITLE_ROWS + 1] if is_header(head[n], options)]
-    start = (named or wide)[0]
-    if start != wide[0]:
+        head = rows[:HEADER_SEARCH_ROWS]
+        filled = [n for row in head for n, cell in enumerate(row, 1) if is_filled(cell)]
+        return from_rows(source, range(1, max(filled, default=0) + 1), rows)
+    start = header_row(rows, options)
+    names = [plain_name(cell) for cell in rows[start] if is_filled(cell)]
+    has_title = any(sum(map(is_filled, row)) >= 2 for row in rows[:start])
+    is_word_pair = len(names) == 2 and names[1][:-1] == names[0]  # As in "sentence, sentences".
+    if has_title or is_word_pair or (options.is_by_number and not options.count_names(names)):
         warnings.warn(
-            f"{table.source}: took row {start + 1} for the header, and the rows above it for a "
-            "title. If the file has no header, pass --no-header.",
+            f"{source}: took row {start + 1} for the header, and read only the rows below it. If "
+            "the file has no header, pass --no-header.",
             stacklevel=2,
         )
-    return _choose(table.source, head[start], options, start + 1)
+    table = from_rows(source, rows[start], rows[start + 1 :], start + 2)
+    return Table(source, table.columns, has_header_row=True)
 
 
-def read_examples(
-    table: Table, options: ReadOptions, dropped: Counter[str]
-) -> tuple[list[Example], Columns]:
-    """The table's examples. Rows that can't be used are counted in ``dropped``."""
-    columns = find_columns(table, options)
-    width, header, examples = len(columns.names), columns.described, []
-    for number, row in enumerate(table.rows[columns.first_row :], columns.first_row + 1):
-        try:
-            example = _example(row, columns, width)
-        except ValueError as error:
-            raise ValueError(f"{table.source}, row {number}: {error}.") from None
-        if not example.input or not example.output:
-            if any(cell is not None and str(cell).strip() for cell in row):
-                dropped["no output" if example.input else "no input"] += 1
-        elif example == header and columns.first_row:
-            dropped["the header again"] += 1
-        else:
-            examples.append(example)
-    is_unusual = columns.first_row and plain_name(header[1]) not in USUAL_NAMES["output"]
-    doubt = None
-    if is_unusual and any(example.output == header[1] for example in examples):
-        doubt = f"the header's {header[1]!r} is also an output"
-    elif is_unusual and _may_be_data(header, options):
-        doubt = f"took {header} for the header"
-    if doubt:
-        warnings.warn(
-            f"{table.source}: {doubt}. If that row is data, pass --no-header.", stacklevel=2
-        )
-    return examples, columns
-
-
-def _may_be_data(header: tuple[str, str], options: ReadOptions) -> bool:
-    """Whether the columns were given by number, or their names are two forms of one word."""
-    text, output = map(plain_name, header)
-    given = [*options.input_column, options.output_column]
-    is_by_number = all(str(column).isdecimal() for column in given)
-    return (is_by_number and text not in USUAL_NAMES["input"]) or output[:-2] == text[:-1] != ""
-
-
-def output_text(cell: Any) -> str:
-    """An output cell as text. A list holds all the answers that count as right."""
-    if isinstance(cell, Output):
-        return cell
-    if not is_list(cell):
-        return cell_text(cell)
-    first, *others = [text for text in map(cell_text, cell) if text] or [""]
-    return Output(first, others)
-
-
-def is_list(cell: Any) -> bool:
-    return isinstance(cell, list | tuple) or getattr(cell, "ndim", None) == 1
-
-
-def _example(row: Sequence[Any], columns: Columns, width: int) -> Example:
-    if len(row) > width and any(map(cell_text, row[width:])):
-        raise ValueError(
-            f"has {len(row)} cells where {width} are expected. Put quotes around text that holds "
-            "the delimiter, or name the delimiter with --delimiter"
-        )
-    if len(row) < width:
-        row = [*row, *[""] * width]
-    first, *more = columns.inputs
-    text, output = cell_text(row[first]), output_text(row[columns.output])
-    for column in more:
-        text = f"{text} {cell_text(row[column])}".strip()
-    if (longest := max(len(text), len(output))) > MAX_CELL_LENGTH:
-        raise ValueError(f"a cell has {longest:,} characters; the limit is {MAX_CELL_LENGTH:,}")
-    (text + output).encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return Example(text, output)
-
-
-def is_header(row: Sequence[str], options: ReadOptions) -> bool:
-    """Whether a row names both an input and an output."""
-    asked = {"input": options.input_column, "output": [options.output_column or ""]}
-    names = set(map(plain_name, row)) - {""}
-    return all(names & {*USUAL_NAMES[role], *map(plain_name, asked[role])} for role in USUAL_NAMES)
-
-
-def find_column(source: str, names: Sequence[str], column: Column) -> int:
-    """The place of a column that is given by its name, or by its number from 1."""
-    exact = [i for i, name in enumerate(names) if name == column]
-    loose = [i for i, name in enumerate(map(plain_name, names)) if name == plain_name(column) != ""]
-    if len(found := exact or loose) == 1:
-        return found[0]
-    if not found and str(column).isdecimal() and 1 <= int(column) <= len(names):
-        return int(column) - 1
-    problem = "several columns called" if found else "no column"
-    listed = ", ".join(repr(name[:30]) for name in names[:12])
-    raise ValueError(
-        f"{source} has {problem} {column!r}. Give one of {listed}, or its number from 1."
-    )
-
-
-def _choose(source: str, names: Sequence[str], options: ReadOptions, first_row: int = 0) -> Columns:
-    plain = list(map(plain_name, names))
-    listed = ", ".join(repr(name[:30]) for name in names[:12])
-
-    locate = partial(find_column, source, names)
-    chosen = {
-        "input": list(map(locate, options.input_column)),
-        "output": [] if options.output_column is None else [locate(options.output_column)],
-    }
-    if set(chosen["input"]) & set(chosen["output"]):
-        raise ValueError(f"{source}: the input and the output can't be the same column.")
-
-    def free() -> list[int]:
-        return [i for i in range(len(names)) if i not in chosen["input"] + chosen["output"]]
-
-    for role, usual in USUAL_NAMES.items():
-        if not chosen[role]:
-            chosen[role] = [i for i in free() if plain[i] in usual]
-            if len(chosen[role]) > 1:
-                rivals = " and ".join(repr(names[i]) for i in chosen[role])
-                raise ValueError(
-                    f"{source}: {rivals} could each be the {role}. Choose with --{role}-column."
-                )
-    rest = [i for i in free() if not INDEX_NAME.fullmatch(plain[i])]
-    missing = [role for role in USUAL_NAMES if not chosen[role]]
-    if len(missing) == len(rest) == 1:
-        chosen[missing[0]] = rest
-    elif missing:
-        flags = " and ".join(f"--{role}-column" for role in missing)
-        hint = ", and pass --no-header if that row is data" if first_row else ""
-        raise ValueError(
-            f"{source}: can't tell which column is the {' and which the '.join(missing)} "
-            f"among {listed}. Choose with {flags}{hint}."
-        )
-    return Columns(names, chosen["input"], chosen["output"][0], first_row)
+def header_row(rows: Sequence[Sequence[Any]], options: ReadOptions) -> int:
+    """The header's place among the rows."""
+    widths = [sum(map(is_filled, row)) for row in rows[:HEADER_SEARCH_ROWS]]
+    wide = [n for n, width in enumerate(widths) if width >= 2][: _MAX_TITLE_ROWS + 1]
+    # A title may fill two cells. Far down, though, "question, answer" is a row of antonyms.
+    named = [n for n in wide if options.count_names(rows[n]) >= 2]
+    return (named or wide or [widths.index(max(widths))])[0]

@@ -9,6 +9,7 @@ from typing import Self
 
 import xxhash
 
+from dyvec_tl.tasks.choices import relabelled
 from dyvec_tl.tasks.examples import Example, Shots, sample_shots
 
 TEST_FRACTION = 0.3
@@ -48,12 +49,15 @@ class Task:
         return replace(self, train=[row for row in self.train if input_key(row.input) not in used])
 
     def renamed(self, seed: int = 0) -> Self:
-        """Return the task with unrelated words for its labels, which only the shots can explain."""
+        """Return the task with unrelated words for its labels, which only the shots can explain.
+
+        The options of a multiple-choice question are listed under the new words too.
+        """
         labels = Shots((), self.labels).require_labels()
         more = [f"{name} {n}" for n in range(len(labels) // len(_NAMES)) for name in _NAMES]
         names = random.Random(f"{seed} {labels}").sample([*_NAMES, *more], len(labels))
         new = dict(zip(labels, names, strict=True))
-        train, test = ([Example(x, new[y]) for x, y in rows] for rows in (self.train, self.test))
+        train, test = ([relabelled(row, new) for row in rows] for rows in (self.train, self.test))
         return replace(self, train=train, test=test, labels=tuple(names))
 
     def __repr__(self) -> str:
@@ -72,10 +76,17 @@ def input_hash(text: str) -> str:
 
 
 def looks_like_classification(rows: Sequence[Example]) -> bool:
-    """Whether the outputs are few, and most rows share theirs with another."""
-    counts = Counter(row.output for row in rows)
+    """Whether the outputs are few, and most rows share theirs with a row of another input."""
+    if not 2 <= len({row.output for row in rows}) <= _MAX_CLASSES:
+        return False
+    distinct = set()
+    for text, output in rows:
+        distinct.add((input_key(text), output))
+        if len(distinct) >= 5 * _MAX_CLASSES:  # So many rows pass both tests below.
+            return True
+    counts = Counter(output for _, output in distinct)
     alone = sum(count == 1 for count in counts.values())
-    return 2 <= len(counts) <= min(_MAX_CLASSES, len(rows) / 2) and alone <= len(rows) / 5
+    return len(counts) <= len(distinct) / 2 and alone <= len(distinct) / 5
 
 
 def split_rows(rows: Sequence[Example], seed: int) -> tuple[list[Example], list[Example]]:

@@ -8,9 +8,9 @@ from dyvec_tl.tasks.formats.frames import read_parquet
 from dyvec_tl.tasks.formats.records import read_json
 from dyvec_tl.tasks.formats.text import check_size
 from dyvec_tl.tasks.formats.workbooks import read_workbook
-from dyvec_tl.tasks.tables import ReadOptions, Table
+from dyvec_tl.tasks.tables import Parts, ReadOptions
 
-READERS: dict[str, Callable[[Path, ReadOptions], list[Table]]] = {
+READERS: dict[str, Callable[[Path, ReadOptions], Parts]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
     ".txt": read_delimited,
@@ -22,8 +22,8 @@ READERS: dict[str, Callable[[Path, ReadOptions], list[Table]]] = {
 }
 
 
-def read_file(path: Path, options: ReadOptions) -> list[Table]:
-    """The file's one table, or its training table and then its held-out ones, best first."""
+def read_file(path: Path, options: ReadOptions) -> Parts:
+    """The file's tables, under the names of their splits."""
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise ValueError(

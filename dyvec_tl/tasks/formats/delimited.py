@@ -2,33 +2,26 @@
 
 import csv
 import io
-import warnings
 from collections import Counter
-from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from dyvec_tl.tasks.cells import MAX_CELL_LENGTH
 from dyvec_tl.tasks.formats.text import read_text
-from dyvec_tl.tasks.layouts import is_known_header
-from dyvec_tl.tasks.tables import (
-    HEADER_SEARCH_ROWS,
-    MAX_CELL_LENGTH,
-    ReadOptions,
-    Table,
-    find_columns,
-)
+from dyvec_tl.tasks.tables import HEADER_SEARCH_ROWS, Parts, ReadOptions, from_grid, header_row
 
 _DELIMITERS = ",;\t|"
 
 
-def read_delimited(path: Path, options: ReadOptions) -> list[Table]:
+def read_delimited(path: Path, options: ReadOptions) -> Parts:
     text = read_text(path, options.encoding)
     previous = csv.field_size_limit(MAX_CELL_LENGTH)
     try:
         delimiter = options.delimiter or _find_delimiter(path, text, options)
         if len(delimiter) != 1 or delimiter in '"\r\n':
             raise ValueError(f"--delimiter {delimiter!r} must be one character, such as ';'.")
-        return [Table(str(path), _parse(path, text, delimiter))]
+        return {"train": partial(from_grid, str(path), _parse(path, text, delimiter), options)}
     finally:
         csv.field_size_limit(previous)
 
@@ -62,17 +55,17 @@ def _parse(path: Path, text: str, delimiter: str) -> list[list[str]]:
 
 
 def _find_delimiter(path: Path, text: str, options: ReadOptions) -> str:
-    """The delimiter that reveals a header or, failing that, cuts the most rows to one width."""
+    """The delimiter that reveals a header or, failing that, cuts the most rows to one width.
+
+    ``csv.Sniffer`` won't do. It fails on a short file with a title, and cuts a TSV at its commas.
+    """
     ranks = {}
     for delimiter in _DELIMITERS:
         reader = csv.reader(text[:MAX_CELL_LENGTH].split("\n"), delimiter=delimiter)
         head = list(islice(reader, HEADER_SEARCH_ROWS))
-        has_header = any(map(is_known_header, head))
-        with suppress(ValueError), warnings.catch_warnings(action="ignore"):
-            has_header |= find_columns(Table("", head), options).first_row > 0
         widths = Counter(len(row) for row in head if len(row) > 1)
-        regular = max(widths.values(), default=0)
-        ranks[delimiter] = has_header, regular, delimiter == "\t"
+        names = options.count_names(head[header_row(head, options)])
+        ranks[delimiter] = names, max(widths.values(), default=0), delimiter == "\t"
     best, second = sorted(ranks, key=ranks.__getitem__, reverse=True)[:2]
     if ranks[best] == ranks[second] and ranks[best][1]:
         raise ValueError(

@@ -1,13 +1,14 @@
 """Typed tables: Parquet files, ``datasets`` data sets and pandas frames."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dyvec_tl.tasks.formats.text import check_size
-from dyvec_tl.tasks.tables import ReadOptions, Table
+from dyvec_tl.tasks.tables import Parts, ReadOptions, Table, from_rows
 
 
-def read_parquet(path: Path, options: ReadOptions) -> list[Table]:
+def read_parquet(path: Path, options: ReadOptions) -> Parts:
     import pyarrow
     import pyarrow.parquet
 
@@ -21,24 +22,29 @@ def read_parquet(path: Path, options: ReadOptions) -> list[Table]:
     if b"huggingface" in (table.schema.metadata or {}):
         from datasets import Dataset
 
-        return [from_dataset(str(path), Dataset(table))]
-    return [_from_columns(str(path), table.to_pydict())]
+        return {"train": partial(from_frame, str(path), Dataset(table))}
+    return {"train": partial(from_columns, str(path), table.to_pydict())}
 
 
-def from_dataset(source: str, dataset: Any) -> Table:
-    """A ``datasets.Dataset``, with ``ClassLabel`` numbers turned into their names."""
-    columns = dataset.to_dict()
-    for name, feature in dataset.features.items():
+def from_frame(source: str, data: Any) -> Table:
+    """A ``DataFrame``, or a ``Dataset`` with its ``ClassLabel`` numbers turned into their names."""
+    if hasattr(data, "notna") and hasattr(data, "columns"):
+        rows = data.astype(object).where(data.notna(), None).to_numpy().tolist()
+        return from_rows(source, data.columns, rows)
+    if not hasattr(data, "features") or not hasattr(data, "column_names"):
+        raise ValueError(
+            f"Can't make a task from a {type(data).__name__}. Give a name, a path, a Dataset or a "
+            "DataFrame; plain (input, output) pairs go straight to fit."
+        )
+    columns = data.to_dict()
+    for name, feature in data.features.items():
         if classes := dict(enumerate(getattr(feature, "names", ()))):
             # A hidden label is -1, which has no name.
             columns[name] = [classes.get(number) for number in columns[name]]
-    return _from_columns(source, columns)
+    return from_columns(source, columns)
 
 
-def from_dataframe(source: str, frame: Any) -> Table:
-    cells = frame.astype(object).where(frame.notna(), None)
-    return Table(source, cells.to_numpy().tolist(), list(map(str, frame.columns)))
-
-
-def _from_columns(source: str, columns: dict[str, list[Any]]) -> Table:
-    return Table(source, list(zip(*columns.values(), strict=True)), list(columns))
+def from_columns(source: str, columns: dict[str, list[Any]]) -> Table:
+    if len(set(map(len, columns.values()))) > 1:
+        raise ValueError(f"{source}: the columns {list(columns)[:8]} differ in length.")
+    return from_rows(source, list(columns), zip(*columns.values(), strict=True))

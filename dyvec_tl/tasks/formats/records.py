@@ -2,88 +2,101 @@
 
 import json
 import re
-import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dyvec_tl.tasks.cells import is_chat
+from dyvec_tl.tasks.formats.frames import from_columns
 from dyvec_tl.tasks.formats.text import read_text
-from dyvec_tl.tasks.splits import in_order, split_of, warn_of_unread
-from dyvec_tl.tasks.tables import INDEX_NAME, USUAL_NAMES, ReadOptions, Table, is_header, plain_name
+from dyvec_tl.tasks.names import in_order, plain_name
+from dyvec_tl.tasks.tables import Parts, ReadOptions, Table, columns_of, from_grid, from_rows
 
 MAX_DEPTH = 100
 
-_MAX_COLUMNS = 20  # A lone object with more keys is no row.
+_MAX_COLUMNS = 20  # The keys of a larger object are inputs or ids.
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
-def read_json(path: Path, options: ReadOptions) -> list[Table]:
+def read_json(path: Path, options: ReadOptions) -> Parts:
     values = _values(path, read_text(path, options.encoding))
     whole = values[0] if len(values) == 1 else values
     if not isinstance(whole, list | dict):
         raise ValueError(f"{path} must hold a list of rows, or one row on each line.")
-    if isinstance(whole, list):
-        return [_table(str(path), whole, options)]
-    parts = [key for key, value in whole.items() if _holds_rows(value)]
-    splits = in_order(parts)
-    if splits and not is_header(parts, options):  # A column, too, may be called train.
-        warn_of_unread(path, [key for key in whole if key in parts or split_of(key)], splits)
-        return [_part(f"{path} ({split})", whole[split], options) for split in splits]
-    is_line = path.suffix.lower() != ".json"
-    return [_part(str(path), whole, options, is_line)]
+    # A column, too, may be called train.
+    if isinstance(whole, dict) and options.count_names(whole) < 2:
+        parts = {k: v for k, v in whole.items() if _holds_rows(v) or isinstance(v, dict)}
+        if in_order(parts):
+            return {key: partial(_table, f"{path} ({key})", parts[key], options) for key in parts}
+    return {"train": partial(_table, str(path), whole, options)}
 
 
 def _holds_rows(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(isinstance(row, dict | list) for row in value)
-    return isinstance(value, dict) and bool(value)
+    """Whether this is a list of rows, or an object that keeps rows under their ids."""
+    if isinstance(value, dict):
+        return bool(value) and all(isinstance(row, dict) for row in value.values())
+    return isinstance(value, list) and any(isinstance(row, dict | list) for row in value)
 
 
-def _part(source: str, whole: Any, options: ReadOptions, is_line: bool = False) -> Table:
+def _table(source: str, whole: Any, options: ReadOptions) -> Table:
     """The table in a list of rows, or in an object of any of the usual shapes."""
     if isinstance(whole, list):
-        return _table(source, whole, options)
-    lists = {key: value for key, value in whole.items() if isinstance(value, list)}
-    if {"columns", "data"} <= lists.keys():  # pandas, orient="split"
-        return Table(source, lists["data"], list(map(str, lists["columns"])))
-    nested = [key for key, rows in lists.items() if _holds_rows(rows)]
-    if "Instances" in nested:  # Natural Instructions, whose other lists only explain the task.
-        nested = ["Instances"]
-    if len(nested) > 1:
-        raise ValueError(
-            f"{source} has several lists of rows, {nested}. Name the one to draw shots from train, "
-            "and the one to score on test."
-        )
-    if is_line and {"messages", "conversations"} & set(nested):
-        return _table(source, [whole], options)
-    if nested:
-        warn_of_unread(source, list(filter(split_of, whole)), nested)
+        return _listed_rows(source, whole, options)
+    if all(isinstance(whole.get(key), list) for key in ("columns", "data")):  # pandas' "split"
+        return from_rows(source, whole["columns"], whole["data"])
+    names = options.count_names(whole) if len(whole) <= _MAX_COLUMNS else 0
+    kinds = set(map(type, whole.values()))
+    # Natural Instructions' other lists only explain the task.
+    nested = ["Instances"] if "Instances" in whole else [k for k in whole if _holds_rows(whole[k])]
+    if kinds == {dict} and (names or not nested):
+        index = dict.fromkeys(key for column in whole.values() for key in column)
+        if len(whole) <= _MAX_COLUMNS and (names or all(map(str.isdecimal, index))):  # pandas
+            return from_columns(source, {k: list(map(v.get, index)) for k, v in whole.items()})
+        return _listed_rows(source, [{"key": key} | row for key, row in whole.items()], options)
+    is_long = kinds == {list} and min(map(len, whole.values())) > 1
+    if is_long and names and not any(map(is_chat, whole.values())):
+        return from_columns(source, whole)
+    if names >= len(whole) / 2 or (names >= 2 and len(kinds) > 1):
+        return _listed_rows(source, [whole], options)
+    if len(nested) == 1:
         words = whole.get("Definition") or whole.get("task_prefix") or ""
         instruction = " ".join(map(str, words if isinstance(words, list) else [words])).strip()
-        return replace(_table(source, lists[nested[0]], options), instruction=instruction)
-    if len(lists) == len(whole) or all(isinstance(column, dict) for column in whole.values()):
-        return _table(source, _rows_of_columns(source, whole), options)
-    if _is_one_row(source, list(whole), options, is_line):
-        return _table(source, [whole], options)
-    return Table(source, list(whole.items()), ["input", "output"])
+        return replace(_table(source, whole[nested[0]], options), instruction=instruction)
+    if nested:
+        raise ValueError(
+            f"{source} has several lists of rows, {nested[:8]}. Name the one to draw shots from "
+            "train, and the one to score on test."
+        )
+    if names or (kinds == {list} and len(whole) <= _MAX_COLUMNS):
+        raise ValueError(
+            f"{source} could be one row, or map the inputs {list(whole)[:4]}, and so on, to their "
+            'outputs. Write a list of rows, as in [["hot", "cold"], ["up", "down"]].'
+        )
+    return from_rows(source, ["input", "output"], whole.items())
 
 
-def _is_one_row(source: str, keys: list[str], options: ReadOptions, is_line: bool) -> bool:
-    """Whether a lone object's keys are columns. If not, they are inputs, as in a dictionary."""
-    names = [name for name in map(plain_name, keys) if not INDEX_NAME.fullmatch(name)]
-    usual = set(names) & {*USUAL_NAMES["input"], *USUAL_NAMES["output"]}
-    if len(keys) > _MAX_COLUMNS:
-        return False
-    if options.input_column or options.output_column is not None:
-        return True
-    if not usual or len(names) <= 2:
-        return bool(usual)
-    doubt = f"{source} could be one row, or map the inputs {keys[:4]}, and so on, to their outputs."
-    remedy = 'Write a list of rows, as in [["hot", "cold"], ["up", "down"]].'
-    if not is_line:
-        raise ValueError(f"{doubt} {remedy}")
-    warnings.warn(f"{doubt} Took it for one row. {remedy}", stacklevel=2)
-    return True
+def _listed_rows(source: str, rows: list[Any], options: ReadOptions) -> Table:
+    rows = [row for row in rows if row is not None]
+    if all(isinstance(row, list) for row in rows):
+        first = [plain_name(cell) for row in rows[:1] for cell in row]
+        has_header = first[:1] in (["input"], ["text"]) or options.count_names(first) >= 2
+        if all(len(row) == 2 for row in rows) and not (has_header and options.header):
+            return from_rows(source, ["input", "output"], rows)
+        return from_grid(source, rows, options)
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict):
+            raise ValueError(f"{source}, row {number}: expected an object, but got {row!r:.40}.")
+    for key in ("paragraphs", "qas"):  # SQuAD keeps its questions within its articles' paragraphs.
+        if all(isinstance(row.get(key), list) for row in rows):
+            inner = [
+                row | {key: None} | part
+                for row in rows
+                for part in row[key]
+                if isinstance(part, dict)
+            ]
+            rows = inner or rows
+    return Table(source, columns_of(dict(enumerate(rows, 1))))
 
 
 def _values(path: Path, text: str) -> list[Any]:
@@ -129,58 +142,3 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(built := dict(pairs)) < len(pairs):
         raise ValueError(f"an object repeats one of its keys, {[key for key, _ in pairs][:8]}")
     return built
-
-
-def _rows_of_columns(source: str, whole: dict[str, Any]) -> list[dict[str, Any]]:
-    """Rows from an object with a list, or a pandas index, for each column."""
-    if all(isinstance(column, list) for column in whole.values()):
-        if len(set(map(len, whole.values()))) > 1:
-            raise ValueError(f"{source}: the columns {list(whole)[:8]} differ in length.")
-        whole = {name: dict(enumerate(column)) for name, column in whole.items()}
-    index = dict.fromkeys(key for column in whole.values() for key in column)
-    if len(whole) > max(len(index), 3):
-        warnings.warn(
-            f"{source}: took the {len(whole)} keys for columns, which makes {len(index)} rows. If "
-            "they are inputs, give each one output, as text.",
-            stacklevel=2,
-        )
-    return [{name: column.get(key) for name, column in whole.items()} for key in index]
-
-
-def _has_header(source: str, pairs: list[Any], options: ReadOptions) -> bool:
-    """Whether a list of pairs begins with its columns' names."""
-    if not pairs or not options.header:
-        return False
-    first = list(map(plain_name, pairs[0]))
-    if first[0] not in ("input", "text") and not is_header(first, options):
-        return False
-    if first != ["input", "output"] and "label" not in first:
-        warnings.warn(
-            f"{source}: took {pairs[0]!r:.60} for a header. If it is data, pass --no-header.",
-            stacklevel=2,
-        )
-    return True
-
-
-def _table(source: str, rows: list[Any], options: ReadOptions) -> Table:
-    rows = [row for row in rows if row is not None]
-    if all(isinstance(row, list) for row in rows):
-        is_pairs = all(len(row) == 2 for row in rows) and not _has_header(source, rows, options)
-        return Table(source, rows, ["input", "output"] if is_pairs else None)
-    spellings: dict[str, dict[str, None]] = {}
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, dict):
-            raise ValueError(f"{source}, row {number}: expected an object, but got {row!r:.40}.")
-    for key in dict.fromkeys(key for row in rows for key in row):
-        spellings.setdefault(plain_name(key), {})[key] = None
-    # "Input" on some lines and "input" on others is one column, unless a line has both.
-    columns: list[list[str]] = []
-    for keys in spellings.values():
-        apart = len(keys) > 1 and any(len(keys.keys() & row.keys()) > 1 for row in rows)
-        columns += [[key] for key in keys] if apart else [list(keys)]
-    place = {key: n for n, keys in enumerate(columns) for key in keys}
-    cells: list[list[Any]] = [[None] * len(columns) for _ in rows]
-    for row, line in zip(rows, cells, strict=True):
-        for key, value in row.items():
-            line[place[key]] = value
-    return Table(source, cells, [keys[0] for keys in columns])

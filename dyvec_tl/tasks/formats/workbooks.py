@@ -2,54 +2,45 @@
 
 import datetime
 import re
-import warnings
 import zipfile
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from dyvec_tl.tasks.formats.text import check_size
-from dyvec_tl.tasks.splits import in_order, mentions_split, warn_of_unread
-from dyvec_tl.tasks.tables import ReadOptions, Table, find_columns
+from dyvec_tl.tasks.names import in_order
+from dyvec_tl.tasks.tables import Parts, ReadOptions, from_grid, header_row
 
 _FIXED_POINT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
 
-def read_workbook(path: Path, options: ReadOptions) -> list[Table]:
+def read_workbook(path: Path, options: ReadOptions) -> Parts:
     sheets = _sheets(path)
-    if options.sheet is not None:
-        if options.sheet not in sheets:
-            raise ValueError(f"{path} has no sheet {options.sheet!r}; choose from {list(sheets)}.")
-        return [sheets[options.sheet]]
-    filled = {name: table for name, table in sheets.items() if any(map(any, table.rows))}
-    if not filled:
+    if options.sheet is not None and options.sheet not in sheets:
+        raise ValueError(f"{path} has no sheet {options.sheet!r}; choose from {list(sheets)}.")
+    filled = {name: rows for name, rows in sheets.items() if any(map(any, rows))}
+    if not filled or options.sheet not in (None, *filled):
         raise ValueError(f"{path} is empty.")
-    chosen = in_order(filled)
-    if len(chosen) < 2:
-        chosen = [_only_table(path, filled, options)]
-    data = [name for name, table in sheets.items() if mentions_split(name) or _has_rows(table)]
-    warn_of_unread(path, data, chosen)
-    return [filled[name] for name in chosen]
-
-
-def _has_rows(sheet: Table) -> bool:
-    """Whether a sheet holds a table, and not just notes."""
-    return sum(sum(map(bool, row)) >= 2 for row in sheet.rows) >= 2
-
-
-def _only_table(path: Path, filled: dict[str, Table], options: ReadOptions) -> str:
-    usable = []
-    for name, table in filled.items():
-        with suppress(ValueError), warnings.catch_warnings(action="ignore"):
-            find_columns(table, options)
-            usable.append(name)
-    if len(usable) != 1 and len(filled) > 1:
+    parts: Parts = {
+        name: partial(from_grid, f"{path} (sheet {name})", rows, options)
+        for name, rows in filled.items()
+    }
+    if options.sheet is None and in_order(parts):
+        return parts
+    # A sheet of notes has no header with a column's usual name.
+    tables = [name for name, rows in filled.items() if _has_header(rows, options)] or list(filled)
+    if options.sheet is None and len(tables) > 1:
         raise ValueError(f"{path} has the sheets {list(filled)}. Choose one with --sheet.")
-    return (usable or list(filled))[0]
+    return {"train": parts[options.sheet or tables[0]]}
 
 
-def _sheets(path: Path) -> dict[str, Table]:
+def _has_header(rows: list[list[str]], options: ReadOptions) -> bool:
+    return options.count_names(rows[header_row(rows, options)]) > 0
+
+
+def _sheets(path: Path) -> dict[str, list[list[str]]]:
     from openpyxl import load_workbook
 
     try:
@@ -59,8 +50,7 @@ def _sheets(path: Path) -> dict[str, Table]:
             sheets = {}
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # Some programs record too small a size.
-                rows = [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
-                sheets[sheet.title] = Table(f"{path} (sheet {sheet.title})", rows)
+                sheets[sheet.title] = [list(map(_shown, row)) for row in sheet.iter_rows()]
             return sheets
     except (zipfile.BadZipFile, KeyError, ParseError, OSError) as error:
         raise ValueError(
