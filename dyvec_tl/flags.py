@@ -2,6 +2,7 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,29 +56,12 @@ def add_task(parser: ArgumentParser, *, several: bool = False) -> None:
     parser.add_argument("task", nargs="+" if several else None, help=meaning)
     add = parser.add_argument_group("reading the task").add_argument
     add("--data-dir", metavar="DIR", help="a folder of named tasks, used instead of downloading")
-    add(
-        "--input-column",
-        metavar="COLUMN",
-        action="append",
-        default=[],
-        help="a name, or a number from 1; repeat it to join columns",
-    )
+    add_repeatable = partial(add, metavar="COLUMN", action="append", default=[])
+    add_repeatable("--input-column", help="a name, or a number from 1; repeat it to join columns")
     add("--output-column", metavar="COLUMN", help="a name, or a number from 1")
-    add(
-        "--choices-column",
-        metavar="COLUMN",
-        action="append",
-        default=[],
-        help="the column that lists the options; repeat it for a column each",
-    )
+    add_repeatable("--choices-column", help="the column of options; repeat it for a column each")
     add("--negative-column", metavar="COLUMN", help="the completions to contrast with the outputs")
-    add(
-        "--ignore-column",
-        metavar="COLUMN",
-        action="append",
-        default=[],
-        help="a column to leave unread; repeat it for several",
-    )
+    add_repeatable("--ignore-column", help="a column to leave unread; repeat it for several")
     add("--answer-form", choices=FORMS, help="how the right option is named (default: inferred)")
     add("--no-header", action="store_true", help="the first row is data")
     add("--label-map", metavar="MAP", type=_label_map, help="as in 0=negative,1=positive")

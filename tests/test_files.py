@@ -205,6 +205,12 @@ def test_a_word_pair_far_down_is_no_header(saved):
         ("a.csv", 'input,output\n"a,b\nc,d\n', "line 2: a quoted cell"),
         ("a.csv", "input,output\n" + "x" * 1_000_001 + ",b", "limit of 1,000,000"),
         ("a.json", json.dumps([["x" * 1_000_001, "b"]]), "limit is 1,000,000"),
+        (
+            "a.json",
+            json.dumps([{"text": "q", "A": "x" * 1_000_001, "B": "b", "label": "B"}]),
+            "limit is",
+        ),
+        ("a.csv", "text,A,B,C,label\nq,,b,c,A\n", "names none of its options"),
         ("a.jsonl", LINES + '{"input": ', "line 5"),
         ("a.jsonl", '{"input": ["a"], "output": "b"}\n' * 2, "row 1: holds"),
         ("a.jsonl", '{"input": "a", "input": "b"}', "repeats"),
@@ -394,6 +400,7 @@ def test_a_missing_value_is_no_class(saved, labels, missing):
         (["good", "bad"], "Good.", "good"),
         (["not spam", "spam"], "NOT_SPAM", "not spam"),
         (["positive", "negative"], "postive", "positive"),
+        (["good", "bad"], "\uff47\uff4f\uff4f\uff44", "good"),
         (["0.5", "5"], ".50", "0.5"),
         (["0", "1"], "n/a", None),
         (["0", "1"], "about 1", None),
@@ -479,7 +486,7 @@ def test_an_unread_column_that_the_task_needs_is_refused(extra):
     ],
 )
 def test_a_column_of_marks_decides_the_split(saved, mark):
-    rows, splits = pairs("ab" * 6), ["train", "train", "test"] * 4
+    rows, splits = pairs("ab" * 6), ["train", "Train.", "test"] * 4
     records = [{"text": x, "mood": y} | mark(s) for (x, y), s in zip(rows, splits, strict=True)]
     task = quietly(saved("a.json", json.dumps(records)))
     assert (task.test, len(task.train), task.dropped) == (rows[2::3], 8, {})
@@ -488,7 +495,10 @@ def test_a_column_of_marks_decides_the_split(saved, mark):
 def test_marks_that_are_left_over_or_unclear():
     frame = pd.DataFrame(pairs("ab" * 6), columns=["text", "label"])
     marked = frame.assign(split=["train"] * 6 + ["dev", "dev", "test", "test", "spare", None])
-    with pytest.warns(UserWarning, match=r"didn't read \['dev', 'spare', ''\]"):
+    with (
+        pytest.warns(UserWarning, match=r"didn't read \['dev', 'spare'\]"),
+        pytest.warns(UserWarning, match="left out 4 rows"),
+    ):
         task = dv.load_task(marked)
     assert (task.test, task.dropped) == (pairs("ab" * 6)[8:10], {"another split": 4})
     assert quietly(marked, ignore_column="split") == quietly(frame)

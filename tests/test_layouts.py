@@ -322,6 +322,8 @@ def test_two_options_in_columns(load, stem, names, answers):
         lambda n: spread(n, "hyp1", "hyp2") | {"label": n % 2 + 1},
         lambda n: spread(n, "left", "right") | {"label": "AB"[n % 2]},
         lambda n: {"picks": box(n, 2), "label": n % 2},
+        lambda n: {"answers": box(n, 2), "correct": n % 2},
+        lambda n: spread(n, "first_answer", "second_answer") | {"label": "AB"[n % 2]},
     ],
 )
 @pytest.mark.parametrize("named", [{}, {"input_column": "question"}])
@@ -386,7 +388,11 @@ def story(n):
             lambda n: (f"{story(n // 6)} Q{n}?", f"a{n}"),
         ),
         (
-            lambda n: {"question": f"Q{n}?", "doc": {"lines": [story(n), "Yes."]}, "label": n % 4},
+            lambda n: {
+                "question": f"Q{n}?",
+                "doc": {"lines": [[story(n)], ["Yes."]]},
+                "label": n % 4,
+            },
             lambda n: (f"{story(n)} Yes. Q{n}?", str(n % 4)),
         ),
         (
@@ -410,10 +416,42 @@ def story(n):
             ),
         ),
     ],
-    ids="boolq nli qnli stance word language squad lines translation odd-names copa".split(),
+    ids=[
+        "boolq",
+        "nli",
+        "qnli",
+        "stance",
+        "word",
+        "language",
+        "squad",
+        "lines",
+        "translation",
+        "odd-names",
+        "copa",
+    ],
 )
 def test_a_refusals_advice_reads_the_whole_row(load, record, wanted):
     assert rows(advised(load, list(map(record, N)))) == set(map(wanted, N))
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda n: {"system_prompt": ["Be kind.", "Be terse."][n % 2]},
+        lambda n: {"source": story(n) * 2},
+        lambda n: {"background": f"fact{n}"},
+    ],
+)
+def test_a_part_of_the_input_isnt_taken_for_a_tag(load, part):
+    records = [part(n) | {"question": f"Q{n}?", "response": f"a{n}"} for n in N]
+    assert rows(advised(load, records)) == {
+        (f"{x} {q}", y) for x, q, y in map(dict.values, records)
+    }
+
+
+def test_two_numbered_inputs_arent_taken_for_options(load):
+    records = [{"id": n, "question1": story(n), "question2": f"Q{n}?", "same": n % 2} for n in N]
+    assert rows(advised(load, records)) == {(f"{story(n)} Q{n}?", str(n % 2)) for n in N}
 
 
 def test_squads_questions_within_paragraphs(load):
@@ -643,3 +681,11 @@ def test_test_questions_are_read_like_the_training_questions(load, tmp_path):
     load(test, "test.jsonl", answer_form="index-0")
     task = dv.load_task(tmp_path)
     assert ([row.output for row in task.test], task.labels) == (["B", "C"], tuple("ABCD"))
+
+
+def test_test_questions_that_all_have_one_answer_are_refused(load, tmp_path):
+    load(published("mmlu"), "train.jsonl")
+    load([row | {"answer": 0} for row in published("mmlu")], "test.jsonl")
+    with pytest.raises(ValueError, match="every test row has the label 'A'"):
+        dv.load_task(tmp_path)
+    assert {row.output for row in dv.load_task(tmp_path, label_map={"A": "A"}).test} == {"A"}

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dyvec_tl as dv
+from dyvec_tl.cli import main
 from dyvec_tl.tasks import named
 from dyvec_tl.tasks.loading import DEMO_TASKS, source_files
 from dyvec_tl.tasks.task import input_key, split_rows
@@ -111,7 +112,7 @@ def test_repeats_dont_make_classes(again):
     assert dv.load_task({"train": twice, "test": once[:3]}).labels is None
 
 
-def test_a_data_folder_is_used_with_its_splits_as_they_are(tmp_path, monkeypatch):
+def test_a_data_folder_is_used_with_its_splits_as_they_are(tmp_path, monkeypatch, capsys):
     (folder := tmp_path / "sst2").mkdir()
     for split, rows in {"train": frame("abab"), "test": frame("a")}.items():
         rows.to_json(folder / f"{split}.jsonl", orient="records", lines=True)
@@ -119,6 +120,8 @@ def test_a_data_folder_is_used_with_its_splits_as_they_are(tmp_path, monkeypatch
     with warnings.catch_warnings(action="error"):
         task = dv.load_task("sst2")
     assert task.test == task.train[:1] == [("row 0", "a")]
+    assert main(["data", "sst2"]) == 0
+    assert "1 training rows have the input of a test row" in capsys.readouterr().out
     with pytest.raises(ValueError, match="ade isn't a folder"):
         dv.load_task("ade")
 

@@ -31,6 +31,8 @@ def execute(options: Namespace) -> None:
         "dropped": dropped or "none",
         "kind": kind,
     }
+    if shared := len(task.train) - len(task.besides(task.test).train):
+        facts["overlap"] = f"{shared} training rows have the input of a test row"
     print_table(facts.items())
     if task.labels:
         train, test = (Counter(row.output for row in rows) for rows in (task.train, task.test))

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
@@ -13,6 +13,8 @@ from dyvec_tl.tasks.names import SCORED_OPTIONS
 from dyvec_tl.tasks.tables import Column
 
 LETTERS = tuple(ascii_uppercase)
+FORMS = ("letter", "text", "index-0", "index-1")
+"""How an answer may name its option."""
 
 Options = dict[str, str]
 """Each option's text, under the label that its file gives it, or else under its letter."""
@@ -134,32 +136,21 @@ def _options_in(cell: Any) -> Options:
     return options
 
 
-def _by_letter(answer: str, options: Options) -> int:
-    if answer in options:
-        return list(options).index(answer)
-    found = _LETTER.fullmatch(answer)
-    labels = list(options) if set(options) <= set(LETTERS) else LETTERS[: len(options)]
-    return labels.index(found[1].upper() if found else answer)
-
-
-def _by_text(answer: str, options: Options) -> int:
-    texts, found = list(options.values()), _LETTERED.fullmatch(answer)
-    return texts.index(found[2] if found and answer not in texts else answer)
-
-
-def _by_index(first: int) -> Callable[[str, Options], int]:
-    return lambda answer, options: range(first, first + len(options)).index(
-        int(whole_number(answer))
-    )
-
-
-FORMS: dict[str, Callable[[str, Options], int]] = {
-    "letter": _by_letter,
-    "text": _by_text,
-    "index-0": _by_index(0),
-    "index-1": _by_index(1),
-}
-"""How an answer may name its option. Each raises a ``ValueError`` for one that names none."""
+def _letter(answer: str, options: Options, form: str) -> str:
+    """The letter of the option that an answer names. It is a ``ValueError`` if there is none."""
+    texts = list(options.values())
+    if form == "text":
+        found = _LETTERED.fullmatch(answer)
+        place = texts.index(found[2] if found and answer not in texts else answer)
+    elif form == "letter":
+        labels = list(options) if answer in options or set(options) <= set(LETTERS) else LETTERS
+        found = _LETTER.fullmatch(answer)
+        place = labels.index(found[1].upper() if found and answer not in options else answer)
+    else:
+        place = int(whole_number(answer)) - (form == "index-1")
+    if not 0 <= place < len(texts) or not texts[place]:
+        raise ValueError(answer)
+    return LETTERS[place]
 
 
 def questions(
@@ -173,7 +164,7 @@ def questions(
         found = readings[name] = []
         with suppress(ValueError):
             for row, options in zip(rows, offers, strict=True):
-                found.append({a: LETTERS[FORMS[name](a, options)] for a in texts_of(row.output)})
+                found.append({a: _letter(a, options, name) for a in texts_of(row.output)})
     whole = [name for name, found in readings.items() if len(found) == len(rows)]
     if not whole:
         n = max(map(len, readings.values()))

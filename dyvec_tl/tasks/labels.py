@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -33,6 +34,7 @@ def labelled(
         if len(set(words.values()) - {""}) < len(letters):
             raise ValueError(f"--label-map must give each of {list(letters)} a word of its own.")
         splits = [[relabelled(row, words) for row in rows] for rows in splits] if given else splits
+        _check_variety(name, splits, given)
         return splits, None if classification is False else tuple(words.values())
     outputs = {text for row in chain(*splits) for text in texts_of(row.output)}
     chosen = _mapped(outputs, given)
@@ -48,12 +50,13 @@ def labelled(
     if not all(found):
         raise ValueError(f"{name} has no training or no test row with an output.")
     if classification and found[1:]:
-        found[1] = _labelled_test_rows(name, found[0], found[1], given)
+        found[1] = _labelled_test_rows(name, found[0], found[1])
+        _check_variety(name, found, given)
     dropped["no output"] += sum(map(len, splits)) - sum(map(len, found))
     return found, _classes(name, found, given) if classification else None
 
 
-def _mapped(outputs: Collection[str], given: Mapping[str, str]) -> dict[str, str]:
+def _mapped(outputs: Collection[str], given: dict[str, str]) -> dict[str, str]:
     """The label map's word for each output that it names. It may write ``1`` for ``1.0``."""
     if not given:
         return {}
@@ -77,29 +80,34 @@ def _reworded(splits: Splits, words: Mapping[str, str]) -> Splits:
     return [[row for row in rows if row.output] for rows in new]
 
 
-def _labelled_test_rows(
-    name: str, train: list[Example], test: list[Example], given: dict[str, str]
-) -> list[Example]:
+def _labelled_test_rows(name: str, train: list[Example], test: list[Example]) -> list[Example]:
     """A classification task's given test rows, without those whose label is withheld."""
-    known = Counter(row.output for row in train)
+    known = {row.output for row in train}
     kept = [row for row in test if row.output in known or not is_placeholder(row.output)]
     tested = {row.output for row in kept}
-    if not tested & known.keys():
+    if not tested & known:
         raise ValueError(
             f"{name}: the test rows' labels, such as {sorted(tested)[:6]}, are none of the "
             f"training rows', such as {sorted(known)[:6]}. Check that both have the same columns, "
             "and match the labels with --label-map, or pass --no-classification."
         )
-    if unseen := sorted(tested - known.keys()):
+    if unseen := sorted(tested - known):
         warnings.warn(f"{name}: no training row has the test labels {unseen[:8]}.", stacklevel=4)
-    label = kept[0].output
-    is_no_accident = len(kept) >= 10 and (known[label] / len(train)) ** len(kept) < 0.001
-    if len(tested) == 1 and is_no_accident and label not in given.values():
+    return kept
+
+
+def _check_variety(name: str, splits: Splits, given: dict[str, str]) -> None:
+    """Refuse given test rows that all have one label, unless that may well be chance."""
+    train, test = splits[0], list(chain(*splits[1:]))
+    if len(test) < 10 or len(labels := {str(row.output) for row in test}) > 1:
+        return
+    label = labels.pop()
+    chance = (sum(row.output == label for row in train) / len(train)) ** len(test)
+    if chance < 0.001 and label not in given.values():
         raise ValueError(
             f"{name}: every test row has the label {label!r}, which may hide the true ones. Remove "
             f"those rows or, if they are right, pass {_argument(given | {label: label})}."
         )
-    return kept
 
 
 def _classes(name: str, splits: Splits, given: dict[str, str]) -> tuple[str, ...]:
@@ -122,7 +130,8 @@ def _classes(name: str, splits: Splits, given: dict[str, str]) -> tuple[str, ...
 
 def _form(label: str) -> object:
     """What is left of a label without its case, its spacing, its notation or a final full stop."""
-    return number_of(label) or re.sub(r"\s|(?<=\w)[-_](?=\w)|(?<=\w)[.!]$", "", label.casefold())
+    folded = unicodedata.normalize("NFKC", label).casefold()
+    return number_of(label) or re.sub(r"\s|(?<=\w)[-_](?=\w)|(?<=\w)[.!]$", "", folded)
 
 
 def _meant(label: str, counts: Counter[str]) -> str:

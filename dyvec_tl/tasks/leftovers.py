@@ -11,6 +11,7 @@ from dyvec_tl.tasks.cells import is_list, unpacked
 from dyvec_tl.tasks.names import ID, INPUT_PART, RECORD, TAG, is_split, plain_name, words_in
 from dyvec_tl.tasks.tables import Column
 
+_ANSWERS = re.compile("(answer|solution)s?$")
 _SAMPLE_ROWS = 2000
 _PHRASE_WORDS, _PASSAGE_WORDS = 3, 8
 _NOISE = 0.05  # In so small a share of the rows, a second output for an input is a slip.
@@ -20,7 +21,7 @@ _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{2,3}|(?<!\S)[^\s\
 
 def is_id(column: Column) -> bool:
     """Whether a column is named like an id, or holds nothing but the name of its table's split."""
-    if is_split(column.first) and len(set(column.texts.values())) == 1:
+    if is_split(column.first) and len(set(map(plain_name, column.cells.values()))) == 1:
         return True
     return bool(ID.fullmatch(" ".join(words_in(column.name)))) and not column.name.isdecimal()
 
@@ -28,7 +29,8 @@ def is_id(column: Column) -> bool:
 def is_record(column: Column) -> bool:
     """Whether a column, or the object that holds it, is named like a record about the row."""
     nouns = [word for name in column.name.split(".") for word in words_in(name)[-1:]]
-    return is_id(column) or any(map(RECORD.fullmatch, nouns))
+    is_document = column.plain == "source" and len(str(column.first).split()) > 2 * _PASSAGE_WORDS
+    return is_id(column) or (not is_document and any(map(RECORD.fullmatch, nouns)))
 
 
 def _is_tag(column: Column) -> bool:
@@ -51,13 +53,14 @@ def series(columns: Sequence[Column]) -> dict[str, list[Column]]:
 
 def possible_options(free: Sequence[Column], output: Column) -> list[Column]:
     """Columns without an option's usual name, among which the outputs might be choosing."""
-    unknown = [c for c in free if c.cells and not is_record(c) and not _is_tag(c)]
+    plainly_not = {c for c in free if is_record(c) or _is_tag(c) or not c.cells}
+    unknown = [c for c in free if c not in plainly_not or _ANSWERS.search(c.plain)]
     answers = set(map(plain_name, islice(output.cells.values(), _SAMPLE_ROWS)))
     groups = [([c], len(unpacked(c.first))) for c in unknown if is_list(unpacked(c.first))]
     groups += [(run, len(run)) for run in series(unknown).values()]
     groups += [(unknown, len(unknown))] if str(output.first).isupper() else []
     for group, count in groups:
-        if count >= 2 and answers <= {*ascii_lowercase[:count], *map(str, range(count + 1))}:
+        if 2 <= count <= 26 and answers <= {*ascii_lowercase[:count], *map(str, range(count + 1))}:
             return group
     return []
 
@@ -65,8 +68,9 @@ def possible_options(free: Sequence[Column], output: Column) -> list[Column]:
 def output_likeness(column: Column) -> tuple[bool, ...]:
     """Orders columns for a suggestion: an output is named like one, or has few values."""
     is_named = bool(re.search("label|answer|output|class", column.plain))
-    is_few = 1 < len(set(column.texts.values())) <= len(column.cells) / 4
-    return bool(column.cells), not is_id(column), is_named, not is_record(column), is_few
+    values = len(set(column.texts.values()))
+    is_few = values <= len(column.cells) / 4
+    return values > 1, not is_id(column), is_named, not is_record(column), is_few
 
 
 def needed(
@@ -84,11 +88,11 @@ def needed(
     clashes = _clashes(zip(texts.values(), output.texts.values(), strict=True)) if inputs else 0
     for column in unknown:
         rows = [(texts[n], cell, output.texts[n]) for n, cell in column.texts.items() if n in texts]
-        values = {cell for _, cell, _ in rows}
+        values = {cell.casefold() for _, cell, _ in rows}
         if not values or (len(values) == 1 and len(rows) == len(texts)):
             continue
         left = _clashes(((text, cell), answer) for text, cell, answer in rows)
-        settles = clashes > _NOISE * len(texts) and len(rows) >= clashes >= 2 * left
+        settles = 2 * len(rows) > len(texts) and clashes > max(_NOISE * len(texts), 2 * left)
         is_varied = len(values) > len(texts) / 2
         if settles or (not is_named and _is_text(column, rows[:_SAMPLE_ROWS], is_varied)):
             found.append(column)
@@ -107,4 +111,6 @@ def _is_text(column: Column, rows: Sequence[tuple[str, str, str]], is_varied: bo
     if words >= _PHRASE_WORDS and all(cell in text for text, cell, _ in rows):
         return False
     fewest = _PASSAGE_WORDS if not is_varied else _PHRASE_WORDS if _is_tag(column) else 0.5
-    return words >= fewest or bool(INPUT_PART.fullmatch(plain_name(column.name.split(".")[-1])))
+    noun = "".join(words_in(column.name)[-1:])
+    name = noun if noun[1:] and not _is_tag(column) else column.plain
+    return words >= fewest or bool(INPUT_PART.fullmatch(name))

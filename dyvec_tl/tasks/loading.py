@@ -16,7 +16,7 @@ from dyvec_tl.tasks.task import Task, split_rows
 
 __all__ = ["DEMO_TASKS", "load_task", "source_files"]
 
-_WORTH_A_WARNING = ("no input", "no output", "totals", "two different prompts")
+_WORTH_A_WARNING = ("no input", "no output", "totals", "two different prompts", "another split")
 
 
 def load_task(

@@ -22,7 +22,7 @@ KNOWN = {*INPUTS, *OUTPUTS, *OTHER_INPUTS, *OTHER_OUTPUTS, *RIGHT_OPTIONS, *SCOR
 KNOWN |= {*NEGATIVES, *NEGATIVES.values(), "choices", "options"}
 
 ID = re.compile(
-    r"|(.* )?((u?u|gu|q|row|example|item)?id|idx|index)|ind|key|no|row|unnamed|index level"
+    r"|(.* )?((u?u|gu|q|row|example|item)?id|idx|index)|ind|key|no|row|split|unnamed|index level"
 )
 RECORD = re.compile(
     r"(date|time|timestamp|created|updated|at|source|src|url|link|file|filename|path|license"
@@ -32,10 +32,13 @@ RECORD = re.compile(
 )
 """The last word in the name of a column that is about a row, and is no part of its input."""
 
-TAG = re.compile(r"(tag|categor(y|ie)|topic|subject|type|kind|genre|domain|lang(uage)?|name)s?")
+TAG = re.compile(
+    r"(tag|categor(y|ie)|topic|subject|concept|type|genre|domain|lang(uage)?|name|country|city)s?"
+)
 INPUT_PART = re.compile(
     r"([a-e]|passage|context|paragraph|article|premise|hypothesis|instruction|prompt|system|title"
-    rf"|choice|option|ending|target|aspect|entity|{'|'.join(INPUTS)})(s|\d+|[a-e]|pair)?"
+    r"|history|background|evidence|choice|option|ending|target|aspect|entity"
+    rf"|{'|'.join(INPUTS)})(s|\d+|[a-e]|pair)?"
 )
 
 TRAINING = ("train", "training")
@@ -60,12 +63,8 @@ def is_split(name: object) -> bool:
     return plain_name(name) in _SPLITS
 
 
-def is_training(name: object) -> bool:
-    return is_split(name) and plain_name(name).startswith(TRAINING)
-
-
 def in_order(names: Iterable[str]) -> list[str]:
     """The training part's name, then the held-out parts', best first. Empty without the former."""
     ranked = sorted(filter(is_split, names), key=lambda name: _SPLITS.index(plain_name(name)))
-    training = list(filter(is_training, ranked))
+    training = [name for name in ranked if plain_name(name).startswith(TRAINING)]
     return training[:1] + [name for name in ranked if name not in training] if training else []

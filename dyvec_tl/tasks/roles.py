@@ -49,7 +49,7 @@ def find_roles(table: Table, options: ReadOptions) -> Roles:
     if not is_clear and len(list(walk(table.columns))) < 2:
         raise ValueError(f"{table.source} has no row with two cells, for an input and an output.")
     free = [column for column in roles.free(table) if not column.fields]
-    rivals = reversed(roles.output or free or roles.used)
+    rivals = reversed(roles.output or free or table.columns)
     output = roles.output[0] if is_clear else max(rivals, key=leftovers.output_likeness)
     _check_header(table, output, options)
     free = [column for column in [*free, *roles.output] if column is not output]
@@ -59,7 +59,7 @@ def find_roles(table: Table, options: ReadOptions) -> Roles:
                 f"{table.source}: column {number} has no name, but holds {column.first!r:.40}. Put "
                 f"quotes around a cell that spilled into it, or pass --ignore-column {number}."
             )
-    choices = [] if roles.choices else leftovers.possible_options(free, output)
+    choices = [] if roles.choices or not roles.input else leftovers.possible_options(free, output)
     free = [column for column in free if column not in choices]
     more = leftovers.needed(free, roles.input, output, roles.is_named)
     if is_clear and not choices and not more:
@@ -107,7 +107,8 @@ def by_usual_names(table: Table, roles: Roles) -> Roles:
     if roles.output and roles.output[0].plain in names.SCORED_OPTIONS:
         roles.choices, roles.ignore = roles.output, roles.ignore + called("target")
     roles.choices = roles.choices or _usual_options(roles.free(table))
-    others = [*(names.RIGHT_OPTIONS if roles.choices else ()), *names.OTHER_OUTPUTS, *pairs]
+    keys = names.RIGHT_OPTIONS if roles.choices or called("answers") else ()
+    others = [*keys, *names.OTHER_OUTPUTS, *pairs]
     chats = list(filter(holds_chats, called(*names.CHATS)))
     roles.output = roles.output or chats + called(*names.OUTPUTS) or called(*others)[:1]
     if roles.output and roles.output[0].plain in pairs:
@@ -138,13 +139,10 @@ def _usual_options(free: Sequence[Column]) -> list[Column]:
 
 def _check_header(table: Table, output: Column, options: ReadOptions) -> None:
     """Refuse a header whose name for the output looks like an output, unless the user gave it."""
-    is_named = any(options.columns.values()) and not options.is_by_number
-    if not table.has_header_row or output.plain in names.KNOWN or is_named:
-        return
+    is_named = output.plain in names.KNOWN or output.name in options.columns.get("output", ())
     is_number = output.name.isdecimal() and not table.columns[-1].name.isdecimal()
-    if is_number or output.rows_with(output.name) - table.repeats_of_header(
-        [output, *table.columns]
-    ):
+    repeats = (column.echoes for column in table.columns if column is not output)
+    if table.has_header_row and not is_named and (is_number or output.echoes.difference(*repeats)):
         raise ValueError(
             f"{table.source}: the first row's {output.name!r} looks like an output. If that row is "
             "data, pass --no-header. If it is a header, give --output-column by name."

@@ -28,6 +28,7 @@ def read_rows(
             if roles.choices and answer is not None and number not in skipped:
                 options, answer = choices.options_and_answer(roles.choices, number, answer)
             row = _example(roles, number, answer, with_chats)
+            _check_texts([*(row or ()), *options.values()])
         except (ValueError, TypeError) as error:
             raise ValueError(f"{table.source}, row {number}: {error}.") from None
         if row is None or number in skipped:
@@ -51,7 +52,7 @@ def _example(roles: Roles, number: int, answer: Any, with_chats: set[Column]) ->
         if column in with_chats:
             parts.append(chats.transcript(chats.turns_in(cell)))
         else:
-            parts += map(cell_text, cell) if roles.is_named and is_list(cell) else [cell_text(cell)]
+            parts.append(_joined(cell) if roles.is_named else cell_text(cell))
     text = roles.joiner.join(filter(None, parts))
     chat, output = _reply(answer, roles.output[0] in with_chats)
     for column in roles.negative:
@@ -61,10 +62,20 @@ def _example(roles: Roles, number: int, answer: Any, with_chats: set[Column]) ->
         output = Output(output, getattr(output, "others", ()), negative or None)
     if chat:
         text = chat if text in chat else f"{text}\n{chat}"
-    if (longest := max(len(text), len(output))) > MAX_CELL_LENGTH:
-        raise ValueError(f"a cell has {longest:,} characters; the limit is {MAX_CELL_LENGTH:,}")
-    (text + output).encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
     return Example(text, output)
+
+
+def _joined(cell: Any) -> str:
+    return " ".join(filter(None, map(_joined, cell))) if is_list(cell) else cell_text(cell)
+
+
+def _check_texts(texts: list[str]) -> None:
+    for text in texts:
+        if len(text) > MAX_CELL_LENGTH:
+            raise ValueError(
+                f"a cell has {len(text):,} characters; the limit is {MAX_CELL_LENGTH:,}"
+            )
+        text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
 
 
 def _reply(cell: Any, is_chat: bool) -> tuple[str, str]:
@@ -79,11 +90,13 @@ def _reply(cell: Any, is_chat: bool) -> tuple[str, str]:
 
 def _non_examples(table: Table, roles: Roles) -> dict[int, str]:
     """The numbers of the rows that repeat the header or hold totals, with which they do."""
-    found = dict.fromkeys(table.repeats_of_header(roles.used), "the header again")
     output, last = roles.output[0], max(roles.output[0].cells, default=0)
-    if filled := [column for column in table.columns if last in column.cells]:
-        word, total = (str(column.cells[last]).strip() for column in (filled[0], output))
-        is_total = _TOTAL.fullmatch(plain_name(word)) and plain_name(total).isdecimal()
-        if is_total and filled[0].rows_with(word) == output.rows_with(total) == {last}:
+    again = output.echoes if table.has_header_row else set()
+    again = again and again.intersection(*(column.echoes for column in roles.used))
+    found = dict.fromkeys(again, "the header again")
+    first = next((column for column in table.columns if last in column.cells), None)
+    if first and _TOTAL.fullmatch(plain_name(first.cells[last])):
+        is_alone = all(list(c.texts.values()).count(c.texts[last]) == 1 for c in (first, output))
+        if is_alone and plain_name(output.cells[last]).isdecimal():
             found[last] = "totals"
     return found

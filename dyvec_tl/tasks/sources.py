@@ -49,9 +49,8 @@ def find_parts(
     if isinstance(source, str) and name in named.NAMED_TASKS:
         task = named.fetch(name)
         dropped.update(task["dropped"])
-        return {
-            s: partial(from_rows, name, ["input", "output"], task[s]) for s in ("train", "test")
-        }
+        read = partial(from_rows, name, ["input", "output"])
+        return {side: partial(read, task[side]) for side in ("train", "test")}
     is_local = given.suffix.lower() in READERS or given.parent.is_dir()
     if isinstance(source, str) and HUB_ID.fullmatch(name) and not is_local:
         try:

@@ -1,7 +1,7 @@
 """Reading a source's training rows, and then its test rows in the same way."""
 
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -9,10 +9,12 @@ from dyvec_tl.tasks.cells import is_placeholder, whole_number
 from dyvec_tl.tasks.choices import shuffled
 from dyvec_tl.tasks.examples import Example, Splits
 from dyvec_tl.tasks.leftovers import is_record
-from dyvec_tl.tasks.names import KNOWN, in_order, is_split
+from dyvec_tl.tasks.names import KNOWN, in_order, is_split, plain_name
 from dyvec_tl.tasks.roles import Roles, by_usual_names, find_roles, given_roles
 from dyvec_tl.tasks.rows import read_rows
 from dyvec_tl.tasks.tables import Column, Parts, ReadOptions, Table, listed, walk
+
+_MAX_MARKS = 10
 
 
 def read_splits(
@@ -20,12 +22,13 @@ def read_splits(
 ) -> tuple[Splits, tuple[str, str], str]:
     """The source's rows, the names of its input and output columns, and its instruction."""
     first, *held_out = in_order(parts)
-    table, marked = parts[first](), Counter[str]()
-    if not held_out and (rows := _marked_rows(table, options)):
-        parts = {key: partial(_subset, table, key, rows[key]) for key in rows}
-        marked.update({key: len(rows[key]) for key in rows})
-        first, *held_out = in_order(parts)
-        table = parts[first]()
+    table = parts[first]()
+    if not held_out and (marked := _marked_parts(table, options)):
+        before = dropped.total()
+        found = read_splits(name, marked, options, dropped)
+        accounted_for = sum(map(len, found[0])) + dropped.total() - before
+        dropped["another split"] += len(table.rows) - accounted_for
+        return found
     roles = find_roles(table, options)
     train, form = read_rows(table, roles, dropped, options.answer_form)
     splits, read = [train], [first]
@@ -35,8 +38,9 @@ def read_splits(
         other, left_out = parts[key](), Counter[str]()
         same = _same_roles(other, table, roles, options)
         test = read_rows(other, same, left_out, form)[0] if same else []
+        read.append(key)
         if _has_answers(test, train):
-            splits, read = [train, test], [first, key]
+            splits.append(test)
             dropped.update(left_out)
             break
         warnings.warn(
@@ -44,8 +48,6 @@ def read_splits(
             "missing or hidden. Turning to other held-out rows, or a share of the training rows.",
             stacklevel=3,
         )
-        parts = {later: part for later, part in parts.items() if later != key}
-    dropped["another split"] += sum(count for key, count in marked.items() if key not in read)
     if unread := [key for key in parts if key not in read]:
         warnings.warn(
             f"{name}: didn't read {unread[:8]}. A task takes its rows from one part called train, "
@@ -58,29 +60,29 @@ def read_splits(
     return splits, (inputs, roles.output[0].name), table.instruction
 
 
-def _marked_rows(table: Table, options: ReadOptions) -> dict[str, set[int]]:
-    """The rows under each mark, if a column marks most of them as train and test."""
+def _marked_parts(table: Table, options: ReadOptions) -> Parts:
+    """A table for each mark, if a column marks most of the rows as train and test."""
     for column in by_usual_names(table, given_roles(table, options)).free(table):
-        if 2 * len(column.cells) < len(table.rows) or column.fields:
-            continue
-        rows = defaultdict(set)
-        for number in table.rows:
-            rows[str(column.cells.get(number, "")).strip().casefold()].add(number)
-        splits = in_order(rows) if len(rows) <= 10 else []
-        if splits[1:] and sum(len(rows[key]) for key in splits) > len(table.rows) / 2:
-            return rows
+        counts = Counter(column.texts.values())
+        marks = list(dict.fromkeys(map(plain_name, counts))) if len(counts) <= _MAX_MARKS else []
+        if (
+            in_order(marks)[1:]
+            and sum(counts[m] for m in counts if is_split(m)) > len(table.rows) / 2
+        ):
+            return {mark: partial(_subset, table, column, mark) for mark in marks}
         is_named = column.plain == "split" or is_split(column.plain.removeprefix("is"))
-        if is_named and len(rows) > 1 and not all(map(is_split, rows)):
+        if is_named and marks[1:] and not all(map(is_split, marks)):
             raise ValueError(
-                f"{table.source}: {column.name!r} seems to give a split, but holds "
-                f"{list(rows)[:6]}. Write train and test in that column, or pass --ignore-column."
+                f"{table.source}: {column.name!r} seems to give a split, but holds {marks[:6]}. "
+                "Write train and test in that column, or pass --ignore-column."
             )
     return {}
 
 
-def _subset(table: Table, key: str, rows: set[int]) -> Table:
+def _subset(table: Table, marks: Column, mark: str) -> Table:
+    rows = {number for number, text in marks.texts.items() if plain_name(text) == mark}
     columns = [Column(c.name, {n: c.cells[n] for n in c.cells if n in rows}) for c in table.columns]
-    return replace(table, source=f"{table.source} ({key})", columns=columns)
+    return replace(table, source=f"{table.source} ({mark})", columns=columns)
 
 
 def _same_roles(table: Table, first: Table, trained: Roles, options: ReadOptions) -> Roles | None:
@@ -88,9 +90,7 @@ def _same_roles(table: Table, first: Table, trained: Roles, options: ReadOptions
     old, new = ({column.plain: column for column in walk(t.columns)} for t in (first, table))
     missing = {column for column in trained.used if column.plain not in new}
     # A column that the training table lacks may be the output under another name.
-    added = [
-        c for c in new.values() if c.plain not in old and (c.plain in KNOWN or not is_record(c))
-    ]
+    added = [name for name in new.keys() - old.keys() if name in KNOWN or not is_record(new[name])]
     if missing - {*trained.output, *trained.negative, *trained.choices[2:]} or (missing and added):
         raise ValueError(
             f"{table.source} has the columns {listed(table.columns)}, but the training rows are "

@@ -28,11 +28,6 @@ class ReadOptions:
     delimiter: str | None = None
     sheet: str | None = None
 
-    @property
-    def is_by_number(self) -> bool:
-        """Whether columns are given, and only by their numbers."""
-        return {str(n).isdecimal() for names in self.columns.values() for n in names} == {True}
-
     def count_names(self, row: Iterable[object]) -> int:
         """How many of a row's cells are columns' usual names, or names that the user gave."""
         given = {plain_name(name) for names in self.columns.values() for name in names}
@@ -56,8 +51,10 @@ class Column:
         """The cells as they print, for comparing them with each other."""
         return {number: str(cell).strip() for number, cell in self.cells.items()}
 
-    def rows_with(self, text: str) -> set[int]:
-        return {number for number, cell in self.cells.items() if str(cell).strip() == text}
+    @property
+    def echoes(self) -> set[int]:
+        """The rows in which the column holds its own name."""
+        return {number for number, cell in self.cells.items() if str(cell).strip() == self.name}
 
     @property
     def first(self) -> Any:
@@ -99,11 +96,6 @@ class Table:
     def rows(self) -> list[int]:
         """The numbers of the rows that aren't empty."""
         return sorted({number for column in self.columns for number in column.cells})
-
-    def repeats_of_header(self, columns: Sequence[Column]) -> set[int]:
-        """The rows in which these columns hold their names again, as joined files do."""
-        found = columns[0].rows_with(columns[0].name) if self.has_header_row else set()
-        return found and found.intersection(*(c.rows_with(c.name) for c in columns if c.name))
 
     def find(self, given: ColumnName) -> Column:
         """The column that is given by its name, or by its number from 1."""
@@ -182,7 +174,8 @@ def from_grid(source: str, rows: Sequence[Sequence[Any]], options: ReadOptions) 
     names = [plain_name(cell) for cell in rows[start] if is_filled(cell)]
     has_title = any(sum(map(is_filled, row)) >= 2 for row in rows[:start])
     is_word_pair = len(names) == 2 and names[1][:-1] == names[0]  # As in "sentence, sentences".
-    if has_title or is_word_pair or (options.is_by_number and not options.count_names(names)):
+    is_by_number = any(options.columns.values()) and not options.count_names(names)
+    if has_title or is_word_pair or is_by_number:
         warnings.warn(
             f"{source}: took row {start + 1} for the header, and read only the rows below it. If "
             "the file has no header, pass --no-header.",

@@ -43,12 +43,14 @@ def _table(source: str, whole: Any, options: ReadOptions) -> Table:
     """The table in a list of rows, or in an object of any of the usual shapes."""
     if isinstance(whole, list):
         return _listed_rows(source, whole, options)
-    if all(isinstance(whole.get(key), list) for key in ("columns", "data")):  # pandas' "split"
-        return from_rows(source, whole["columns"], whole["data"])
+    header, data = whole.get("columns"), whole.get("data")  # As pandas writes orient="split".
+    if isinstance(data, list) and all(isinstance(row, list) for row in [header, *data]):
+        return from_rows(source, header, data)
     names = options.count_names(whole) if len(whole) <= _MAX_COLUMNS else 0
     kinds = set(map(type, whole.values()))
     # Natural Instructions' other lists only explain the task.
-    nested = ["Instances"] if "Instances" in whole else [k for k in whole if _holds_rows(whole[k])]
+    nested = [key for key in whole if _holds_rows(whole[key])]
+    nested = ["Instances"] if "Instances" in nested else nested
     if kinds == {dict} and (names or not nested):
         index = dict.fromkeys(key for column in whole.values() for key in column)
         if len(whole) <= _MAX_COLUMNS and (names or all(map(str.isdecimal, index))):  # pandas
@@ -88,14 +90,8 @@ def _listed_rows(source: str, rows: list[Any], options: ReadOptions) -> Table:
         if not isinstance(row, dict):
             raise ValueError(f"{source}, row {number}: expected an object, but got {row!r:.40}.")
     for key in ("paragraphs", "qas"):  # SQuAD keeps its questions within its articles' paragraphs.
-        if all(isinstance(row.get(key), list) for row in rows):
-            inner = [
-                row | {key: None} | part
-                for row in rows
-                for part in row[key]
-                if isinstance(part, dict)
-            ]
-            rows = inner or rows
+        if all(type(row.get(key)) is list and {*map(type, row[key])} <= {dict} for row in rows):
+            rows = [row | {key: None} | part for row in rows for part in row[key]]
     return Table(source, columns_of(dict(enumerate(rows, 1))))
 
 
@@ -109,33 +105,28 @@ def _values(path: Path, text: str) -> list[Any]:
         while found := _NOT_SPACE.search(text, end):
             value, end = decoder.raw_decode(text, found.start())
             values.append(value)
-        is_too_deep = _depth(values) > MAX_DEPTH
+        if _depth(values) - 1 <= MAX_DEPTH:
+            return values
     except RecursionError:
-        is_too_deep = True
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{path} isn't valid JSON or JSON Lines: {error}, at {text[error.pos :][:20]!r}. "
-            "JSON allows no comments, code fences or trailing commas."
-        ) from None
+        pass
     except ValueError as error:
-        raise ValueError(f"{path} isn't valid JSON or JSON Lines: {error}.") from None
-    if is_too_deep:
-        raise ValueError(
-            f"{path} isn't valid JSON for a task: its nesting is over the limit of {MAX_DEPTH} "
-            "levels. Save a flat list of rows."
+        place = (
+            f", at {text[error.pos :][:20]!r}" if isinstance(error, json.JSONDecodeError) else ""
         )
-    return values
+        raise ValueError(
+            f"{path} isn't valid JSON or JSON Lines: {error}{place}. JSON allows no comments, code "
+            "fences, trailing commas or repeated keys."
+        ) from None
+    raise ValueError(
+        f"{path} isn't valid JSON for a task: its nesting is over the limit of {MAX_DEPTH} levels. "
+        "Save a flat list of rows."
+    )
 
 
-def _depth(values: list[Any]) -> int:
+def _depth(value: Any) -> int:
     """How many lists and objects lie one inside another."""
-    depth = 0
-    while nested := [value for value in values if isinstance(value, list | dict)]:
-        depth += 1
-        values = [
-            v for value in nested for v in (value.values() if isinstance(value, dict) else value)
-        ]
-    return depth
+    inner = value.values() if isinstance(value, dict) else value
+    return 1 + max((_depth(v) for v in inner if isinstance(v, list | dict)), default=0)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -30,14 +30,11 @@ def read_workbook(path: Path, options: ReadOptions) -> Parts:
     if options.sheet is None and in_order(parts):
         return parts
     # A sheet of notes has no header with a column's usual name.
-    tables = [name for name, rows in filled.items() if _has_header(rows, options)] or list(filled)
+    headers = {name: rows[header_row(rows, options)] for name, rows in filled.items()}
+    tables = [name for name in filled if options.count_names(headers[name])] or list(filled)
     if options.sheet is None and len(tables) > 1:
         raise ValueError(f"{path} has the sheets {list(filled)}. Choose one with --sheet.")
     return {"train": parts[options.sheet or tables[0]]}
-
-
-def _has_header(rows: list[list[str]], options: ReadOptions) -> bool:
-    return options.count_names(rows[header_row(rows, options)]) > 0
 
 
 def _sheets(path: Path) -> dict[str, list[list[str]]]:
