@@ -1,115 +1,35 @@
-"""The named tasks: where each comes from, and fetching it once."""
+"""Fetching each named task once. ``named.toml`` says where each comes from."""
 
 import json
 import random
 import textwrap
+import tomllib
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from urllib.parse import urljoin
 
 import platformdirs
 
 from dyvec_tl.files import atomic_write
 from dyvec_tl.tasks.examples import Example
-from dyvec_tl.tasks.formats.frames import from_dataset
+from dyvec_tl.tasks.formats.frames import from_frame
 from dyvec_tl.tasks.formats.records import read_json
-from dyvec_tl.tasks.tables import ReadOptions, read_examples
+from dyvec_tl.tasks.roles import Roles
+from dyvec_tl.tasks.rows import read_rows
+from dyvec_tl.tasks.tables import ReadOptions, Table
 from dyvec_tl.tasks.task import input_key, split_rows
 
 WORD_TASKS_URL = (
-    "https://raw.githubusercontent.com/ericwtodd/function_vectors/fb9eac7/dataset_files/abstractive"
+    "https://raw.githubusercontent.com/ericwtodd/function_vectors/fb9eac7/dataset_files"
 )
 _TEST_ROWS = 1000  # As in the paper's section 5.
-_TIMEOUT_SECONDS = 10
 
-
-@dataclass(frozen=True)
-class HubTask:
-    """A data set on the hub. ``words`` gives our label for each value or class name there."""
-
-    repo: str
-    columns: tuple[str, str]
-    words: dict[str, str] = field(default_factory=dict)
-    test_split: str | None = None
-    config: str | None = None
-
-
-CLASSIFICATION_TASKS = {
-    # The test split's headlines all occur in train, so train is split anew.
-    "nhsd": HubTask(
-        "raquiba/Sarcasm_News_Headline",
-        ("headline", "is_sarcastic"),
-        {"0": "serious", "1": "sarcastic"},
-    ),
-    "sarcasm": HubTask(
-        "nikesh66/Sarcasm-dataset",
-        ("Tweet", "Sarcasm (yes/no)"),
-        {"no": "serious", "yes": "sarcastic"},
-    ),
-    # The test split's labels are hidden.
-    "sst2": HubTask(
-        "stanfordnlp/sst2",
-        ("sentence", "label"),
-        {"negative": "negative", "positive": "positive"},
-        "validation",
-    ),
-    "ade": HubTask(
-        "ade-benchmark-corpus/ade_corpus_v2",
-        ("text", "label"),
-        {"Not-Related": "unrelated", "Related": "related"},
-        config="Ade_corpus_v2_classification",
-    ),
-    "ag_news": HubTask(
-        "fancyzhx/ag_news",
-        ("text", "label"),
-        {"World": "World", "Sports": "Sports", "Business": "Business", "Sci/Tech": "Science"},
-        "test",
-    ),
-    "trec6": HubTask(
-        "OxAISH-AL-LLM/trec6",
-        ("text", "label"),
-        {
-            "ABBR": "Abbreviation",
-            "ENTY": "Entity",
-            "DESC": "Description",
-            "HUM": "Person",
-            "LOC": "Location",
-            "NUM": "Number",
-        },
-        "test",
-    ),
-}
-WORD_TASKS = (
-    "antonym",
-    "capitalize",
-    "country-capital",
-    "english-french",
-    "present-past",
-    "singular-plural",
-)
-PAPER_TASKS = (*CLASSIFICATION_TASKS, *WORD_TASKS)
-
-FURTHER_TASKS = {
-    "capitalize_last_letter": "abstractive",
-    "country-currency": "abstractive",
-    "english-german": "abstractive",
-    "lowercase_first_letter": "abstractive",
-    "next_item": "abstractive",
-    "park-country": "abstractive",
-    "person-instrument": "abstractive",
-    "product-company": "abstractive",
-    "synonym": "abstractive",
-    "choose_first_of_3": "extractive",
-    "choose_last_of_3": "extractive",
-    "fruit_v_animal_3": "extractive",
-    "verb_v_adjective_3": "extractive",
-}
-"""More of Todd et al.'s tasks, each with its folder in their repository."""
-
-NAMED_TASKS = (*PAPER_TASKS, *FURTHER_TASKS)
+_REGISTRY = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+CLASSIFICATION_TASKS: dict[str, dict[str, Any]] = _REGISTRY["hub"]
+WORD_TASKS: dict[str, str] = _REGISTRY["words"]["abstractive"] | _REGISTRY["words"]["extractive"]
+PAPER_TASKS = (*CLASSIFICATION_TASKS, *list(WORD_TASKS)[:6])
+NAMED_TASKS = (*CLASSIFICATION_TASKS, *WORD_TASKS)
 
 
 def cache_folder() -> Path:
@@ -131,7 +51,7 @@ def fetch(name: str) -> dict[str, Any]:
     try:
         download = _classes if name in CLASSIFICATION_TASKS else _words
         train, test = download(name, dropped)
-    except OSError as error:
+    except (OSError, ValueError) as error:  # pooch raises a ValueError for a wrong hash.
         raise ValueError(
             f"Can't download the task {name!r} ({error}). Without a network, point --data-dir or "
             f"DYVEC_DATA at a folder that holds {name}/train.jsonl and {name}/test.jsonl."
@@ -147,72 +67,49 @@ def load_from_hub(repo: str, config: str | None) -> Any:
     """``datasets.load_dataset``, with each of its many errors as an ``OSError`` of one line."""
     import datasets
 
-    offline = datasets.config.HF_HUB_OFFLINE
     try:
-        # Offline, it turns to its cache at once. Otherwise it first retries for half a minute.
-        datasets.config.HF_HUB_OFFLINE = offline or not hub_answers()
         return datasets.load_dataset(repo, config)
     except Exception as error:
         raise OSError(textwrap.shorten(str(error), 240)) from error
-    finally:
-        datasets.config.HF_HUB_OFFLINE = offline
 
 
-def hub_answers() -> bool:
-    import huggingface_hub
-
-    try:
-        huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=5)
-    except Exception:  # The HTTP client, and so its errors, differ between versions.
-        return False
-    return True
+def _rows(table: Table, columns: tuple[str, str], dropped: Counter[str]) -> list[Example]:
+    text, output = map(table.find, columns)
+    return read_rows(table, Roles([text], [output]), dropped)[0]
 
 
 def _words(name: str, dropped: Counter[str]) -> tuple[list[Example], list[Example]]:
     import pooch
 
-    url = f"{WORD_TASKS_URL}/{name}.json"
-    if FURTHER_TASKS.get(name) == "extractive":
-        url = urljoin(WORD_TASKS_URL, f"extractive/{name}.json")
+    kind = "extractive" if name in _REGISTRY["words"]["extractive"] else "abstractive"
     with TemporaryDirectory() as folder:
-        path = Path(folder, f"{name}.json")
-        # No hash of these files is known, so only the commit in the address pins them.
-        pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)(url, str(path), None)
-        try:
-            options = ReadOptions(["input"], "output")
-            rows, _ = read_examples(read_json(path, options)[0], options, dropped)
-        except ValueError as error:
-            raise OSError(f"{url} didn't answer with the task's rows") from error
-    if name in FURTHER_TASKS:
-        rows = _first_of_each_input(rows, dropped)
+        url = f"{WORD_TASKS_URL}/{kind}/{name}.json"
+        path = Path(pooch.retrieve(url, WORD_TASKS[name], f"{name}.json", folder))
+        rows = _rows(read_json(path, ReadOptions())["train"](), ("input", "output"), dropped)
+    if name not in PAPER_TASKS:  # Each input keeps its first output.
+        first = {row.input: row for row in reversed(rows)}
+        dropped["repeated"] += len(rows) - len(first)
+        rows = list(first.values())
     return split_rows(rows, seed=0)
-
-
-def _first_of_each_input(rows: list[Example], dropped: Counter[str]) -> list[Example]:
-    first: dict[str, Example] = {}
-    for row in rows:
-        first.setdefault(row.input, row)
-    dropped["repeated"] += len(rows) - len(first)
-    return list(first.values())
 
 
 def _classes(name: str, dropped: Counter[str]) -> tuple[list[Example], list[Example]]:
     source = CLASSIFICATION_TASKS[name]
-    splits = load_from_hub(source.repo, source.config)
-    options = ReadOptions(source.columns[:1], source.columns[1])
-    # ``words`` is in the order of the class numbers, for a column that has no class names.
-    words = {str(n): word for n, word in enumerate(source.words.values())} | source.words
+    repo, words = source["repo"], source["words"]
+    splits = load_from_hub(repo, source.get("config"))
+    # A column without class names has only their numbers.
+    words = {str(n): word for n, word in enumerate(words.values())} | words
 
     def rows_of(split: str) -> list[Example]:
-        rows, _ = read_examples(from_dataset(source.repo, splits[split]), options, dropped)
+        rows = _rows(from_frame(repo, splits[split]), source["columns"], dropped)
         if unknown := sorted({row.output for row in rows} - words.keys()):
-            raise OSError(f"{source.repo} has labels that we don't know, {unknown[:6]}")
+            raise OSError(f"{repo} has labels that we don't know, {unknown[:6]}")
         return _merged([Example(text, words[label]) for text, label in rows], dropped)
 
-    if source.test_split is None:
+    if "test_split" not in source:
         train, test = split_rows(rows_of("train"), seed=0)
         return train, test[:_TEST_ROWS]
-    train, test = rows_of("train"), rows_of(source.test_split)
+    train, test = rows_of("train"), rows_of(source["test_split"])
     held = {input_key(row.input) for row in test}
     clean = [row for row in train if input_key(row.input) not in held]
     dropped["also in the test split"] += len(train) - len(clean)
