@@ -5,6 +5,10 @@ class NotApplicableError(ValueError):
     """A method can't be used with this task or this model. Comparisons list it as skipped."""
 
 
+class NoGradientError(NotApplicableError):
+    """The model gives no gradient. A fit with the ``"reinforce"`` search goes on without one."""
+
+
 class SlowPathWarning(UserWarning):
     """No fast back end is exact on this model, so a slower one is in use."""
 

@@ -3,6 +3,9 @@
 import csv
 import os
 import re
+import shutil
+import stat
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,9 +16,28 @@ StrPath = str | os.PathLike[str]
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 """A name that may be on the Hugging Face hub, if it isn't a local path."""
 
+_PROBE_BYTES = 2**12
+
+
+def without_folders(name: str) -> str:
+    """A model's or a task's name, without the part that would show where a user keeps it."""
+    is_on_the_hub = HUB_ID.fullmatch(name) and not Path(name).exists()
+    return name if is_on_the_hub else Path(name).name or name
+
 
 def check_writable(path: StrPath) -> Path:
     """Refuse an output ``path`` that can't be written, before any work is spent on it."""
+    target = _in_a_writable_folder(path)
+    try:
+        with tempfile.TemporaryFile(dir=target.parent, buffering=0) as probe:
+            probe.write(bytes(_PROBE_BYTES))
+            probe.write(b"0")  # A write that only partly fits fails at the next one.
+    except OSError as error:
+        raise ValueError(f"Can't write {target}: {error.strerror}.") from error
+    return target
+
+
+def _in_a_writable_folder(path: StrPath) -> Path:
     target = Path(path).expanduser()
     if target.is_dir():
         raise ValueError(f"Can't write {target}: it is a folder. Name a file.")
@@ -46,11 +68,17 @@ def check_distinct(output: StrPath, *inputs: StrPath | None) -> None:
 
 @contextmanager
 def atomic_write(path: StrPath) -> Iterator[Path]:
-    """Yield a scratch path that replaces ``path`` if the block ends well, and is gone if not."""
-    target = check_writable(path).resolve()
+    """Yield a scratch path that replaces ``path`` if the block ends well, and is gone if not.
+
+    A file that is replaced keeps its permissions, so a private one stays private.
+    """
+    target = _in_a_writable_folder(path).resolve()
     scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        scratch.touch(stat.S_IMODE(target.stat().st_mode) | 0o600 if target.exists() else 0o666)
         yield scratch
+        if target.exists():
+            shutil.copymode(target, scratch)
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)

@@ -19,16 +19,25 @@ def fits(model):
     tasks, rows = list(map(dv.load_task, NAMES)), dv.load_task("demo-sentiment").train[:30]
     fit = partial(dv.fit, model, steps=6, seed=3)
     fit_map = partial(dv.fit_map, model, tasks, steps=6, shots=3, draws=2, rows=4, budget=3)
+
+    def earlier_default(shots, **more):
+        """As the changelog says to get it."""
+        search = dv.search.Reinforce(warm_up=0.75)
+        if not shots.labels:
+            search = dv.search.Reinforce(40, 8, 0.6, per_example=True, decay=True, warm_up=0.75)
+        strategies = [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]
+        return fit(shots, segments=model.cfg.n_heads, search=search, strategies=strategies, **more)
+
     return {
-        "default, labels": partial(fit, reviews),
-        "default, open answers": partial(fit, words),
+        "default, labels": partial(earlier_default, reviews),
+        "default, open answers": partial(earlier_default, words),
         "paper": partial(fit, words, search="paper"),
         "gradient, budget": partial(fit, reviews, search="gradient", segments=8, budget=6),
         "soft, kl": partial(fit, words, "aha", 8, "soft", objective="kl", steer="all"),
         "best, answer latents": partial(fit, words, recipe="best", answer_latents=True),
         "unlabelled": partial(fit, words, recipe="best", unlabelled=[row.input for row in rows]),
         "more rows": partial(fit, reviews, segments=4, search="soft", train=rows),
-        "groups": partial(fit, dv.Shots(rows[:12], tiny.LABELS), shots_per_prompt=4),
+        "groups": partial(earlier_default, dv.Shots(rows[:12], tiny.LABELS), shots_per_prompt=4),
         "refined": lambda: fit(reviews, search="soft", start=fit_map(folds=0)),
         "free vector": partial(dv.baselines.free_vector, model, reviews, steps=3),
         "map": fit_map,

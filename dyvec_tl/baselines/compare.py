@@ -1,5 +1,9 @@
 """A vector beside the baselines: the same shots, template and rows for all."""
 
+from dataclasses import replace
+from dyvec_tl.evaluation.rows import LEARNED, rows_to_score
+from dyvec_tl.tasks.examples import Example
+from dyvec_tl.tasks.task import input_hash
 import json
 import time
 import warnings
@@ -32,10 +36,11 @@ Rivals = str | Method | Iterable[str | Method] | Mapping[str, str | Method]
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """A vector's result beside each baseline's. The vector's is under the name ``"dyvec"``.
+    """The result of a vector, or of masked ICL, beside each baseline's.
 
     Attributes:
-        results: Each method's ``Evaluation``, by name. ``comparison["icl"]`` gives one.
+        results: Each method's ``Evaluation``, by name. ``comparison["icl"]`` gives one, and
+            ``comparison["dyvec"]`` always gives that of the method under test.
         fit_seconds: The time that each method took to fit.
         settings: What each method chose on the shots, such as its layer.
         skipped: Why each baseline that couldn't run was left out.
@@ -47,7 +52,16 @@ class Comparison:
     skipped: dict[str, str]
 
     def __getitem__(self, name: str) -> Evaluation:
-        return self.results[name]
+        return self._own if name == "dyvec" else self.results[name]
+
+    @property
+    def name(self) -> str:
+        """The name of the method under test: ``"dyvec"`` for a vector, or ``"masked-icl"``."""
+        return next(iter(self.results))
+
+    @property
+    def _own(self) -> Evaluation:
+        return self.results[self.name]
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the predictions, as ``dyvec eval --json`` prints it."""
@@ -55,10 +69,10 @@ class Comparison:
         for name, result in self.results.items():
             extra = {"fit_seconds": self.fit_seconds[name], "settings": dict(self.settings[name])}
             methods[name] = result.to_dict() | extra
-            if name != "dyvec":
+            if name != self.name:
                 methods[name]["dyvec_minus_this"] = self._accuracy_gap(result)._asdict()
                 if result.scores:
-                    methods[name]["dyvec_score_minus_this"] = self["dyvec"].minus(result)._asdict()
+                    methods[name]["dyvec_score_minus_this"] = self._own.minus(result)._asdict()
         return {"methods": methods, "skipped": self.skipped}
 
     def to_frame(self) -> pd.DataFrame:
@@ -80,7 +94,7 @@ class Comparison:
 
     def predictions(self) -> pd.DataFrame:
         """Each row's input and output, and every method's answer."""
-        frame = pd.DataFrame(self["dyvec"].rows, columns=["input", "output"])
+        frame = pd.DataFrame(self._own.rows, columns=["input", "output"])
         return frame.assign(**{name: result.predictions for name, result in self.results.items()})
 
     def save_predictions(self, path: StrPath) -> None:
@@ -105,18 +119,18 @@ class Comparison:
             gap = self._accuracy_gap(result)
             scores[name] = {
                 "accuracy [95%]": _points(result.accuracy, result.interval),
-                "dyvec minus it [95%]": ""
-                if name == "dyvec"
+                f"{self.name} minus it [95%]": ""
+                if name == self.name
                 else _points(gap.value, gap.interval, "+"),
                 "first token": _points(result.first_token_accuracy),
             }
             if (kind := result.score_name) != "accuracy":
-                gap, scale = self["dyvec"].minus(result), 100 if kind in _SHARES else 1
+                gap, scale = self._own.minus(result), 100 if kind in _SHARES else 1
                 scores[name][f"{kind} [95%]"] = _points(
                     result.score, result.score_interval, "", scale
                 )
-                shown = "" if name == "dyvec" else _points(gap.value, gap.interval, "+", scale)
-                scores[name][f"dyvec minus its {kind} [95%]"] = shown
+                shown = "" if name == self.name else _points(gap.value, gap.interval, "+", scale)
+                scores[name][ff"{self.name} minus its {kind} [95%]"] = shown
             if result.labels:
                 scores[name]["balanced"] = _points(result.balanced_accuracy)
                 scores[name]["macro F1"] = _points(result.macro_f1)
@@ -131,17 +145,19 @@ class Comparison:
         return pd.DataFrame(scores).T, pd.DataFrame(costs).T
 
     def __repr__(self) -> str:
-        return "\n".join([pd.concat(self.tables(), axis=1).to_string(), *self._notes()])
+        return "\n".join([pd.concat(self.tables(), axis=1).to_string(), *self.notes()])
 
     def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes())
         return pd.concat(self.tables(), axis=1).to_html() + notes
 
     def _accuracy_gap(self, other: Evaluation) -> Any:
-        return self["dyvec"].by("accuracy").minus(other.by("accuracy"))
+        return self._own.by("accuracy").minus(other.by("accuracy"))
 
-    def _notes(self) -> list[str]:
-        return [f"Skipped {name}: {reason}" for name, reason in self.skipped.items()]
+    def notes(self) -> list[str]:
+        """A sentence for each skipped baseline, and one for any test rows that were left out."""
+        notes = [f"Skipped {name}: {reason}" for name, reason in self.skipped.items()]
+        return notes + [f"Left out {n} {LEARNED}." for n in [self._own.left_out] if n]
 
 
 def compare(
@@ -158,8 +174,9 @@ def compare(
     """Evaluate a vector beside baselines that get the same shots, template, seed and rows.
 
     Args:
-        rows: Test rows, or a whole task. A task also gives ``majority`` its training rows, and the
-            ``instruction`` baseline its words.
+        rows: Test rows, or a whole task. A task's test rows that a method learned from are left
+            out. A task also gives the baselines any training rows that the vector had, and its
+            instruction.
         against: Baselines' names, ``"all"``, or other interventions and methods. Pass a mapping to
             name them. A baseline that doesn't apply is skipped, with the reason.
         score: Another score to compare the methods by, as in ``evaluate``.
@@ -167,18 +184,16 @@ def compare(
             as ``tv-oracle`` and so on. This chooses on test rows, so it is an upper bound.
     """
     rivals, adapter = named_rivals(against), adapt(model, tokenizer)
-    train, test = (rows.train, rows.test) if isinstance(rows, Task) else (None, as_examples(rows))
-    if not test:
-        raise ValueError("There are no rows to evaluate on.")
+    given_methods = [rival for rival in rivals.values() if not isinstance(rival, str)]
+    test, left_out = rows_to_score(adapter, rows, [vector, *given_methods])
     named_scores(score)
     vector.check(adapter)
-    given: dict[str, Any] = {
-        "train": train,
-        "store": store,
-        "text": getattr(rows, "instruction", ""),
-    }
-    methods: dict[str, Any] = {"dyvec": vector}
-    seconds = {"dyvec": getattr(vector, "fit_seconds", None)}
+    own = "masked-icl" if vector.demonstrations else "dyvec"
+    if own in rivals:
+        raise ValueError(f"The name {own!r} is that of the method under test; choose another.")
+    train, text = (rows.train, rows.instruction) if isinstance(rows, Task) else (None, "")
+    methods: dict[str, Any] = {own: vector}
+    seconds = {own: getattr(vector, "fit_seconds", None)}
     skipped: dict[str, str] = {}
 
     def add(name: str, fit: Callable[[], Method]) -> None:
@@ -189,24 +204,18 @@ def compare(
             skipped[name] = str(error)
         seconds[name] = time.perf_counter() - start
 
+    def baseline(name: str) -> Method:
+        more = _further_rows(name, vector, train or [])
+        return baselines.by_name(name, adapter, vector, train=train, text=text, store=store, **more)
+
     for name, rival in rivals.items():
         if isinstance(rival, str):
-            add(name, partial(baselines.by_name, rival, adapter, vector, **given))
+            add(name, partial(baseline, rival))
         else:
             methods[name], seconds[name] = rival, getattr(rival, "fit_seconds", None)
         if oracle and "layer" in getattr(methods.get(name), "settings", {}):
             add(f"{name}-oracle", partial(baselines.oracle, adapter, methods[name], test))
 
-    origin = vector.origin
-    if (origin.train or origin.unlabelled) and (
-        fitted := [n for n in TRAINED if rivals.get(n) == n]
-    ):
-        warnings.warn(
-            f"The vector had more data than its shots, which are all that {fitted[0]} is given. "
-            "For a fair comparison, fit that on the same rows and pass it in against=.",
-            stacklevel=2,
-        )
-    warn_of_leaks(methods.values(), test)
     results = score_methods(
         adapter, methods, test, score=score, shots=vector.prompt_shots, skipped=skipped
     )
@@ -214,7 +223,23 @@ def compare(
         if rivals.get(name) != "majority":
             warn_of_collapse(name, result)
     settings = {name: getattr(methods[name], "settings", {}) for name in results}
+    results = {name: replace(result, left_out=left_out) for name, result in results.items()}
     return Comparison(results, {name: seconds[name] for name in results}, settings, skipped)
+
+
+def _further_rows(name: str, vector: Steering, train: list[Example]) -> dict[str, Any]:
+    """The rows besides its shots that the vector was fitted on, for a baseline that learns."""
+    if name not in TRAINED:
+        return {}
+    labelled, unlabelled = vector.origin.train, vector.origin.unlabelled if name == "free" else ()
+    known = {input_hash(row.input): row for row in train}
+    if not known.keys() >= {*labelled, *unlabelled}:
+        raise NotApplicableError(
+            "The vector had more data than its shots, which isn't among the task's training rows. "
+            "Fit this baseline on the same rows, and pass it in against=."
+        )
+    rows, inputs = [known[one] for one in labelled], [known[one].input for one in unlabelled]
+    return {"more_rows": rows or None, "unlabelled": inputs or None}
 
 
 def named_rivals(against: Rivals) -> dict[str, str | Method]:

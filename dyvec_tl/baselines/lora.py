@@ -20,6 +20,7 @@ from dyvec_tl.evaluation.methods import OnAdapter, Prompted
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template, Tokens
+from dyvec_tl.prompts.reachability import check_reachable
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 _BATCH, _DROPOUT, _WARM_UP = 4, 0.2, 0.2
@@ -58,7 +59,7 @@ def lora(
         rate: The learning rate.
     """
     adapter, shots = adapt(model, tokenizer), Shots(shots)
-    encoder = adapter.encoder(template)
+    check_reachable(encoder := adapter.encoder(template), shots, "shots")
     answers = [encoder.answer(*shot, ended=True) for shot in shots]
     prompts = [
         encoder.prompt(s.input, room=len(a) - 1) for s, a in zip(shots, answers, strict=True)

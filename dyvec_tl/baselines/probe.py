@@ -1,5 +1,6 @@
 """A linear probe on the final hidden state (the paper's Appendix C)."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import OnAdapter
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.prompts import Template, Tokens
+from dyvec_tl.tasks.choices import offered
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 
@@ -27,9 +29,14 @@ class Probe(OnAdapter):
     def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
         adapter = adapt(model)
         prompts = list(map(adapter.encoder(self.template).prompt, inputs))
-        chosen = self.classifier.predict(final_states(adapter, prompts).numpy())
-        pairs = zip(chosen, prompts, strict=True)
-        return [Answer(self.labels[label], None, len(prompt)) for label, prompt in pairs]
+        found = self.classifier.predict_proba(final_states(adapter, prompts).numpy())
+        known = [self.labels[number] for number in self.classifier.classes_]
+        answers = []
+        for text, prompt, probs in zip(inputs, prompts, found, strict=True):
+            scores = defaultdict(float, zip(known, probs, strict=True))
+            best = max(offered(text, self.labels), key=scores.__getitem__)
+            answers.append(Answer(best, None, len(prompt)))
+        return answers
 
 
 def probe(

@@ -1,12 +1,11 @@
 """Score a vector on a task's test rows, beside baselines."""
 
-import warnings
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from dyvec_tl.cli import flags
-from dyvec_tl.cli.terminal import print_json, print_table
+from dyvec_tl.cli.terminal import print_json, print_table, printable
 from dyvec_tl.progress import show_progress
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     add("--instruction", metavar="TEXT", help="the task in words, for --against instruction")
     add("--score", metavar="NAME", help="also token-f1, json, log-prob, logit-difference or kl")
-    add("--limit", metavar="N", type=flags.positive, help="use only the first N test rows")
+    add("--limit", metavar="N", type=flags.positive, help="score a seeded sample of N test rows")
     add("--oracle", action="store_true", help="also give TV and FV at the test rows' best layer")
     add("--show", metavar="N", type=flags.positive, help="print the first N rows' predictions")
     add("--predictions", metavar="FILE", help="save every prediction, as .csv or .jsonl")
@@ -37,6 +36,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def execute(options: Namespace) -> None:
     from dyvec_tl.baselines.compare import check_predictions_path, compare, named_rivals
+    from dyvec_tl.evaluation.rows import fair_test
     from dyvec_tl.evaluation.scores import named_scores
     from dyvec_tl.methods.dyvec import load_vector
 
@@ -51,17 +51,13 @@ def execute(options: Namespace) -> None:
             names | {"instruction": "instruction"},
         )
     named_scores(options.score)
-    rows = task.test[: options.limit]
-    if not rows:
-        raise ValueError(f"{task.name} has too few rows to hold any out for testing.")
-    if task.labels and len({row.output for row in rows}) == 1:
-        warnings.warn(f"All {len(rows)} test rows in use have the same label.", stacklevel=1)
+    task = fair_test(task, [vector], options.limit)
     model, vector = flags.model_for(vector, options)
     with show_progress():
         comparison = compare(
             model,
             vector,
-            replace(task, test=rows),
+            task,
             names,
             score=options.score,
             oracle=options.oracle,
@@ -85,5 +81,5 @@ def _print(comparison: "Comparison", show: int | None) -> None:
     if show:
         first = comparison.predictions().head(show)
         print_table(first.itertuples(index=False), list(first), "Predictions")
-    if comparison.skipped:
-        print_table(comparison.skipped.items(), title="Skipped")
+    for note in comparison.notes():
+        print(printable(note))

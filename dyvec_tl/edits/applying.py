@@ -13,7 +13,7 @@ from torch import Tensor
 from dyvec_tl.edits.attention import Hidden, hiding
 from dyvec_tl.edits.batch import EditBatch, Editor, Places
 from dyvec_tl.edits.calls import CallTracker, Pass
-from dyvec_tl.edits.edit import Change, HeadMask
+from dyvec_tl.edits.edit import Change
 from dyvec_tl.edits.parts import ANSWER, LAST, PARTS, QUERY
 from dyvec_tl.edits.positions import Positions
 from dyvec_tl.models import Adapter
@@ -67,7 +67,7 @@ def applying(
 
     steers_answers = any(edit.steer != "prompt" for edit in edits)
     tracker = CallTracker(adapter, positions, steers_answers, check_fired)
-    ends_prompt = positions is not None and any(map(_tells_answers_apart, edits))
+    ends_prompt = positions is not None and steers_answers
 
     def make_plan(current: Pass, act: Tensor) -> _Plan:
         prompts = tracker.prompt_rows(len(act))
@@ -114,10 +114,6 @@ def applying(
         blocks.append(edits)
         stack.callback(blocks.pop)
         yield
-
-
-def _tells_answers_apart(edit: Change) -> bool:
-    return isinstance(edit, HeadMask) or edit.steer == "answer" or edit.answer_latents is not None
 
 
 def _find_demonstrations(

@@ -16,6 +16,7 @@ from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.models import Adapter
 from dyvec_tl.prompts import Tokens, shared_start
 from dyvec_tl.prompts.question import Question
+from dyvec_tl.tasks.choices import offered
 
 MIN_NEW_TOKENS = 16
 
@@ -43,7 +44,8 @@ class Answer(NamedTuple):
         text: The predicted label, or the decoded answer.
         first_token: The likeliest first token in the whole vocabulary, for a method that has one.
         prompt_tokens: The prompt's length in tokens.
-        label_log_probs: Each label's summed log-probability, in a classification task.
+        label_log_probs: Each label's summed log-probability, in a classification task. It is
+            minus infinity for an option that a multiple-choice question lacks.
     """
 
     text: str
@@ -104,7 +106,8 @@ def answer_each(
                 along = [logits[[backend.nodes[node] for node in path]] for path in forced]
                 forcing.read(number, rows, [part.log_softmax(-1) for part in along])
             if labels:
-                answers.append(_classify(backend, logits, labels, [options[row] for row in rows]))
+                own = [options[row] for row in rows], [inputs[row] for row in rows]
+                answers.append(_classify(backend, logits, labels, *own))
             else:
                 if forcing:
                     known = _followed([forcing.answers[row] for row in rows], along)
@@ -132,9 +135,13 @@ def _nodes(prompt: int, labels: list[Tokens]) -> list[Node]:
 
 
 def _classify(
-    backend: Backend, logits: Tensor, labels: tuple[str, ...], choices: list[list[Tokens]]
+    backend: Backend,
+    logits: Tensor,
+    labels: tuple[str, ...],
+    choices: list[list[Tokens]],
+    inputs: list[str],
 ) -> list[Answer]:
-    """The label with the highest summed log-probability in each row."""
+    """The label with the highest summed log-probability in each row, among those that it offers."""
     lookups = [
         (row * len(labels) + number, backend.nodes[node], token)
         for row, options in enumerate(choices)
@@ -145,6 +152,8 @@ def _classify(
     log_probs = (logits[nodes, tokens] - logits.logsumexp(-1)[nodes]).cpu().double()
     scores = log_probs.new_zeros(len(choices) * len(labels))
     scores = scores.index_add(0, sums.cpu(), log_probs).view(len(choices), -1)
+    offers = [offered(text, labels) for text in inputs]
+    scores[scores.new_tensor([[x not in own for x in labels] for own in offers]) > 0] = -torch.inf
     texts = [labels[best] for best in scores.argmax(1).tolist()]
     firsts = logits[[backend.nodes[Node(row)] for row in range(len(choices))]].argmax(-1).tolist()
     return list(map(Answer, texts, firsts, map(len, backend.prompts), map(tuple, scores.tolist())))

@@ -19,7 +19,7 @@ from dyvec_tl.engine.layout import choose_shared, reach_of
 from dyvec_tl.engine.memory import Batcher, cache_budget, token_budget
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
-from dyvec_tl.engine.self_check import check_cached, check_fused, check_masking
+from dyvec_tl.engine.self_check import check_cached, check_fused, check_masking, on_trial
 from dyvec_tl.errors import SlowPathWarning, UnsuitedError
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.sites import Site
@@ -117,7 +117,8 @@ class Engine:
                 raise ValueError(f"The fused back end doesn't suit this model: {weights}.")
         if not self._is_plain:
             try:
-                return self._cached(prompts, nodes, views, length)
+                with on_trial(self.adapter):
+                    return self._cached(prompts, nodes, views, length)
             except UnsuitedError as reason:
                 self._give_up_caching(prompts[0][views[0].rival :], reason)
         return PlainBackend(self.adapter, prompts, nodes, views)

@@ -1,7 +1,7 @@
 """Checking a fast back end against the plain one, on the user's own model."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -15,9 +15,10 @@ from dyvec_tl.engine.cached import SharedPrefix
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
-from dyvec_tl.errors import NotApplicableError, UnsuitedError
+from dyvec_tl.errors import NoGradientError, NotApplicableError, UnsuitedError
 from dyvec_tl.models import Adapter
-from dyvec_tl.models.patching import without_user_hooks
+from dyvec_tl.models.adapter import is_out_of_memory
+from dyvec_tl.models.patching import is_ours, without_user_hooks
 from dyvec_tl.models.sites import Site
 from dyvec_tl.models.state import is_foreign
 from dyvec_tl.models.weights import Weights
@@ -28,8 +29,15 @@ _NEGLIGIBLE = 2e-5  # Of the spread of the values. An error below this needs no 
 _TIMES_ROUNDING, _ROUNDING_DRAWS = 6, 3
 
 
-class NoGradientError(NotApplicableError, RuntimeError):
-    """Also a ``RuntimeError``, as torch's own is, so that a search can go on without gradients."""
+@contextmanager
+def on_trial(adapter: Adapter) -> Iterator[None]:
+    """Inside the block, an error in the model's own code means that it can't take our layout."""
+    try:
+        yield
+    except Exception as error:  # An architecture that we haven't met can fail in any way.
+        if is_out_of_memory(error) or is_ours(error):
+            raise
+        raise UnsuitedError(adapter.why_unsuited()) from error
 
 
 def check_fused(adapter: Adapter, weights: Weights) -> None:
@@ -87,7 +95,8 @@ def check_masking(adapter: Adapter, swaps: bool) -> None:
         if swaps:
             swap = View(6, (OTHERS,) * 3 + (CHOSEN,) * 3, 3, (0, 1, 2) * 2, -3)
             try:
-                rivals = heads(other[:3] + prompt, 0 * ones, swap)
+                with on_trial(adapter):
+                    rivals = heads(other[:3] + prompt, 0 * ones, swap)
             except UnsuitedError as reason:
                 raise NotApplicableError(f"A swap can't run on this model: {reason}.") from reason
             require("it can't run two prompts side by side", rivals, lambda: heads(other, ones))

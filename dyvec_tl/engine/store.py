@@ -133,8 +133,9 @@ class ModelStore:
         path = self._store.path_for(self._key(key))
         data = save({digest([value], path.name): value.cpu().contiguous()})
         try:
-            self._store.path.mkdir(parents=True, exist_ok=True)
+            self._store.path.mkdir(0o700, parents=True, exist_ok=True)
             with atomic_write(path) as scratch:
+                scratch.chmod(0o600)  # An entry may hold queries that resemble the user's shots.
                 scratch.write_bytes(data)
             if self._size is None or self._size + len(data) > self._store.max_bytes:
                 self._size = self._store._trim()

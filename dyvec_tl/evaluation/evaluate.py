@@ -2,9 +2,8 @@
 
 import math
 import time
-import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from statistics import fmean
@@ -15,21 +14,20 @@ from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation import scores
 from dyvec_tl.evaluation.methods import Method, Prompted, model_for
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
+from dyvec_tl.evaluation.rows import rows_to_score
 from dyvec_tl.evaluation.scores import Score
-from dyvec_tl.methods.intervention import Intervention
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.prompts import Encoder, Tokens
-from dyvec_tl.prompts.reachability import warn_of_unreachable
-from dyvec_tl.tasks.examples import Example, Pairs, Shots, accepted, as_examples
-from dyvec_tl.tasks.task import input_hash, warn_of_known, warn_of_overlap
+from dyvec_tl.tasks.examples import Example, Pairs, Shots, accepted
+from dyvec_tl.tasks.task import Task
 
 
 def evaluate(
     model: Model,
     method: Method,
-    rows: Pairs,
+    rows: Task | Pairs,
     *,
     score: Score | Sequence[Score] | None = None,
     tokenizer: Any = None,
@@ -41,6 +39,8 @@ def evaluate(
 
     Args:
         method: An intervention, masked ICL, a baseline, or any other ``Method``.
+        rows: Rows to score as they are given, or a task. A task's test rows that the method learned
+            from are left out, and counted in the result's ``left_out``.
         score: A score to report beside accuracy, or a list of them. ``"token-f1"``, ``"json"`` and
             a function ``score(prediction, output)`` judge the answer's text. ``"log-prob"``,
             ``"logit-difference"``, ``"kl"`` and ``"first-token"`` judge the model's probabilities.
@@ -53,7 +53,7 @@ def evaluate(
 def evaluate_each(
     model: Model,
     methods: Mapping[Any, Method],
-    rows: Pairs,
+    rows: Task | Pairs,
     *,
     stop_when_wrong: bool = False,
     score: Score | Sequence[Score] | None = None,
@@ -70,22 +70,10 @@ def evaluate_each(
             whole answers, and turns this off.
         score: As in ``evaluate``.
     """
-    adapter, examples = adapt(model, tokenizer), as_examples(rows)
-    if not examples:
-        raise ValueError("There are no rows to evaluate on.")
-    warn_of_leaks(methods.values(), examples)
-    return score_methods(adapter, methods, examples, stop_when_wrong, score)
-
-
-def warn_of_leaks(methods: Collection[Any], rows: Sequence[Example]) -> None:
-    names = ("shots", "demonstrations")
-    seen = [row for method in methods for name in names for row in getattr(method, name, ())]
-    warn_of_overlap(as_examples(seen), rows, "the shots")
-    origins = [m.origin for m in methods if isinstance(m, Intervention)]
-    if hashes := {one for origin in origins for one in origin.hashes} - {
-        input_hash(x) for x, _ in seen
-    }:
-        warn_of_known(hashes, rows, "the vector's training rows")
+    adapter = adapt(model, tokenizer)
+    examples, left_out = rows_to_score(adapter, rows, methods.values())
+    results = score_methods(adapter, methods, examples, stop_when_wrong, score)
+    return {name: replace(result, left_out=left_out) for name, result in results.items()}
 
 
 def score_methods(
@@ -122,11 +110,8 @@ def score_methods(
     results: dict[Any, Evaluation] = {}
     for group in groups.values():
         try:
-            with warnings.catch_warnings():
-                if results:  # What is wrong with the rows is said once.
-                    warnings.filterwarnings("ignore", r"The rows' outputs|\d+ of \d+ rows have")
-                how = stop_when_wrong, wanted, teachers.get(next(iter(group)))
-                scored = _evaluate_group(adapter, [*group.values()], rows, *how)
+            how = stop_when_wrong, wanted, teachers.get(next(iter(group)))
+            scored = _evaluate_group(adapter, [*group.values()], rows, *how)
             results |= zip(group, scored, strict=True)
         except NotApplicableError as error:
             if skipped is None or not results:
@@ -144,7 +129,6 @@ def _evaluate_group(
     shots: Sequence[Example] | None,
 ) -> list[Evaluation]:
     labels, encoder = methods[0].labels, adapter.encoder(methods[0].template)
-    _check_rows(encoder, labels, rows)
     wanted = [[encoder.answer(text, one) for one in accepted(output)] for text, output in rows]
     # The limit is only there to stop rambling, so every right answer fits within it.
     longest = max(len(tokens) for each in wanted for tokens in each)
@@ -213,16 +197,6 @@ def _of_answers(score: Score, result: Evaluation) -> list[float]:
     if not all(map(math.isfinite, values)):
         raise ValueError("The score function must give a finite number for every row.")
     return values
-
-
-def _check_rows(encoder: Encoder, labels: tuple[str, ...] | None, rows: list[Example]) -> None:
-    if labels is None:
-        warn_of_unreachable(encoder, Shots(rows), "rows")
-    elif unknown := sorted({row.output for row in rows} - set(labels)):
-        message = f"The rows' outputs {unknown[:6]} aren't among the labels {list(labels)}"
-        if not any(row.output in labels for row in rows):
-            raise ValueError(f"{message}. Is this the right task, with the same label map?")
-        warnings.warn(f"{message}, so those rows count as wrong.", stacklevel=5)
 
 
 def _first_tokens_right(

@@ -35,6 +35,7 @@ class Evaluation:
         scores: Each row's value of each score that was asked for, by the score's name.
         label_log_probs: In classification, each row's log-probability of each label, if the method
             gives them.
+        left_out: How many of a task's test rows weren't scored, since a method learned from them.
     """
 
     rows: list[Example]
@@ -45,6 +46,7 @@ class Evaluation:
     inference_seconds: float = 0.0
     scores: dict[str, list[float]] = field(default_factory=dict)
     label_log_probs: list[tuple[float, ...]] | None = None
+    left_out: int = 0
 
     @property
     def n(self) -> int:
@@ -145,6 +147,7 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """The metrics, as plain data."""
         names = ["accuracy", "interval", "n", "first_token_accuracy"]
+        names += ["left_out"] if self.left_out else []
         names += ["balanced_accuracy", "macro_f1", "collapsed"] if self.labels else []
         names += ["score_name", "score", "score_interval"] if self.scores else []
         metrics = {
@@ -160,7 +163,8 @@ class Evaluation:
         if self.score_name != "accuracy":
             low, high = self.score_interval
             facts.append(f"{self.score_name}={self.score:.3f} [{low:.3f}, {high:.3f}]")
-        return f"Evaluation({', '.join(facts)}, n={self.n})"
+        facts += [f"n={self.n}", *[f"left_out={self.left_out}"] * bool(self.left_out)]
+        return f"Evaluation({', '.join(facts)})"
 
 
 def warn_of_collapse(name: str, result: Evaluation) -> None:

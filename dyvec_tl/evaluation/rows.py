@@ -2,12 +2,14 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from dyvec_tl.checks import check_count
-from dyvec_tl.tasks.examples import Example, Pairs, as_examples
+from dyvec_tl.models import Adapter
+from dyvec_tl.prompts.reachability import check_reachable
+from dyvec_tl.tasks.examples import Example, Pairs, Shots, as_examples
 from dyvec_tl.tasks.task import Task, input_hash
 
 LEARNED = "test rows that a method learned from"
@@ -40,11 +42,28 @@ def sampled(rows: Sequence[Example], limit: int, seed: int, by_label: bool) -> l
     return [rows[n] for n in sorted(chosen)]
 
 
-def rows_to_score(given: Task | Pairs, methods: Iterable[Any]) -> tuple[list[Example], int]:
+def rows_to_score(
+    adapter: Adapter, given: Task | Pairs, methods: Collection[Any]
+) -> tuple[list[Example], int]:
     """The rows, and how many were left out. Rows that a user lists are scored as they are given."""
     if isinstance(given, Task):
         task = fair_test(given, methods)
-        return task.test, task.dropped.get(LEARNED, 0)
+        rows, left_out = task.test, task.dropped.get(LEARNED, 0)
+    else:
+        rows, left_out = listed(given, methods), 0
+    for template, labels in {(one.template, one.labels and tuple(one.labels)) for one in methods}:
+        _check_labels(rows, labels)
+        encoder = adapter.encoder(template)
+        try:
+            check_reachable(encoder, Shots(() if labels else rows), "rows")
+        except ValueError as error:
+            if isinstance(given, Task):
+                raise
+            warnings.warn(str(error), stacklevel=3)
+    return rows, left_out
+
+
+def listed(given: Pairs, methods: Iterable[Any]) -> list[Example]:
     if not (rows := as_examples(given)):
         raise ValueError("There are no rows to evaluate on.")
     known = _learned_inputs(methods)
@@ -55,7 +74,15 @@ def rows_to_score(given: Task | Pairs, methods: Iterable[Any]) -> tuple[list[Exa
             "task in place of its rows to leave them out.",
             stacklevel=3,
         )
-    return rows, 0
+    return rows
+
+
+def _check_labels(rows: list[Example], labels: tuple[str, ...] | None) -> None:
+    if labels and (unknown := sorted({row.output for row in rows} - set(labels))):
+        message = f"The rows' outputs {unknown[:6]} aren't among the labels {list(labels)}"
+        if not any(row.output in labels for row in rows):
+            raise ValueError(f"{message}. Is this the right task, with the same label map?")
+        warnings.warn(f"{message}, so those rows count as wrong.", stacklevel=4)
 
 
 def _learned_inputs(methods: Iterable[Any]) -> set[str]:

@@ -2,10 +2,13 @@
 
 import json
 import re
+import string
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -23,16 +26,28 @@ from dyvec_tl.tasks.examples import Example, Shots, as_examples
 TextScore = Callable[[str, str], float]
 Score = str | TextScore
 
-# Scripts with no spaces are compared by their characters.
-_UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces, so each character is a word.
+_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 
 
 def token_f1(prediction: str, output: str) -> float:
-    """The F1 of the two texts' words, without their case or punctuation."""
-    ours, theirs = (Counter(_WORD.findall(text.casefold())) for text in (prediction, output))
+    """SQuAD's F1 of the two texts' words, without their case, punctuation or English articles.
+
+    SQuAD removes only ASCII punctuation. Beside other letters than ASCII's, all of it is removed.
+    """
+    is_english = all(c.isascii() for c in prediction + output if c.isalpha())
+
+    def is_punctuation(c: str) -> bool:
+        return c in string.punctuation or (not is_english and unicodedata.category(c)[0] == "P")
+
+    def words(text: str) -> Counter[str]:
+        bare = "".join(filterfalse(is_punctuation, unicodedata.normalize("NFC", text).lower()))
+        return Counter(_WORD.findall(re.sub(r"\b(a|an|the)\b", " ", bare)))
+
+    ours, theirs = words(prediction), words(output)
     if not theirs:
-        return float(prediction.strip() == output.strip())
+        return float(prediction.strip().lower() == output.strip().lower())
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
@@ -64,7 +79,7 @@ NAMES = ("accuracy", "first-token", *OF_TEXT, *OF_PROBABILITIES)
 
 
 def named_scores(given: Score | Sequence[Score] | None) -> dict[str, Score]:
-    """The scores by name. A function goes by its own."""
+    """The scores by name. A function goes by its own, with its place if that is taken."""
     scores = [] if given is None else given if isinstance(given, list | tuple) else [given]
     for score in scores:
         if not callable(score) and score not in NAMES:
@@ -72,7 +87,11 @@ def named_scores(given: Score | Sequence[Score] | None) -> dict[str, Score]:
                 f"The score {score!r} is unknown; choose one of {', '.join(NAMES)}, or pass a "
                 "function of a prediction and the right output."
             )
-    return {s if isinstance(s, str) else _name_of(s): s for s in scores}  # type: ignore[misc]
+    named: dict[str, Score] = {}
+    for score in dict.fromkeys(scores):
+        name = score if isinstance(score, str) else _name_of(score)
+        named[f"{name} {len(named) + 1}" if name in named else name] = score
+    return named
 
 
 def _name_of(function: Any) -> str:

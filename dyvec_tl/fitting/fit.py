@@ -2,7 +2,10 @@
 
 import dataclasses
 import time
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +15,25 @@ from torch import Tensor
 from dyvec_tl.edits.edit import Edit
 from dyvec_tl.edits.segments import count_positions
 from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.errors import NoGradientError, NotApplicableError
 from dyvec_tl.fitting.more_data import MoreData
 from dyvec_tl.fitting.selection import run_search, training_set
 from dyvec_tl.fitting.training import TrainingSet
-from dyvec_tl.fitting.verdict import against_icl, warn_if_far_behind
+from dyvec_tl.fitting.verdict import against_icl, shortfall, warn_if_far_behind
 from dyvec_tl.methods.dyvec import DyVec, FitRecord
 from dyvec_tl.methods.latents import Extractor, rotations
 from dyvec_tl.methods.shared_map import SharedMap
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.sites import Site
-from dyvec_tl.search.base import Search, tuning_of
+from dyvec_tl.search.base import Circumstances, Search
 from dyvec_tl.search.config import FitConfig
 from dyvec_tl.search.names import describe
 from dyvec_tl.search.recipes import steering
+from dyvec_tl.search.reinforce import Reinforce
 from dyvec_tl.tasks.examples import Pairs, Shots
+
+_MOST_OF_THE_HEADS = 0.6
 
 
 @torch.inference_mode(False)
@@ -78,34 +85,46 @@ def fit(
         given["answer_latents"] = True
     elif latents is not None:  # Or the shots' own answer latents would leak into a control.
         given.setdefault("answer_latents", False)
-    config = _configure(adapter, shots, more, given, config, start, latents)
+    configure = partial(_configure, adapter, shots, more, base := config, start, latents)
+    config = configure(given)
     if latents is not None:
         latents = _checked(adapter, config, latents, answer_latents)
-    training = training_set(
-        Extractor(adapter, config.template, store), config, shots, more, latents
-    )
-    vector = _searched(adapter, config, shots, more, training, start)
-    record = dataclasses.replace(vector.fit, fit_seconds=time.perf_counter() - began)
-    if latents is None:  # A control is expected to lose.
+    extractor = Extractor(adapter, config.template, store)
+    training = training_set(extractor, config, shots, more, latents)
+    search_with = partial(_searched, adapter, shots, more, training, start)
+    try:
+        vector = search_with(config)
+    except NoGradientError as error:
+        if not isinstance(config.search, Reinforce):
+            raise
+        warnings.warn(
+            f"REINFORCE goes on with no warm-up, which needs gradients. {error}", stacklevel=3
+        )
+        cold = Reinforce.named(Circumstances(config.classification, has_gradient=False))
+        if config.search in (given.get("search"), base and base.search):
+            cold = dataclasses.replace(config.search, warm_up=0)
+        vector = search_with(configure(given | {"search": cold}))
+    if given.get("recipe") == "map" and "budget" not in given and latents is None:
+        vector = _with_enough_heads(vector, search_with, extractor)
+    elif latents is None:  # A control is expected to lose.
         warn_if_far_behind(vector)
+    record = dataclasses.replace(vector.fit, fit_seconds=time.perf_counter() - began)
     return dataclasses.replace(vector, fit=record)
 
 
 def _searched(
     adapter: Adapter,
-    config: FitConfig,
     shots: Shots,
     more: MoreData,
     training: TrainingSet,
     start: SharedMap | None,
+    config: FitConfig,
 ) -> DyVec:
     """The vector that the search ends on, with how it does on any held-out rows."""
     found = run_search(config, shots, training, start.mask if start else None)
     trace, choice = found.trace, found.choice
     mask, probs, (alpha, beta) = trace.at(choice.step, choice.run)
     _check_budget(mask, config.budget)
-    if (tuning := tuning_of(config.search)) is config.search:
-        config = config.replace(search=tuning.as_it_ran(trace.steps, trace.is_refining))
     facts = {
         "name": describe(config.search)["name"],
         "selection": "loss" if training.held_out is None else "held-out",
@@ -123,7 +142,23 @@ def _searched(
         fit=FitRecord(probs.to("cpu", torch.float32), facts, trace.curves(), config=config),
     )
     if training.held_out is not None:
-        facts["held_out"] = against_icl(adapter, vector, training.held_out)
+        with suppress(NotApplicableError):  # A row that is too long for ICL mustn't lose the fit.
+            facts["held_out"] = against_icl(adapter, vector, training.held_out)
+    return vector
+
+
+def _with_enough_heads(
+    vector: DyVec, search_with: Callable[[FitConfig], DyVec], extractor: Extractor
+) -> DyVec:
+    """Double a sparse mask's budget until the vector does its task, or else refuse."""
+    while fault := shortfall(extractor, vector):
+        if (budget := vector.config.budget) >= _MOST_OF_THE_HEADS:
+            raise NotApplicableError(
+                f"No sparse mask does this task. With a budget of {budget:.0%} of the positions, "
+                f"{fault}. Leave out recipe='map' for finer gates, or pass budget= to get such a "
+                "mask all the same."
+            )
+        vector = search_with(vector.config.replace(budget=2 * budget))
     return vector
 
 
@@ -131,10 +166,10 @@ def _configure(
     adapter: Adapter,
     shots: Shots,
     more: MoreData,
-    given: dict[str, Any],
     config: FitConfig | None,
     start: SharedMap | None,
     latents: Tensor | None,
+    given: dict[str, Any],
 ) -> FitConfig:
     needs = tuple(name for name, x in (("latents", latents), ("start", start)) if x is not None)
     needs += tuple(name for name, rows in vars(more).items() if rows)

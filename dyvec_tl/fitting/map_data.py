@@ -19,7 +19,9 @@ from dyvec_tl.methods.shared_map import SharedMap
 from dyvec_tl.methods.sinks import find_sinks
 from dyvec_tl.progress import track
 from dyvec_tl.prompts.question import Masking, Question
+from dyvec_tl.prompts.reachability import check_reachable
 from dyvec_tl.search.objectives import Objective, node_loss
+from dyvec_tl.tasks.choices import parsed
 from dyvec_tl.tasks.examples import Example, Shots
 from dyvec_tl.tasks.task import Task, input_key
 
@@ -30,12 +32,20 @@ _ROWS_A_PROMPT, _PROMPTS_A_STEP, _WORDS = 6, 4, 20
 
 @dataclass(frozen=True, eq=False)
 class Draw:
-    """Some shots, what the map needs of their rotations, and other rows of the same task."""
+    """Some shots, what the map needs of their rotations, and other rows of the same task.
+
+    Attributes:
+        originals: Each input as the task has it, before any shortening.
+    """
 
     shots: Shots
     latents: Any
     rows: list[Example]
     masking: Masking | None
+    originals: dict[str, str]
+
+    def whole(self, rows: Sequence[Example]) -> list[Example]:
+        return [Example(self.originals[text], output) for text, output in rows]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +91,9 @@ def draw_from(
         variant = task
         if blank.kind == "readers" and task.labels:
             variant = _shortened(task.renamed(rng.getrandbits(32)) if number % 2 else task)
+        originals = {
+            cut.input: row.input for cut, row in zip(variant.train, task.train, strict=True)
+        }
         pool = [variant.train[n] for n in order]
         chosen = variant.sample(min(shots, len(pool) // 2), rng.getrandbits(32))
         shown = {input_key(shot.input) for shot in chosen}
@@ -89,6 +102,8 @@ def draw_from(
         others = [row for row in pool[start:] + pool[:start] if input_key(row.input) not in shown]
         if not others:
             raise ValueError(f"{task.name} has no training input besides its shots' to learn from.")
+        used = Shots([*chosen, *others[:count]], variant.labels)
+        check_reachable(extractor.encoder, used, f"rows of {task.name}")
         latents: Tensor | None
         masking = None
         if blank.kind == "vector":
@@ -102,7 +117,7 @@ def draw_from(
                 if blank.rest == "mean"
                 else None
             )
-        found.append(Draw(chosen, latents, others[:count], masking))
+        found.append(Draw(chosen, latents, others[:count], masking, originals))
     return found
 
 
@@ -153,7 +168,10 @@ def _reading(means: Tensor | None, gates: Gates, runs: Runs) -> EditBatch:
 
 
 def _shortened(task: Task) -> Task:
+    """A multiple-choice question ends with its options, so it stays whole."""
+
     def cut(text: str) -> str:
-        return text if len(words := text.split()) <= _WORDS else " ".join(words[:_WORDS])
+        is_short = len(words := text.split()) <= _WORDS
+        return text if is_short or parsed(text, task.labels or ())[1] else " ".join(words[:_WORDS])
 
     return replace(task, train=[Example(cut(text), label) for text, label in task.train])

@@ -4,8 +4,10 @@ import dataclasses
 import math
 import random
 import time
+import warnings
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch import Tensor
 from dyvec_tl.checks import check_choice, check_count
 from dyvec_tl.edits.segments import check_segments, count_positions, nearest_divisor
 from dyvec_tl.engine.store import StoreOption
+from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.fitting.batches import BatchBuilder
@@ -24,17 +27,17 @@ from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.methods.masked import Rest
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.methods.shared_map import HeldOutTask, MapKind, SharedMap
-from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.sites import Site
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template
 from dyvec_tl.search import Annealed, Gradient, Paper, Reinforce, Search, Soft
-from dyvec_tl.search.base import top_positions
+from dyvec_tl.search.base import Circumstances, top_positions
 from dyvec_tl.search.config import as_strategies
 from dyvec_tl.search.names import as_search, describe
 from dyvec_tl.search.objectives import Objective
+from dyvec_tl.tasks.examples import Shots
 from dyvec_tl.tasks.task import Task
 
 _SEARCHES: dict[str, Search] = {
@@ -140,13 +143,8 @@ def fit_map(
         draw_from(extractor, task, blank, seed=seed, **counts)
         for task in track(tasks, "Reading the tasks")
     ]
-    seen = (row.input for each in drawn for one in each for row in (*one.shots, *one.rows))
+    seen = (x for each in drawn for one in each for x, _ in one.whole([*one.shots, *one.rows]))
     blank = dataclasses.replace(blank, inputs=Origin().having_seen(seen).inputs)
-    for each in (
-        drawn if len(left_out) > 1 else ()
-    ):  # So that no prompt is refused after the search.
-        longest = max((row.input for one in each for row in one.rows), key=len)
-        extractor.encoder.prompt(longest, each[0].shots)
     strategies = torch.tensor([(alpha, beta)] * len(left_out), device=adapter.device)
     if kind == "readers":
         turns = reader_steps(extractor, drawn, objective, seed)
@@ -167,8 +165,10 @@ def fit_map(
     for task, run in track(left_out.T.nonzero().tolist(), "Scoring tasks left out"):
         fold = dataclasses.replace(blank, mask=masks[run])
         make = fold.vector if kind == "vector" else fold.masked_icl
-        method = make(adapter, drawn[task][0].shots, store=store)
-        held_out.append(_score(adapter, tasks[task].name, method, drawn[task]))
+        try:
+            held_out.append(_score(adapter, tasks[task], partial(make, store=store), drawn[task]))
+        except NotApplicableError as error:  # A prompt that is too long mustn't lose the map.
+            warnings.warn(f"The map has no estimate for {tasks[task].name}. {error}", stacklevel=3)
     return dataclasses.replace(
         blank,
         mask=masks[0],
@@ -212,12 +212,13 @@ def check_tasks(given: Sequence[Task]) -> list[Task]:
 
 
 def _map_search(given: str | Search, steps: int | None) -> Search:
-    search = as_search(_SEARCHES.get(given, given) if isinstance(given, str) else given, False)
+    named = _SEARCHES.get(given, given) if isinstance(given, str) else given
+    search = as_search(named, Circumstances(classification=False))
     if isinstance(search, Paper):
         raise ValueError(
             "The 'paper' search stays as printed, for one task and with no budget. Use 'reinforce'."
         )
-    return search if steps is None else dataclasses.replace(search, steps=steps)  # type: ignore[type-var]
+    return search if steps is None else dataclasses.replace(search, steps=steps)
 
 
 def _deal(n_tasks: int, folds: int, seed: int) -> Bool[Tensor, "run task"]:
@@ -229,12 +230,15 @@ def _deal(n_tasks: int, folds: int, seed: int) -> Bool[Tensor, "run task"]:
     return left_out
 
 
-def _score(adapter: Adapter, name: str, vector: Steering, draws: list[Draw]) -> HeldOutTask:
-    draws = [draw for draw in draws if draw.shots.labels == vector.labels]
-    rows = list(dict.fromkeys(r for draw in draws for r in draw.rows if r not in vector.shots))
+def _score(adapter: Adapter, task: Task, make: Any, draws: list[Draw]) -> HeldOutTask:
+    """The draws' rows may have been shortened for the search, but are scored whole."""
+    first, *_ = draws = [draw for draw in draws if draw.shots.labels == task.labels]
+    vector = make(adapter, Shots(first.whole(first.shots), task.labels))
+    drawn = (row for draw in draws for row in draw.whole(draw.rows))
+    rows = [row for row in dict.fromkeys(drawn) if row not in vector.shots]
     methods: dict[str, Any] = {
         "map": vector,
         "icl": Prompted(vector.template, vector.labels, tuple(vector.shots)),
     }
     results = score_methods(adapter, methods, rows, stop_when_wrong=True)
-    return HeldOutTask(name, len(rows), results["map"].accuracy, results["icl"].accuracy)
+    return HeldOutTask(task.name, len(rows), results["map"].accuracy, results["icl"].accuracy)

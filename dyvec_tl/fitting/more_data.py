@@ -1,8 +1,6 @@
 """Training on more rows than a prompt holds, a minibatch at a time."""
 
 import random
-import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -23,7 +21,6 @@ from dyvec_tl.tasks.task import Task, input_hash, input_key
 
 _HELD_SHARE, _FEWEST_HELD, _MOST_HELD = 0.2, 4, 64
 _KEPT_BATCHES = 16
-_COLLAPSED_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,6 @@ def with_more_data(
     texts = [t for key, t in {input_key(t): t for t in more.unlabelled}.items() if key not in known]
     rng.shuffle(texts)
     answered = answered_by_icl(extractor.adapter, extractor.encoder, prompt, texts[:most])
-    _warn_of_one_label(answered, shots)
     if hold_out and not held:
         answered, held = _split(answered)
 
@@ -152,14 +148,3 @@ def _split(rows: list[Example]) -> tuple[list[Example], list[Example]]:
 def _dealt(rows: list[Example], size: int) -> list[list[Example]]:
     count = -(-len(rows) // size)
     return [rows[first::count] for first in range(count)]
-
-
-def _warn_of_one_label(answered: list[Example], shots: Shots) -> None:
-    if shots.labels and len(answered) >= _FEWEST_HELD:
-        ((label, count),) = Counter(row.output for row in answered).most_common(1)
-        if count >= _COLLAPSED_SHARE * len(answered):
-            warnings.warn(
-                f"ICL answers {label!r} for {count} of {len(answered)} unlabelled inputs, and the "
-                "vector will learn that. Label some rows and pass them as train=.",
-                stacklevel=5,
-            )

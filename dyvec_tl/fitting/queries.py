@@ -1,5 +1,6 @@
 """More queries from no more data: the model continues the shots with examples of its own."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +17,7 @@ from dyvec_tl.tasks.examples import Example, Shots
 from dyvec_tl.tasks.task import input_key
 
 _DRAWS_PER_QUERY = 1.5  # Some draws repeat, or never end.
+_FEWEST_TO_TELL, _NEARLY_ALL = 8, 0.95
 
 
 @torch.no_grad()
@@ -53,10 +55,25 @@ def sample_examples(
 def answered_by_icl(
     adapter: Adapter, encoder: Encoder, shots: Shots, texts: list[str]
 ) -> list[Example]:
-    """Each input with ICL's answer, unless that is empty."""
+    """Each input with ICL's answer, unless that is empty.
+
+    If ICL gives nearly every input one label, each label's mean score is taken away first. That is
+    Batch Calibration (Zhou et al., 2024).
+    """
     icl = Question(encoder.template, shots.labels, tuple(shots))
     (answers,) = answer_each(adapter, icl, [()], texts, _answer_limit(encoder, shots))
-    return [Example(text, a.text) for text, a in zip(texts, answers, strict=True) if a.text]
+    outputs = [answer.text for answer in answers]
+    if shots.labels and is_one_label(outputs):
+        scores = torch.tensor([answer.label_log_probs for answer in answers])
+        means = scores.where(scores.isfinite(), torch.nan).nanmean(0).nan_to_num()
+        outputs = [shots.labels[best] for best in (scores - means).argmax(1).tolist()]
+    return [Example(*row) for row in zip(texts, outputs, strict=True) if row[1]]
+
+
+def is_one_label(answers: Sequence[str]) -> bool:
+    """Whether there are enough answers to tell, and nearly all are the same."""
+    commonest = max(Counter(answers).values(), default=0)
+    return len(answers) >= _FEWEST_TO_TELL and commonest >= _NEARLY_ALL * len(answers)
 
 
 def _answer_limit(encoder: Encoder, shots: Shots) -> int:

@@ -11,7 +11,7 @@ from dyvec_tl.fitting.more_data import MoreData, with_more_data
 from dyvec_tl.fitting.tracing import Choice, Runner, Trace, noise_seed
 from dyvec_tl.fitting.training import TrainingSet, from_shots
 from dyvec_tl.methods.latents import Extractor
-from dyvec_tl.prompts.reachability import warn_of_unreachable
+from dyvec_tl.prompts.reachability import check_reachable
 from dyvec_tl.search.config import FitConfig
 from dyvec_tl.tasks.examples import Shots
 
@@ -30,8 +30,8 @@ class Outcome:
 def training_set(
     extractor: Extractor, config: FitConfig, shots: Shots, more: MoreData, latents: Tensor | None
 ) -> TrainingSet:
-    warn_of_unreachable(extractor.encoder, shots, "shots")
-    warn_of_unreachable(extractor.encoder, more.train, "training rows")
+    check_reachable(extractor.encoder, shots, "shots")
+    check_reachable(extractor.encoder, more.train, "training rows")
     strategies = torch.tensor(config.strategies, device=extractor.adapter.device)
     builder = BatchBuilder(extractor, config.site, config.steer, config.objective, strategies)
     if config.has_more_data(len(shots)):

@@ -6,11 +6,13 @@ from typing import Any
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.intervals import paired_difference
 from dyvec_tl.evaluation.methods import Prompted
-from dyvec_tl.fitting.training import HeldOut
+from dyvec_tl.fitting.queries import is_one_label
+from dyvec_tl.fitting.training import HeldOut, sampled
 from dyvec_tl.methods.dyvec import DyVec, describe_held_out
+from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.models import Adapter
 
-_FAR = 0.1
+_FAR, _QUERIES = 0.1, 24
 
 
 def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any]:
@@ -18,9 +20,7 @@ def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any
     methods: dict[str, Any] = {"vector": vector}
     if held.are_labelled:
         methods["icl"] = Prompted(vector.template, vector.labels, tuple(held.prompt))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\d+ of \d+ rows have")  # They aren't test rows.
-        results = score_methods(adapter, methods, held.rows, stop_when_wrong=not held.are_sampled)
+    results = score_methods(adapter, methods, held.rows, stop_when_wrong=not held.are_sampled)
     icl = results["icl"].correct if held.are_labelled else [True] * len(held.rows)
     gap = paired_difference(results["vector"].correct, icl)
     answers = results["vector"].predictions if held.are_sampled else []
@@ -37,6 +37,18 @@ def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any
             for row, answer in zip(held.rows, answers, strict=False)
         ],
     }
+
+
+def shortfall(extractor: Extractor, vector: DyVec) -> str | None:
+    """How a vector fails at its task on queries that it wasn't trained on, if it does."""
+    if (found := vector.search.get("held_out")) and found["is_far_behind"]:
+        return describe_held_out(found)
+    if vector.labels:
+        queries = sampled(extractor, vector.prompt_shots, _QUERIES, vector.seed)
+        answers = vector.predict(extractor.adapter, [query.input for query in queries])
+        if is_one_label(answers) and not is_one_label([query.output for query in queries]):
+            return f"the vector gives one label to nearly all of {len(queries)} new queries"
+    return None
 
 
 def warn_if_far_behind(vector: DyVec) -> None:

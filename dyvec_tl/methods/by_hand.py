@@ -21,7 +21,7 @@ from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.heads import Heads, as_mask
 from dyvec_tl.models.sites import Site
-from dyvec_tl.prompts import Template
+from dyvec_tl.prompts import Encoder, Template, Tokens, shared_start
 from dyvec_tl.tasks.examples import Pairs, Shots, as_triples
 
 
@@ -81,9 +81,10 @@ def contrast(
 ) -> Intervention:
     """Contrastive activation addition (Rimsky et al., 2024), which needs no labels and no search.
 
-    The vector is the mean difference between the blocks' outputs at the last token of each positive
-    completion and of its negative one. It is added at the prompt's last token and at each generated
-    token. Scale it, as in ``2 * vector`` or ``-vector``, to change its strength.
+    The vector is the mean difference between the blocks' outputs on each positive completion and on
+    its negative one, at the last token in which the two differ. For "(A)" and "(B)" that is the
+    letter. It is added at the prompt's last token and at each generated token. Scale it, as in
+    ``2 * vector`` or ``-vector``, to change its strength.
 
     Args:
         pairs: ``(prompt, positive, negative)`` triples, or the rows of a contrastive file.
@@ -98,7 +99,7 @@ def contrast(
         raise ValueError(f"layers={layers!r} must list some of the blocks 0 to {count - 1}.")
     extractor = Extractor(adapter, template, store)
     encoder = extractor.encoder
-    texts = [encoder.prompt(x) + encoder.answer(x, one) for x, *both in triples for one in both]
+    texts = [text for triple in triples for text in _up_to_difference(encoder, *triple)]
     ends = extractor.at_ends(texts, "block")
     mask = torch.zeros(count, 1, device="cpu")
     mask[list(map(int, chosen))] = 1
@@ -106,6 +107,18 @@ def contrast(
     settings = {"layers": mask.nonzero()[:, 0].tolist(), "pairs": len(triples)}
     origin, found = Origin().having_seen(text for text, *_ in triples), Fingerprint.of(adapter)
     return Intervention((edit,), encoder.template, Shots(), found, settings, origin)
+
+
+def _up_to_difference(encoder: Encoder, text: str, positive: str, negative: str) -> list[Tokens]:
+    """The prompt with each completion, without the ending that the completions share."""
+    first, second = encoder.answer(text, positive), encoder.answer(text, negative)
+    if first == second:
+        raise ValueError(
+            f"The two completions of {text[:40]!r} are the same, {positive[:40]!r}, so there is "
+            "nothing to contrast. Leave that pair out."
+        )
+    shared = len(shared_start([first[:0:-1], second[:0:-1]]))
+    return [encoder.prompt(text) + one[: len(one) - shared] for one in (first, second)]
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch.nn.functional import adaptive_avg_pool1d
 
 from dyvec_tl.edits.edit import Edit
 from dyvec_tl.edits.segments import widen
+from dyvec_tl.files import without_folders
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.heads import head_names
 from dyvec_tl.models.sites import SITES, Site
@@ -32,7 +33,7 @@ def describe_edits(edits: Sequence[Edit], model: Fingerprint) -> dict[str, str]:
 
 
 def model_name(model: Fingerprint) -> str:
-    return model.name + (" (processed weights)" if model.processed else "")
+    return without_folders(model.name) + (" (processed weights)" if model.processed else "")
 
 
 def unit_name(site: Site, segments: int, model: Fingerprint) -> str:

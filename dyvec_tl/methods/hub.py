@@ -3,16 +3,19 @@
 import json
 import textwrap
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import huggingface_hub
 
-from dyvec_tl.files import HUB_ID, StrPath
+from dyvec_tl.files import HUB_ID, StrPath, without_folders
 from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.models.state import digest
 
 VECTOR_FILE, MAP_FILE = "vector.safetensors", "map.safetensors"
 _COMMANDS = {VECTOR_FILE: "dyvec fit", MAP_FILE: "dyvec fit-map"}
+_SIGNATURE = "\n<!-- dyvec-tl card "
 
 
 def locate(source: StrPath, file_name: str, revision: str | None) -> Path:
@@ -46,19 +49,32 @@ def push(
 ) -> str:
     """Upload what ``save`` writes, and the card for the repository's full name."""
     api = huggingface_hub.HfApi(token=token)
-    repo = api.create_repo(repo, private=private, exist_ok=True).repo_id
-    # create_repo leaves a repository that exists as it is.
-    if private and not api.repo_info(repo).private:
+    repo = api.create_repo(repo, private=private is not False, exist_ok=True).repo_id
+    found = api.repo_info(repo)  # create_repo leaves a repository that exists as it is.
+    if private is not False and not found.private:
         raise ValueError(
-            f"{repo} exists and is public, so nothing was uploaded. Make it private on the hub, or "
-            "choose another name."
+            f"{repo} exists and is public, so nothing was uploaded. Pass private=False to publish "
+            "there, or choose another name."
         )
+    what, card_name = Path(file_name).stem, "README.md"
+    if card_name in [file.rfilename for file in getattr(found, "siblings", None) or ()]:
+        old = Path(api.hf_hub_download(repo, card_name)).read_text("utf-8", "replace")
+        if old != _signed(old.rpartition(_SIGNATURE)[0]):
+            card_name = f"{what}.md"
     with TemporaryDirectory() as folder:
         save(Path(folder, file_name))
-        Path(folder, "README.md").write_text(card(repo), encoding="utf-8")
-        message = f"Add a {Path(file_name).stem}"
-        commit = api.upload_folder(repo_id=repo, folder_path=folder, commit_message=message)
+        Path(folder, card_name).write_text(_signed(card(repo)), encoding="utf-8", newline="\n")
+        commit = api.upload_folder(repo_id=repo, folder_path=folder, commit_message=f"Add a {what}")
     return commit.commit_url
+
+
+def _signed(text: str) -> str:
+    """A card ends with its own hash, so that one which a person wrote or edited isn't replaced."""
+    return f"{text}{_SIGNATURE}{digest([], text)} -->\n"
+
+
+def public(model: Fingerprint) -> Fingerprint:
+    return replace(model, name=without_folders(model.name))
 
 
 def card(opening: str, model: Fingerprint, facts: Mapping[str, str], usage: list[str]) -> str:

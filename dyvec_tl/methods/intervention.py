@@ -17,7 +17,7 @@ from dyvec_tl.edits.edit import Edit, Scalar, as_scalar, check_values
 from dyvec_tl.edits.parts import Steer
 from dyvec_tl.edits.positions import Positions
 from dyvec_tl.edits.segments import widen
-from dyvec_tl.files import StrPath
+from dyvec_tl.files import StrPath, without_folders
 from dyvec_tl.methods import display, hub, vector_file
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
@@ -109,8 +109,8 @@ class Intervention(Steering):
 
         Args:
             positions: Other tokens of the prompt to edit: a column, a column for each row, a slice
-                of each row's real tokens, or a boolean ``[batch, pos]`` tensor. With answer
-                latents, the tokens after the last chosen one count as the answer.
+                of each row's real tokens, or a boolean ``[batch, pos]`` tensor. The tokens after
+                the last chosen one count as the answer.
             steer: Overrides the intervention's own ``steer``.
         """
         self._check_loosely(adapter := adapt(model))
@@ -178,10 +178,13 @@ class Intervention(Steering):
 
         Args:
             repo: The repository's id on the Hugging Face hub.
-            private: Whether a new repository is private. If true, an existing public one is
-                refused.
+            private: Only ``False`` publishes. Otherwise a new repository is private, and an
+                existing public one is refused.
             token: A hub token. The default is the one that you are logged in with.
         """
+        tasks = tuple(map(without_folders, self.origin.tasks))
+        origin = dataclasses.replace(self.origin, tasks=tasks)
+        sent = dataclasses.replace(self, fingerprint=hub.public(self.fingerprint), origin=origin)
 
         def card(repo: str) -> str:
             example = self.shots[0].input if self.shots else "an input"
@@ -189,13 +192,13 @@ class Intervention(Steering):
             opening = (
                 "# A DyVec vector\n\nInjected into its frozen model, this vector stands in for"
             )
-            page = hub.card(f"{opening} a few-shot prompt", self.fingerprint, self.summary(), usage)
+            page = hub.card(f"{opening} a few-shot prompt", sent.fingerprint, sent.summary(), usage)
             shots = [json.dumps(shot, ensure_ascii=False) for shot in self.shots]
             return page + (
                 hub.section("The examples that it was fitted on", shots) if shots else ""
             )
 
-        return hub.push(self.save, hub.VECTOR_FILE, card, repo, private, token)
+        return hub.push(sent.save, hub.VECTOR_FILE, card, repo, private, token)
 
     def __mul__(self, strength: Scalar) -> "Intervention":
         if not isinstance(strength, Real | Tensor):

@@ -18,7 +18,7 @@ from dyvec_tl.edits.edit import Edit
 from dyvec_tl.edits.parts import Steer
 from dyvec_tl.edits.segments import count_positions
 from dyvec_tl.engine.store import StoreOption
-from dyvec_tl.files import StrPath
+from dyvec_tl.files import StrPath, without_folders
 from dyvec_tl.methods import container, display, hub
 from dyvec_tl.methods.dyvec import DyVec, FitRecord
 from dyvec_tl.methods.latents import Extractor, mean_latents
@@ -220,18 +220,26 @@ class SharedMap:
 
         Args:
             repo: The repository's id on the Hugging Face hub.
-            private: Whether a new repository is private. If true, an existing public one is
-                refused.
+            private: Only ``False`` publishes. Otherwise a new repository is private, and an
+                existing public one is refused.
             token: A hub token. The default is the one that you are logged in with.
         """
+        sent = dataclasses.replace(
+            self,
+            fingerprint=hub.public(self.fingerprint),
+            tasks=tuple(map(without_folders, self.tasks)),
+            held_out=tuple(
+                dataclasses.replace(x, task=without_folders(x.task)) for x in self.held_out
+            ),
+        )
 
         def card(repo: str) -> str:
             title, purpose, use = _CARDS[self.kind]
             usage = [f"shared = dv.load_map({repo!r})", use]
             opening = f"# {title}\n\nThe map says {purpose}"
-            return hub.card(opening, self.fingerprint, self.summary(), usage)
+            return hub.card(opening, sent.fingerprint, sent.summary(), usage)
 
-        return hub.push(self.save, hub.MAP_FILE, card, repo, private, token)
+        return hub.push(sent.save, hub.MAP_FILE, card, repo, private, token)
 
     def summary(self) -> dict[str, str]:
         """Return the map's main facts, as text."""
@@ -299,7 +307,10 @@ def load_map(
         path = hub.locate(source, hub.MAP_FILE, revision)
     except ValueError as error:
         names = ", ".join(path.stem for path in shipped.values())
-        raise ValueError(f"{error} Maps ship for {names}.") from error
+        raise ValueError(
+            f"No map ships for {source}; maps ship for {names}. On another model, interp.circuit "
+            f"finds one task's heads, and fit_map learns a map. {error}"
+        ) from error
     with container.opening(path, container.MAP) as (fields, tensors):
         found = SharedMap(tensors["mask"], tensors["probs"], **dict(_Settings(**fields)))
     if kind not in (None, found.kind):

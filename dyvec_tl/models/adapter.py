@@ -316,13 +316,8 @@ class Adapter(ABC):
         unembeds: bool = True,
     ) -> tuple[Output, Past]:
         """Continue ``past`` as ``layout`` says, and return the longer past too."""
-        try:
-            with self._keeping(keep, unembeds) as states, quick_products():
-                logits, longer = self._resume(tokens, past, layout)
-        except Exception as error:  # An architecture that we haven't met can fail in any way.
-            if is_out_of_memory(error) or patching.is_ours(error):
-                raise
-            raise UnsuitedError(self.why_unsuited()) from error
+        with self._keeping(keep, unembeds) as states, quick_products():
+            logits, longer = self._resume(tokens, past, layout)
         lengths = [keys.shape[2] if isinstance(keys, Tensor) else 0 for keys, _ in longer]
         if lengths != [layout.positions.shape[1]] * self.n_layers:
             raise UnsuitedError(self.why_unsuited())

@@ -100,7 +100,7 @@ class HuggingFace(Adapter):
     def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
         (_, block), found = _unwrapped(self.blocks[layer]), {}
         for name, pattern in _PROJECTIONS.items():
-            for path in _matching(block, rf"{ATTENTION}\.({pattern})"):
+            for path in _matching(block, rf"{ATTENTION}(\.\w+)*\.({pattern})"):
                 found[name] = block.get_submodule(path), block.get_submodule(path)
         return found
 

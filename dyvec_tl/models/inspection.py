@@ -101,7 +101,8 @@ def _inspect(adapter: Inspected) -> Inspection:
 def _linear_head(adapter: Inspected, states: Tensor, logits: Tensor) -> Linear | None:
     with suppress(UnsuitedError):
         if (head := adapter.output_head()).weight.device == states.device == adapter.device:
-            return head if torch.allclose(head.in_float32(states), logits, 1e-5, 1e-4) else None
+            own = head.in_float32(states).float()
+            return head if torch.allclose(own, logits.float(), 1e-5, 1e-4) else None
     return None
 
 

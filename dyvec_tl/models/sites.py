@@ -29,7 +29,7 @@ class SiteSpec(NamedTuple):
 ATTENTION = r"(self_attn|self_attention|attn\.attention|attn|attention)"
 """The attention module of a Hugging Face block."""
 
-_PROJECTION = rf"{ATTENTION}\.(o_proj|c_proj|out_proj|dense)"
+_PROJECTION = rf"{ATTENTION}(\.\w+)*\.(o_proj|c_proj|out_proj|dense)"
 _MLP = r"mlp|feed_forward|block_sparse_moe|shared_mlp|ffn|fc2"
 
 SITES: dict[Site, SiteSpec] = {

@@ -5,9 +5,7 @@ open, or leave out a space. So the place of an answer is read off a finished con
 """
 
 import datetime
-import re
 import textwrap
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from os.path import commonprefix
@@ -24,7 +22,6 @@ _INPUT, _ANSWER, _INSTRUCTION, _SHOWN_INPUT, _SHOWN_ANSWER = map(chr, range(0x10
 
 # Some templates write today's date. A vector must get the same prompt on every day.
 _DATE = datetime.date(2024, 7, 26)
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 _NO_CHAT = "Leave the chat option off."
 _NO_INSTRUCTION = "Leave the instruction out, or write it into the template before {input}."
@@ -38,14 +35,6 @@ class Chat:
             raise ValueError("This model has no chat template; leave the chat option off.")
         self._vocabulary, self._template = vocabulary, template
         self._system = [("system", template.instruction)] if template.instruction else []
-        source = vocabulary.tokenizer.get_chat_template()
-        self._source = _TODAY.sub(lambda found: repr(_DATE.strftime(found[2])), source)
-        if re.search(r"strftime_now\s*\(", self._source):
-            warnings.warn(
-                "The chat template writes today's date in a way that can't be pinned, so a vector "
-                "may score differently on another day.",
-                stacklevel=2,
-            )
         self._answers: dict[str, str] = {}
 
     def prompt(self, query: str, demonstrations: Sequence[Example] = ()) -> str:
@@ -79,6 +68,14 @@ class Chat:
                 )
             self._answers[output] = self.space + whole[len(before) :].removesuffix(after)
         return self._answers[output]
+
+    @cached_property
+    def has_own_opening(self) -> bool:
+        """Whether a conversation begins with a mark that no turn repeats, as GLM's does."""
+        turns = self._turns(_INPUT, [Example(_SHOWN_INPUT, _SHOWN_ANSWER)])
+        (tokens,) = self._vocabulary.marked_up([self._render(turns)])
+        is_mark = bool(tokens) and tokens[0] in self._vocabulary.added
+        return is_mark and self._keeps_earlier_turns and tokens.count(tokens[0]) == 1
 
     @cached_property
     def space(self) -> str:
@@ -147,7 +144,7 @@ class Chat:
                 messages,
                 tokenize=False,
                 add_generation_prompt=generation_prompt,
-                chat_template=self._source,
+                strftime_now=_DATE.strftime,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)

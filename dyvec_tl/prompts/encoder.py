@@ -179,6 +179,8 @@ class Encoder:
             return [self._first + tokens for tokens in self._vocabulary.plain(texts)]
         openers = self._first, (self.tokenizer.bos_token_id,)
         chats = self._vocabulary.marked_up(texts)
+        if self.template.own_opening and self._chat.has_own_opening:
+            return chats
         return [tokens if tokens[:1] in openers else self._first + tokens for tokens in chats]
 
     def _answer_text(self, output: str) -> str:

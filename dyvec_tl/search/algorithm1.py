@@ -6,7 +6,15 @@ from typing import Any
 
 import torch
 
-from dyvec_tl.search.base import Masks, Problem, Step, Tuning, check_positive, top_positions
+from dyvec_tl.search.base import (
+    Circumstances,
+    Masks,
+    Problem,
+    Step,
+    Tuning,
+    check_positive,
+    top_positions,
+)
 from dyvec_tl.search.objectives import Objective
 
 
@@ -42,8 +50,8 @@ class Paper(Tuning):
         masks = round_probs(p)
         yield Step(runs, p, masks, problem.loss(masks, runs))
 
-    def fit_defaults(self, classification: bool) -> dict[str, Any]:
-        return super().fit_defaults(classification) | {"objective": Objective("ce")}
+    def fit_defaults(self, fit: Circumstances) -> dict[str, Any]:
+        return super().fit_defaults(fit) | {"objective": Objective("ce")}
 
     def check(self, config: Any) -> None:
         departures = {

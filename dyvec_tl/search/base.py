@@ -103,35 +103,55 @@ class Search(Protocol):
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]: ...
 
 
+class Circumstances(NamedTuple):
+    """What a search's defaults may depend on.
+
+    Attributes:
+        rows: How many rows the fit has besides the shots of one prompt.
+        has_gradient: Whether the loss's gradient can be relied on. That of a user's own loss may
+            be the gradient of only a part of it.
+    """
+
+    classification: bool
+    rows: int = 0
+    has_gradient: bool = True
+    has_budget: bool = False
+
+
 class Tuning:
     """What a search asks of a fit. Each built-in search overrides the parts that differ for it.
 
     A search of your own gets these defaults, which are the paper's.
     """
 
-    segments_per_head: ClassVar[int] = 1
     rows_per_step: ClassVar[int] = 8
     """How many rows a step trains on, when a fit has more rows than its shots."""
 
     @classmethod
-    def for_task(cls, classification: bool) -> Self:
-        """The search that its name stands for, on this kind of task."""
+    def named(cls, fit: Circumstances) -> Self:
+        """The search that its name stands for."""
         return cls()
 
-    def for_fit(self, rows: int, has_own_loss: bool) -> Self:
-        """The named search, adjusted to a fit's further ``rows`` and to a user's own loss."""
-        return self
+    @classmethod
+    def steps_for(cls, rows: int) -> int:
+        """With more rows, a search makes one pass over them, within limits."""
+        return min(max(rows // cls.rows_per_step, 64), 128)
 
-    def fit_defaults(self, classification: bool) -> dict[str, Any]:
-        """The fit's settings that suit this search. These strategies are Table 14's."""
-        return {"strategies": [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]}
+    def fit_defaults(self, fit: Circumstances) -> dict[str, Any]:
+        """The fit's settings that suit this search. These are S = H and Table 14's strategies."""
+        strategies = [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]
+        return {"segments_per_head": 1, "strategies": strategies}
 
     def check(self, config: Any) -> None:
         """Refuse a ``FitConfig`` that this search can't run."""
 
-    def as_it_ran(self, steps: list[Step], is_refining: bool) -> Self:
-        """The search that would repeat these ``steps``, if it had to depart from its settings."""
-        return self
+
+def fine_gates(segments_per_head: int, fit: Circumstances) -> dict[str, Any]:
+    """With fine gates any strategy can fit the shots. So their loss can't rule out a strength that
+    generalises badly, which is a weak one for classification or a strong one for open answers.
+    """
+    beta = 2 if fit.classification else 1
+    return {"segments_per_head": segments_per_head, "strategies": [(0, beta), (1, beta)]}
 
 
 def tuning_of(search: Search) -> Tuning:

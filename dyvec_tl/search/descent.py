@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.search.base import (
+    Circumstances,
     Problem,
     Step,
     Tuning,
     check_positive,
+    fine_gates,
     straight_through,
     survivors,
     top_positions,
@@ -33,27 +35,19 @@ class Descent(Tuning):
     start: float = -1.0
     race: bool = True
 
-    # A backward pass costs the same however many gates there are, and serves only a few masks.
-    segments_per_head: ClassVar[int] = 64
     rows_per_step: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
         check_positive(self, "steps", "rate")
 
     @classmethod
-    def for_task(cls, classification: bool) -> Self:
-        return cls(start=0.0) if classification else cls(steps=20)
+    def named(cls, fit: Circumstances) -> Self:
+        search = cls(start=0.0) if fit.classification else cls(steps=20)
+        return replace(search, steps=cls.steps_for(fit.rows)) if fit.rows else search
 
-    def for_fit(self, rows: int, has_own_loss: bool) -> Self:
-        """With more rows, the search makes one pass over them, within limits."""
-        return replace(self, steps=min(max(rows // self.rows_per_step, 64), 128)) if rows else self
-
-    def fit_defaults(self, classification: bool) -> dict[str, Any]:
-        """Any strategy can fit the shots, so their loss can't rule out a strength that generalises
-        badly: a weak one for classification, or a strong one for open answers.
-        """
-        beta = 2 if classification else 1
-        return {"strategies": [(0, beta), (1, beta)]}
+    def fit_defaults(self, fit: Circumstances) -> dict[str, Any]:
+        """A backward pass costs the same however many gates there are."""
+        return fine_gates(64, fit)
 
     def _descend(
         self, problem: Problem, logits: Tensor, gate: Callable[[Tensor], Tensor]

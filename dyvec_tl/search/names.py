@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from dyvec_tl.search.algorithm1 import Paper
 from dyvec_tl.search.annealed import Annealed
-from dyvec_tl.search.base import Search
+from dyvec_tl.search.base import Circumstances, Search
 from dyvec_tl.search.descent import Gradient, Soft
 from dyvec_tl.search.objectives import Objective
 from dyvec_tl.search.reinforce import Reinforce
@@ -26,17 +26,18 @@ def by_name(name: str, *, classification: bool, **changes: Any) -> Search:
     Args:
         classification: Whether the task is classification, which decides the search's settings.
     """
-    if not isinstance(name, str) or name not in SEARCHES:
+    return dataclasses.replace(as_search(name, Circumstances(classification)), **changes)
+
+
+def as_search(given: Any, fit: Circumstances) -> Any:
+    if callable(given) and not isinstance(given, type):
+        return given
+    if not isinstance(given, str) or given not in SEARCHES:
         raise ValueError(
-            f"search={name!r} is unknown; choose one of {', '.join(SEARCHES)}, or pass a search "
+            f"search={given!r} is unknown; choose one of {', '.join(SEARCHES)}, or pass a search "
             "object such as dyvec_tl.search.Soft(steps=20)."
         )
-    return dataclasses.replace(SEARCHES[name].for_task(classification), **changes)
-
-
-def as_search(given: Any, classification: bool) -> Search:
-    is_object = callable(given) and not isinstance(given, type)
-    return given if is_object else by_name(given, classification=classification)
+    return SEARCHES[given].named(fit)
 
 
 def field_names(thing: Any) -> list[str]:

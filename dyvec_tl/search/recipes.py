@@ -6,7 +6,7 @@ from typing import Any
 from dyvec_tl.edits.segments import check_segments, nearest_divisor
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import in_groups
-from dyvec_tl.search.base import tuning_of
+from dyvec_tl.search.base import Circumstances, tuning_of
 from dyvec_tl.search.names import as_search, field_names
 from dyvec_tl.search.objectives import Objective
 from dyvec_tl.tasks.examples import Shots
@@ -47,21 +47,19 @@ def completed(
 
     beyond = len(shots) - len(in_groups(shots, config.shots_per_prompt)[0])
     labelled, rows = beyond + more["train"], beyond + sum(more.values())
-    tuning = tuning_of(as_search(settings["search"], classification))
-    usual = {"objective": _objective(shots, labelled, rows, is_long), "segments": 1}
-    usual |= tuning.fit_defaults(classification)
+    has_own_loss = callable(getattr(config.objective, "loss", config.objective))
+    fit = Circumstances(classification, rows, not has_own_loss, settings["budget"] is not None)
+    settings["search"] = as_search(settings["search"], fit)
+    usual: Settings = {"objective": _objective(shots, labelled, rows, is_long), "segments": 1}
+    usual |= tuning_of(settings["search"]).fit_defaults(fit)
+    per_head = usual.pop("segments_per_head")
     if model is not None:
-        adapter = adapt(model)
-        per_head = 1 if config.recipe == "map" else tuning.segments_per_head
-        width = adapter.width(settings["site"])
-        usual["segments"] = nearest_divisor(width, per_head * adapter.n_heads)
+        width, heads = adapt(model).width(settings["site"]), adapt(model).n_heads
+        wanted = heads if config.recipe == "map" else per_head * heads
+        usual["segments"] = nearest_divisor(width, wanted)
         check_segments(width, settings["segments"] or usual["segments"])
     settings |= {name: value for name, value in usual.items() if settings[name] is None}
-
-    is_named = isinstance(settings["search"], str)
     settings |= as_objects(settings)
-    if is_named:
-        settings["search"] = tuning.for_fit(rows, callable(settings["objective"].loss))
     if config.steps is not None:
         if "steps" not in field_names(settings["search"]):
             raise ValueError("There is no setting 'steps' in a search of your own.")
@@ -76,8 +74,8 @@ def as_objects(settings: Settings) -> Settings:
     objective = settings["objective"]
     if not isinstance(objective, Objective):
         objective = Objective(objective, leave_one_out=objective in ("kl", "kl+ce"))
-    search = as_search(settings["search"], settings["classification"])
-    return {"search": search, "objective": objective}
+    fit = Circumstances(settings["classification"], has_budget=settings["budget"] is not None)
+    return {"search": as_search(settings["search"], fit), "objective": objective}
 
 
 def steering(old: Settings, given: Settings) -> Settings:

@@ -1,6 +1,5 @@
 """REINFORCE (Williams, 1992) with many masks a step, and variance reduction."""
 
-import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,19 +9,22 @@ from einops import rearrange, repeat
 from jaxtyping import Float
 from torch import Tensor
 
+from dyvec_tl.errors import NoGradientError
 from dyvec_tl.search.algorithm1 import round_probs
 from dyvec_tl.search.base import (
+    Circumstances,
     Problem,
     Step,
     Tuning,
     check_positive,
     excess,
+    fine_gates,
     straight_through,
     survivors,
 )
 
 _CUTS = {0.03: 3, 1 / 8: 1}
-_WARM_CUTS, _WARM_RATE = {1 / 5: 3, 2 / 5: 1}, 1.5
+_WARM_CUTS = {1 / 5: 3, 2 / 5: 1}
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ class Reinforce(Tuning):
         decay: Lower the rate to zero over the steps.
         warm_up: How many of the steps, at the start, backpropagate through one drawn mask. A number
             below 1 is a share of the steps. REINFORCE goes on from there, and the search ends on
-            one of its steps. If the loss has no gradient, REINFORCE takes them all, with a warning.
+            one of its steps.
+        warm_up_rate: Adam's learning rate in the warm-up.
     """
 
     steps: int = 28
@@ -51,9 +54,10 @@ class Reinforce(Tuning):
     per_example: bool = False
     decay: bool = False
     warm_up: float = 0.0
+    warm_up_rate: float = 1.5
 
     def __post_init__(self) -> None:
-        check_positive(self, "steps", "samples", "rate")
+        check_positive(self, "steps", "samples", "rate", "warm_up_rate")
         if self.samples % 2:
             raise ValueError(f"samples={self.samples} must be even, since masks come in pairs.")
         if not 0 <= self.warm_up < self.steps:
@@ -64,14 +68,20 @@ class Reinforce(Tuning):
         return int(self.warm_up * self.steps if self.warm_up < 1 else self.warm_up)
 
     @classmethod
-    def for_task(cls, classification: bool) -> Self:
-        if classification:
-            return cls(warm_up=0.75)
-        return cls(steps=40, samples=8, rate=0.6, per_example=True, decay=True, warm_up=0.75)
+    def named(cls, fit: Circumstances) -> Self:
+        """Fine gates need few steps. A sparse mask, or one with no warm-up, takes more sampling."""
+        is_open = not fit.classification
+        if fit.has_budget or not fit.has_gradient:
+            longer = cls(40, 8, 0.6, per_example=True, decay=True) if is_open else cls()
+            return replace(longer, warm_up=0.75 * fit.has_gradient)
+        steps = cls.steps_for(fit.rows) if fit.rows else 24 if is_open else 15
+        return cls(steps, 4, 0.3, per_example=is_open, warm_up=0.88, warm_up_rate=0.8)
 
-    def for_fit(self, rows: int, has_own_loss: bool) -> Self:
-        """The gradient of a user's own loss may be that of only a part of it."""
-        return replace(self, warm_up=0.0) if has_own_loss else self
+    def fit_defaults(self, fit: Circumstances) -> dict[str, Any]:
+        """Sampling alone can't tell many gates apart, and a budget is for a mask to be read."""
+        if self.warm_up and not fit.has_budget:
+            return fine_gates(16, fit)
+        return super().fit_defaults(fit)
 
     def check(self, config: Any) -> None:
         if config.objective.loss == "centred" and self.per_example:
@@ -80,21 +90,17 @@ class Reinforce(Tuning):
                 "with per_example=True. Pass objective='ce'."
             )
 
-    def as_it_ran(self, steps: list[Step], is_refining: bool) -> Self:
-        """With a warm-up that was cut short as long as it really was."""
-        taken = max((n + 1 for n, step in enumerate(steps) if not step.candidate), default=0)
-        # A refined map's first step is a candidate, though it may be a step of the warm-up.
-        is_whole = max(taken, is_refining) >= min(self._warm_steps, len(steps))
-        return self if is_whole else replace(self, warm_up=taken)
-
     @torch.no_grad()
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
         logits = problem.first_logits(0)
-        first, runs = yield from self._warm_up(problem, generator, logits)
+        runs = yield from self._warm_up(problem, generator, logits)
         optimiser = torch.optim.Adam([logits], lr=self.rate, betas=(0.8, 0.99))
         cuts = _CUTS if self.race and problem.may_drop else {}
-        for step in range(first, self.steps):
+        for step in range(self._warm_steps, self.steps):
             probs, mask = _within_budget(logits, runs, problem.budget)
+            if step + 1 == self.steps:  # Nothing would come of further samples.
+                yield Step(runs, probs, mask, problem.loss(mask, runs))
+                return
             batch = problem.next_examples(self.per_example)
             noise = problem.uniform(generator, len(runs), self.samples // 2 * batch.size)
             drawn = antithetic(probs, noise)
@@ -116,39 +122,30 @@ class Reinforce(Tuning):
 
     def _warm_up(
         self, problem: Problem, generator: torch.Generator, logits: Tensor
-    ) -> Generator[Step, None, tuple[int, Tensor]]:
-        """Move ``logits`` by backpropagation, and return the steps taken and the runs left."""
+    ) -> Generator[Step, None, Tensor]:
+        """Move ``logits`` by backpropagation, and return the runs that are left."""
         runs, steps = problem.runs, self._warm_steps
         # With gradients of unit size, an epsilon of 1 slows the positions that matter little.
-        optimiser = torch.optim.Adam([logits], lr=_WARM_RATE, betas=(0.5, 0.9), eps=1)
+        optimiser = torch.optim.Adam([logits], lr=self.warm_up_rate, betas=(0.5, 0.9), eps=1)
         cuts = _WARM_CUTS if self.race and problem.may_drop else {}
         for step in range(steps):
             probs, mask = _within_budget(logits, runs, problem.budget)
-            unused = generator.get_state()
             is_start = problem.start is not None and not step
             if not is_start:
                 mask = (problem.uniform(generator, len(runs)) < probs).float()
             try:
                 losses, gradient = straight_through(problem, probs, mask, runs)
-            except RuntimeError as error:  # REINFORCE meets any cause other than the gradient too.
-                fault = str(error).split("\n")[0]
-            else:
-                fault = "" if gradient.nan_to_num_(0, 0, 0).any() else "the gradient is zero"
-            if fault:
-                warnings.warn(
-                    f"The search's warm-up stopped after {step} of {steps} steps, and REINFORCE "
-                    f"takes the rest, which may find a worse mask. The cause: {fault}",
-                    stacklevel=2,
-                )
-                generator.set_state(unused)  # So that a shorter warm_up repeats this search.
-                return step, runs
+            except RuntimeError as error:  # Sampling will meet any cause but the gradient again.
+                raise NoGradientError(str(error).split("\n")[0]) from error
+            if not gradient.nan_to_num_(0, 0, 0).any() and not step:
+                raise NoGradientError("The loss's gradient is zero.")
             yield Step(runs, probs, mask, losses, candidate=is_start)
             size = gradient.square().mean((1, 2), keepdim=True).sqrt()
             logits.grad = torch.zeros_like(logits)
             logits.grad[runs] = gradient / (size + 1e-20)
             optimiser.step()
             runs = survivors(runs, losses, step, steps, cuts)
-        return steps, runs
+        return runs
 
 
 def antithetic(

@@ -1,9 +1,8 @@
 """A task: training rows to draw shots from, and test rows that nothing is chosen on."""
 
 import random
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -105,18 +104,3 @@ def split_rows(rows: Sequence[Example], seed: int) -> tuple[list[Example], list[
     # The held keys are the lowest in their class, so they get a fresh order of their own.
     test = [row for _, row in sorted((key % 2**32, row) for key, row in keyed if key in held)]
     return [row for key, row in keyed if key not in held], test
-
-
-def warn_of_overlap(seen: Sequence[Example], test: Sequence[Example], where: str) -> None:
-    warn_of_known({input_hash(row.input) for row in seen}, test, where, stacklevel=4)
-
-
-def warn_of_known(
-    hashes: Container[str], test: Sequence[Example], where: str, stacklevel: int = 3
-) -> None:
-    if leaked := [row for row in test if input_hash(row.input) in hashes]:
-        warnings.warn(
-            f"{len(leaked)} of {len(test)} test inputs also occur in {where}, such as "
-            f"{leaked[0].input[:40]!r}. That overlap can inflate accuracy.",
-            stacklevel=stacklevel,
-        )

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
-from dyvec_tl.evaluation.evaluate import warn_of_leaks
+from dyvec_tl.evaluation.rows import listed
 from interp.analyses import arms
 from interp.analyses.positions import check
 
@@ -115,7 +115,7 @@ def _scored(
     if len(rows[0]) == 2:
         return arms.score(adapter, scaled, rows, metric)
     vectors, positives = [one for (one,) in scaled.values()], [dv.Example(*r[:2]) for r in rows]
-    warn_of_leaks(vectors[:1], positives)
+    listed(positives, vectors[:1])
     both = [(row[0], one) for row in rows for one in row[1:]]
     losses = dv.Scorer(adapter, both, whole_answers=True)(vectors).unflatten(1, (-1, 2))
     results = {}
