@@ -15,7 +15,6 @@ from dyvec_tl.cli import main
 from dyvec_tl.fitting import more_data, verdict
 from dyvec_tl.fitting.batches import Batch, BatchBuilder
 from dyvec_tl.search import Reinforce, Soft, Step
-from interp.studies import cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.CollapseWarning")
 
@@ -208,7 +207,7 @@ def test_the_flags(model_folder, tmp_path, capsys):
 def test_a_studys_baseline_gets_the_same_rows_as_its_vector(model_folder, tmp_path, monkeypatch):
     given, fit, probe = {}, dv.fit, dv.baselines.probe
     monkeypatch.setattr(
-        cells.dv, "fit", lambda m, shots, **o: given.update(o, shots=shots) or fit(m, shots, **o)
+        dv, "fit", lambda m, shots, **o: given.update(o, shots=shots) or fit(m, shots, **o)
     )
     monkeypatch.setattr(
         "dyvec_tl.baselines.names.probe",

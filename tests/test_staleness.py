@@ -213,17 +213,9 @@ def test_a_mistyped_arm_never_locks_the_folder(run, tmp_path):
     with pytest.raises(ValueError, match=r"'quick' can't run.*'rat'"):
         run({"quick": {"config": {"rat": 0.2}}})
     assert (tmp_path / "out" / "study.json").read_text() == manifest
-    with pytest.warns(UserWarning, match="divide"):  # Only the model can show this mistake.
-        run({"fine": {"segments": 7}})
+    (reason,) = run({"fine": {"segments": 7}}).problems()["reason"]
+    assert "divide" in reason  # Only the model can show this mistake.
     assert run({"fine": {"segments": 8}}).cells()["arm"].tolist() == ["v", "fine"]
-
-
-def test_a_study_says_when_an_arm_isnt_what_it_seems(run):
-    arms = {"best": {"recipe": "best"}, "probe": {"baseline": "probe"}}
-    with pytest.warns(UserWarning, match="overrides its search|doesn't get the train rows") as said:
-        notes = run(arms, fit={"train": 4}).notes
-    assert {str(warning.message) for warning in said} >= set(notes)
-    assert len(notes) == 2
 
 
 def test_a_map_task_under_another_name_is_not_new(run, tmp_path):

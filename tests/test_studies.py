@@ -1,14 +1,12 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import psutil
 import pytest
@@ -21,10 +19,8 @@ import interp
 from dyvec_tl.tasks.named import PAPER_TASKS
 from interp.analyses.sources import control
 from interp.cli import main
-from interp.studies import cells
 from interp.studies.cluster import local_cluster
 from interp.studies.definition import STUDIES
-from interp.studies.statistics import mean_interval
 
 HERE = Path(__file__).parent
 TOML = """
@@ -63,23 +59,16 @@ def test_each_of_the_papers_studies_runs_on_a_tiny_model(name, model_folder, tmp
     (task := tmp_path / "short.json").write_text(
         json.dumps([(str(n), "ab"[n % 2]) for n in range(40)])
     )
-    small = [
-        "--model",
-        model_folder,
-        "--tasks",
-        str(task),
-        "--shots",
-        "4",
-        "--seeds",
-        "1",
-        "--limit",
-        "4",
-        "--steps",
-        "2",
-    ]
+    small = ["--model", model_folder, "--tasks", str(task)]
+    small += ["--shots=4", "--seeds=1", "--limit=4", "--steps=2"]
     assert main(["study", name, "--out", str(tmp_path), "--protocol", "paper", *small]) == 0
-    ran = list(interp.StudyResults.load(tmp_path).summary()["arm"])
-    assert ran == [arm for arm in paper.arms if arm != "calibrated-icl"]
+    results = interp.StudyResults.load(tmp_path)
+    assert list(results.summary()["arm"]) == [arm for arm in paper.arms if arm != "calibrated-icl"]
+    if name in ("source", "eqr", "segments", "transfer", "controls"):
+        settings, ((_, vector),) = paper.settings_of(paper.arms[paper.first]), results.vectors()
+        table_14 = ((0, 1), (0, 2), (0, 4), (1, 1), (1, 2), (1, 4))
+        assert (settings["segments"], settings["strategies"]) == ("H", table_14)
+        assert (vector.segments, vector.config.strategies) == (4, table_14)
 
 
 def test_the_study_of_shared_maps(model_folder, tmp_path):
@@ -90,7 +79,7 @@ def test_the_study_of_shared_maps(model_folder, tmp_path):
     assert (positions["aha-10%"], positions["sar-20%"]) == (1, 2)
     assert "Accuracy against the number" in interp.write_report(tmp_path).read_text("utf-8")
     for changes, message in [
-        ({"tasks": names[:1]}, "wouldn't be new to the map"),
+        ({"tasks": names[:1]}, "isn't new to the map"),
         ({"fit": {"objective": "kl"}}, "doesn't use objective"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -120,57 +109,25 @@ def test_the_controls_latents(model, reference):
 
 
 def test_a_killed_study_resumes(define, model_folder, tmp_path):
-    study, out = define(seeds=12), tmp_path / "out"
-    command = [
-        sys.executable,
-        "-m",
-        "interp.cli",
-        "study",
-        tmp_path / "mine.toml",
-        "--model",
-        model_folder,
-        "--out",
-        out,
-    ]
-    with subprocess.Popen(command) as process:
-        while process.poll() is None and len(list(out.glob("cells/*.json"))) < 2:
-            time.sleep(0.01)
+    study, out = define(seeds=8), tmp_path / "out"
+    command = [sys.executable, "-m", "interp.cli", "study", tmp_path / "mine.toml"]
+    with subprocess.Popen([*command, "--model", model_folder, "--out", out]) as process:
+        while process.poll() is None and len(list(out.glob("records/*.json"))) < 4:
+            time.sleep(0.005)
         process.kill()
-    kept, ran = {path: path.read_bytes() for path in out.glob("cells/*.json")}, []
+    kept, ran = {path: path.read_bytes() for path in out.glob("records/*.json")}, []
     resumed = interp.run_study(study, out, on_cell=lambda record, *_: ran.append(record))
-    assert 2 <= len(kept) == 12 - len(ran) < 12
+    assert 1 <= len(kept) // 3 == 8 - len(ran) < 8
     assert all(path.read_bytes() == content for path, content in kept.items())
     pd.testing.assert_frame_equal(
         numbers(resumed), numbers(interp.run_study(study, tmp_path / "whole"))
     )
 
 
-def test_failures_are_recorded_and_stop_nothing(define, tmp_path):
-    results = interp.run_study(define(seeds=1, shots=[500, 4]), tmp_path / "out")
-    assert "only 70 training rows" in results.problems()["reason"].item()
-    assert set(results.summary()["shots"]) == {4}
-    assert "only 70 training rows" in interp.write_report(tmp_path / "out").read_text("utf-8")
-
-
-def test_other_settings_rows_and_cells_are_never_mixed_in(define, tmp_path):
-    rows = pd.DataFrame(dv.load_task("demo-sentiment").train)
-    rows.to_csv(task := tmp_path / "task.csv")
-    study = define(tasks=[str(task)])
-    interp.run_study(study, out := tmp_path / "out")
-    first, second = sorted(out.glob("cells/*"))
-    shutil.copy(first, second)
-    assert interp.StudyResults.load(out).pending == 1
-    with pytest.raises(ValueError, match=r"other settings \(limit"):
-        interp.run_study(define(tasks=[str(task)], limit=9), out)
-    rows[1:].to_csv(task)
-    with pytest.raises(ValueError, match="rows of"):
-        interp.run_study(study, out)
-
-
 def test_a_cluster_equals_a_serial_run_though_a_worker_is_killed(define, tmp_path):
     from distributed import Client
 
-    study, killed = define(seeds=10), []
+    study, killed = define(seeds=8), []
     with local_cluster(2) as cluster, Client(cluster, set_as_default=False) as client:
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         listening = {
@@ -189,71 +146,3 @@ def test_a_cluster_equals_a_serial_run_though_a_worker_is_killed(define, tmp_pat
         )
     assert killed
     pd.testing.assert_frame_equal(numbers(spread), numbers(interp.run_study(study, tmp_path / "b")))
-
-
-def test_a_process_loads_each_model_once(define, tmp_path, monkeypatch):
-    loads, load = [], dv.load_model
-    monkeypatch.setattr(
-        cells.dv, "load_model", lambda *a, **k: loads.append(a) or load(*a, **k), raising=False
-    )
-    assert len(interp.run_study(define(), tmp_path / "out").records) == 2
-    assert len(loads) == 1
-
-
-def test_format_version_1_opens_whole_and_text_stays_text(tmp_path):
-    folder = shutil.copytree(HERE / "fixtures" / "study-v1", tmp_path / "study")
-    results = interp.StudyResults.load(folder)
-    stored = [json.loads(path.read_text())["arms"] for path in folder.glob("cells/*")]
-    plain, icl = (
-        np.mean([int(bit) for arms in stored for bit in arms[name]["correct"]])
-        for name in ("plain", "icl")
-    )
-    row = results.summary().set_index("arm").loc["icl"]
-    assert (results.pending, row["cells"]) == (0, 2)
-    assert (row["accuracy"], row["difference"]) == pytest.approx((icl, icl - plain))
-
-    assert main(["report", str(folder)]) == 0
-    page = (folder / "report.html").read_text("utf-8")
-    assert "<td>=&lt;b&gt;&amp;_$x$</td>" in page
-    assert "<td>61.0</td>" in page
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"]
-    assert r"=\textless{}b\textgreater{}\&\_\$x\$" in (folder / "summary.tex").read_text()
-    assert "'=<b>&_$x$" in set(pd.read_csv(folder / "summary.csv")["arm"])
-
-
-def test_the_interval_covers_when_seeds_and_rows_both_vary():
-    rng, covered = np.random.default_rng(0), []
-    for _ in range(1000):
-        chances = 0.6 + rng.uniform(-0.15, 0.15, (3, 3, 1)) + rng.uniform(-0.25, 0.25, (3, 1, 100))
-        _, low, high = mean_interval(list((rng.random(chances.shape) < chances).astype(float)))
-        covered.append(low <= 0.6 <= high)
-    assert 0.94 <= np.mean(covered) <= 0.995
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("arms = [", "valid TOML"),
-        ("arms.a = { segment = 4 }", "arms.a.segment"),
-        ('arms.a = { baseline = "icl" }', "first arm"),
-        ('arms.a = {}\narms.b = { baseline = "best" }', "one of the baselines"),
-    ],
-)
-def test_a_bad_definition_is_one_line(text, message, tmp_path, capsys):
-    (tmp_path / "s.toml").write_text(text)
-    assert (
-        main(
-            [
-                "study",
-                str(tmp_path / "s.toml"),
-                "--model",
-                "m",
-                "--tasks",
-                "t",
-                "--out",
-                str(tmp_path / "out"),
-            ]
-        )
-        == 2
-    )
-    assert re.fullmatch(f"error: .*{message}.*\n", capsys.readouterr().err)

@@ -4,9 +4,12 @@ import csv
 import gc
 import json
 import os
+import re
 import shutil
 import time
 import weakref
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -16,9 +19,10 @@ import tiny
 import dyvec_tl as dv
 import interp
 from interp.cli import main
-from interp.studies import cells, planning, running
+from interp.studies import cells, running
+from interp.studies.figures import plot_summary
 from interp.studies.folder import StudyFolder
-from interp.studies.report import plot_summary
+from interp.studies.jobs import Cell, Part
 
 FIXTURE = Path(__file__).parent / "fixtures" / "study-v1"
 HEAD = """
@@ -36,18 +40,6 @@ arms.v = {}
 def _here(tmp_path, monkeypatch, model_folder):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(model_folder, "tiny")
-
-
-def all_right(job, _):
-    return outcome(**dict.fromkeys(job.arms, "1" * len(job.task.test)))
-
-
-@pytest.fixture
-def no_model(monkeypatch):
-    """Cells that finish at once, with no model."""
-    monkeypatch.setattr(cells, "_model", lambda job: (None, "digest"))
-    monkeypatch.setattr(cells, "_prompt_digest", lambda _: "digest")
-    monkeypatch.setattr(cells, "_run_arms", all_right)
 
 
 @pytest.fixture
@@ -80,15 +72,17 @@ def define(extra="", **changes):
 def outcome(skipped=(), **correct):
     score = {"balanced_accuracy": 0.5, "collapsed": False, "prompt_tokens": 9.0}
     score |= {"fit_seconds": 1.0, "inference_seconds": None}
-    arms = {name: score | {"correct": digits} for name, digits in correct.items()}
-    return {"arms": arms, "skipped": dict.fromkeys(skipped, "too long")}
+    records = {name: {"result": score | {"correct": digits}} for name, digits in correct.items()}
+    records |= {name: {"skipped": "too long"} for name in skipped}
+    return {Part("arms", name): {"classification": True} | one for name, one in records.items()}
 
 
 def store(study, outcome_of):
-    (folder := StudyFolder(Path("out"), study, {})).begin(None)
-    for cell in folder.cells:
-        if found := outcome_of(cell):
-            folder.write(cell, cell._asdict() | {"classification": True} | found)
+    """A folder of made-up results."""
+    hashes = {model: {"arms": {name: name for name in study.arms}} for model in study.models}
+    (folder := StudyFolder(root=Path("out"), study=study, hashes=hashes)).save({})
+    for place in product(study.models, study.tasks, study.shots, range(study.seeds)):
+        folder.add(cell := Cell(*place), outcome_of(cell) or {})
 
 
 def seeds_run(study, **options):
@@ -108,27 +102,40 @@ REFUSALS = [
     ("arms.t = {transfer = 4, budget = 2, latents = 'noise'}", "", "doesn't use budget, latents"),
     ("arms.t = {baseline = 'tv', site = 'aha'}", "", "doesn't use site"),
     ("arms.t = {baseline = 'icl', transfer = 4}", "", "doesn't use transfer"),
-    ("arms.t = {baseline = ''}", "", "empty baseline"),
+    ("arms.t = {baseline = ''}", "", "one of the baselines"),
+    ("arms.t = {readers = true}", "", "doesn't use readers"),
+    ("arms.t = {baseline = 'icl', train = 4}", "", "doesn't use train"),
+    ("arms.t = {search = 'best'}", "", "'t' can't run"),
+    ("arms.t = {search = ['soft']}", "", "arms.t.search"),
+    ("arms.t = {precision = 'draft'}", "", "no such key"),
+    ("arms.t = {transfer = true}", "", "must be a whole number"),
+    ("arms = [", "", "valid TOML"),
+    ("", "--tasks sst2 --data-dir nowhere", "holds none of the study's tasks"),
+    ("", "--out s.toml/out", "Can't write in"),
     ("arms.t = {budget = true}", "", "budget=True must be a whole number"),
     ("arms.t = {bugdet = 2}", "", "selection, budget, steer"),
     ("arms.t = {frozen = true}", "", "needs other latents"),
     ("arms.t = {frozen = true, latents = 'noise', budget = 2}", "", "doesn't use budget"),
     ("arms.t = {map = 'gpt2'}", "", "doesn't use search, steps"),
     ("arms.t = {template = {fromat = ''}}", "", "format, separator"),
-    ("arms.t = {config = {steps = 100001}}", "", "arms.t.config.steps is over the limit"),
+    ("arms.t = {config = {steps = 100001}}", "", "arms.t.config: steps is over the limit"),
     ("analyses = ['all']", "", "'necessity'"),
     ("seed = 2", "", "shots, seeds, limit"),
     ("", "--scheduler=", "scheduler's address"),
     ("", "--workers 100000", "from 1 to 128"),
     ("", "--seeds 1000000000", "1,000,000,000 cells, and the limit is 10,000"),
-    ("", "--steps 100001", "fit.steps is over the limit"),
-    ("", "--shots 1001", "shots is over the limit"),
-    ("arms.t = {latents = 'random-10001'}", "", "arms.t.latents is over the limit"),
-    (f"arms.t = {{segments = '{'9' * 5000}H'}}", "", "arms.t.segments is over the limit"),
+    ("", "--steps 100001", "fit.steps: Input should be less than or equal to 100000"),
+    ("", "--shots 1001", "1,001 shots, and the limit is 1,000"),
+    ("arms.t = {latents = 'random-10001'}", "", "arms.t.latents"),
+    (f"arms.t = {{segments = '{'9' * 5000}H'}}", "", "arms.t.segments: give a number"),
+    ("arms.t = {segments = 1000001}", "", "from 1 to 1,000,000"),
+    (f"arms.t = {{strategies = {[[0, n] for n in range(1001)]}}}", "", "at most 1000"),
     ("".join(f"arms.a{n} = {{}}\n" for n in range(200)), "", "201 arms"),
     ("x = " + "[" * 10**5 + "]" * 10**5, "", "nests deeper"),
     ("x = " + "{a=" * 10**4, "", "nests deeper"),
     ("x" + ".'x'" * 10**5 + " = 1", "", "nests deeper"),
+    ("x = {a" + " . a" * 10**5 + " = 1}", "", "nests deeper"),
+    ("[x" + '."\\""' * 10**5 + "]", "", "nests deeper"),
     ("#" * 10**6, "", "limit of 1,000,000 bytes"),
 ]
 
@@ -148,53 +155,44 @@ def test_brackets_and_dots_in_text_arent_nesting(quote):
     assert define(f"question = {quote}{text}{quote} # {text}").question == text
 
 
-def test_flags_are_used_or_refused(no_model, capsys):
+def test_flags_are_used_or_refused(capsys):
     assert main(["study", "search", "--out", "out", "--search", "soft"]) == 2
     assert "--search would have no effect" in capsys.readouterr().err
     define()
-    flags = ["--shots", "4", "--shots", "6", "--data-dir", "nowhere"]
+    flags = ["--shots", "4", "--shots", "6", "--data-dir", "nowhere", "--seeds", "1"]
     assert main(["study", "s.toml", "--out", "out", *flags]) == 0
     assert "nowhere has no effect" in capsys.readouterr().err
     assert interp.StudyResults.load("out").study.shots == [4, 6]
 
 
-def test_a_started_study_with_an_unused_setting_reports_and_resumes(no_model, monkeypatch):
-    study = define("arms.t = {transfer = 4, budget = 2}")
-    with monkeypatch.context() as patch:
-        patch.setattr(planning, "unused_settings", lambda _: ())
-        interp.run_study(study, "out")
-    Path("out/cells/model0-task0-shots4-seed1.json").unlink()
-    assert "doesn&#39;t use budget" in interp.write_report("out").read_text("utf-8")
-    with pytest.warns(UserWarning, match="doesn't use budget"):
-        assert seeds_run(study) == [1]
+def test_the_first_arm_must_make_something_of_its_own():
+    with pytest.raises(ValueError, match="the first arm, 'a', must fit"):
+        interp.Study(name="s", models=["m"], tasks=["t"], arms={"a": {"baseline": "icl"}})
 
 
-def test_a_folder_with_a_billion_cells_opens():
-    StudyFolder(Path("out"), define(seeds=10**9), {}).begin(None)
+def test_a_stored_study_past_todays_limits_opens(released):
+    manifest = json.loads((released / "study.json").read_text())
+    manifest["study"]["seeds"] = manifest["study"]["fit"]["steps"] = 10**9
+    manifest["study"]["arms"]["icl"]["budget"] = 2
+    (released / "study.json").write_text(json.dumps(manifest))
     assert interp.StudyResults.load("out").pending == 10**9
-    assert main(["report", "out"]) == 0
+    page = interp.write_report("out").read_text("utf-8")
+    assert "ran with steps = 1000000000" in page
+    assert "doesn&#39;t use budget" in page
 
 
-@pytest.mark.parametrize(
-    ("limit", "message"), [(4, r"only one class.*\['b', 'c'\]"), (8, r"only 2 classes.*\['c'\]")]
-)
-def test_a_limit_that_drops_classes_warns_and_the_report_repeats_it(limit, message, no_model):
-    write_rows("d/train.csv", "abc" * 5)
-    write_rows("d/test.csv", "aaaabbbbcccc")
-    with pytest.warns(UserWarning, match=message):
-        interp.run_study(define(tasks=["d"], limit=limit), "out")
-    assert f"limit={limit} leaves" in interp.write_report("out").read_text("utf-8")
-
-
-def test_any_changed_character_makes_a_cell_run_again(no_model):
-    seeds_run(study := define())
-    path = Path("out/cells/model0-task0-shots4-seed1.json")
-    good, folder = path.read_text(), StudyFolder.open("out")
-    for place in (n for n, character in enumerate(good) if character.isalnum()):
+def test_a_record_that_is_changed_or_misplaced_runs_again():
+    assert seeds_run(study := define()) == [0, 1]
+    kept, path = sorted(
+        Path("out/records").iterdir(), key=lambda p: json.loads(p.read_text())["seed"]
+    )
+    good = path.read_text()
+    # The last of a time's 17 digits may change without changing the number.
+    for place in (found.start() for found in re.finditer(r"(?<!\d{9})\w", good)):
         path.write_text(good[:place] + ("1" if good[place] == "0" else "0") + good[place + 1 :])
-        assert [cell.seed for cell in folder.records()] == [0]
+        assert interp.StudyResults.load("out").pending == 1
+    shutil.copy(kept, path)
     assert seeds_run(study) == [1]
-    assert path.read_text() == good
 
 
 @pytest.mark.parametrize(
@@ -205,7 +203,9 @@ def test_any_changed_character_makes_a_cell_run_again(no_model):
         lambda cell: cell["arms"]["icl"].update(balanced_accuracy=7.0),
         lambda cell: cell["arms"]["icl"].update(fit_seconds=float("nan")),
         lambda cell: cell["arms"]["icl"].update(collapsed="no"),
-        lambda cell: cell["arms"]["plain"].pop("beta"),
+        lambda cell: cell["arms"]["icl"].update(correct="110111111"),
+        lambda cell: cell["arms"]["plain"].pop("fit_seconds"),
+        lambda cell: cell.update(study="another study's stamp"),
         lambda cell: cell["arms"].pop("icl"),
         lambda cell: [arm.update(correct="11") for arm in cell["arms"].values()],
         lambda cell: cell.pop("skipped"),
@@ -222,35 +222,41 @@ def test_a_damaged_cell_with_no_checksum_isnt_reported(damage, released):
     assert (results.pending, set(results.cells()["seed"])) == (1, {0})
 
 
-def test_a_released_folder_resumes_and_says_that_its_model_is_unknown(released):
-    (released / "cells" / "model0-task0-shots4-seed1.json").unlink()
-    with pytest.warns(UserWarning, match="don't record which model"):
-        assert seeds_run(interp.StudyResults.load(released).study) == [1]
-    results = interp.StudyResults.load(released)
-    assert list(results.summary()["cells"]) == [2, 2, 2]
-    assert "may have changed" in results.notes[-1]
+def test_a_damaged_cell_of_version_2_isnt_reported():
+    shutil.copytree(FIXTURE.with_name("study-v2"), "out")
+    (path,) = Path("out/cells").iterdir()
+    path.write_text(path.read_text().replace('"00011000"', '"00011001"'))
+    assert interp.StudyResults.load("out").records == []
 
 
 def test_a_changed_model_is_refused_whether_or_not_cells_are_left():
-    seeds_run(study := define())
-    assert seeds_run(study) == []
+    seeds_run(study := define(seeds=1))
     tiny.save("tiny", seed=1)
-    with pytest.raises(ValueError, match="isn't the one that ran"):
-        seeds_run(study)
-    Path("out/cells/model0-task0-shots4-seed1.json").unlink()
-    with pytest.raises(ValueError, match="isn't the one that ran"):
-        seeds_run(study)
-    # The other model's cell has the same settings and stamp.
+    for changed in (study, define(seeds=2)):
+        with pytest.raises(ValueError, match="isn't the one that ran"):
+            seeds_run(changed)
     interp.run_study(study, "other")
-    shutil.copy("other/cells/model0-task0-shots4-seed1.json", "out/cells")
+    shutil.rmtree("out/records")
+    shutil.copytree("other/records", "out/records")
     assert interp.StudyResults.load("out").pending == 1
 
 
-def test_workers_with_different_models_are_refused(no_model, monkeypatch):
-    monkeypatch.setattr(cells, "_model", lambda job: (None, f"digest {job.cell.seed}"))
+def test_a_model_that_cant_be_loaded_stops_no_other_and_loses_no_results():
+    before = interp.run_study(study := define(seeds=1, models=["./absent", "tiny"]), "out")
+    assert "Can't load the model" in before.problems()["reason"].item()
+    Path("tiny/model.safetensors").unlink()
+    with pytest.warns(UserWarning, match="Can't check that 'tiny'"):
+        assert interp.run_study(study, "out").cells().equals(before.cells())
+
+
+def test_workers_with_different_models_are_refused(monkeypatch):
+    def on_two_workers(job):
+        return replace(cells.run_cell(job), model=f"model {job.cell.seed}")
+
+    monkeypatch.setattr(running, "run_cell", on_two_workers)
     with pytest.raises(ValueError, match="isn't the one that ran"):
         seeds_run(define())
-    assert len(list(Path("out/cells").iterdir())) == 1
+    assert list(interp.StudyResults.load("out").cells()["seed"]) == [0]
 
 
 def test_a_worker_that_outlives_a_run_loads_the_model_again(cluster, monkeypatch):
@@ -264,7 +270,7 @@ def test_a_worker_that_outlives_a_run_loads_the_model_again(cluster, monkeypatch
     cells.release_model()
 
 
-def test_dask_forgets_finished_cells_so_a_dead_worker_repeats_none(cluster, no_model):
+def test_dask_forgets_finished_cells_so_a_dead_worker_repeats_none(cluster):
     held = []
 
     def count_finished_tasks(_, number, total):
@@ -279,7 +285,7 @@ def test_dask_forgets_finished_cells_so_a_dead_worker_repeats_none(cluster, no_m
     assert held == [0, 0, 0, 0]
 
 
-def test_a_model_is_freed_before_the_next_loads_and_at_the_end(monkeypatch):
+def test_a_model_is_loaded_once_and_freed_before_the_next_and_at_the_end(monkeypatch):
     load, weights, alive = dv.load_model, [], []
 
     def watched(*arguments, **options):
@@ -291,7 +297,7 @@ def test_a_model_is_freed_before_the_next_loads_and_at_the_end(monkeypatch):
     monkeypatch.setattr(dv, "load_model", watched, raising=False)
     gc.disable()
     try:
-        interp.run_study(define(seeds=1, models=["tiny", "./tiny"]), "out")
+        interp.run_study(define(models=["tiny", "./tiny"]), "out")
         alive.append(sum(weight() is not None for weight in weights))
     finally:
         gc.enable()
@@ -358,16 +364,25 @@ def test_a_report_replaces_only_its_own_files(name, released, capsys):
     assert [main(["report", "out"]), main(["report", "out"])] == [0, 0]
 
 
-def test_a_study_overwrites_no_input(no_model, capsys):
-    seeds_run(study := define())
-    cell = Path("out/cells/model0-task0-shots4-seed1.json")
-    shutil.copy("s.toml", cell)
-    assert main(["study", str(cell), "--out", "out"]) == 2
-    assert "would overwrite its input" in capsys.readouterr().err
-    cell.unlink()
-    cell.symlink_to(Path("s.toml").resolve())
-    assert seeds_run(study) == [1]
+def test_a_study_overwrites_no_input():
+    seeds_run(study := define(seeds=1))
+    (record,) = Path("out/records").iterdir()
+    record.unlink()
+    record.symlink_to(Path("s.toml").resolve())
+    assert seeds_run(study) == [0]
     assert Path("s.toml").read_text() == HEAD
+    shutil.copy("s.toml", "out/study.json")
+    assert main(["study", "out/study.json", "--out", "out"]) == 2
+    assert Path("out/study.json").read_text() == HEAD
+
+
+def test_names_stay_text_in_a_page_a_spreadsheet_and_latex(released):
+    page = interp.write_report(released).read_text("utf-8")
+    assert "<td>=&lt;b&gt;&amp;_$x$</td>" in page
+    assert "<td>61.0</td>" in page
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"]
+    assert r"=\textless{}b\textgreater{}\&\_\$x\$" in (released / "summary.tex").read_text()
+    assert "'=<b>&_$x$" in set(pd.read_csv(released / "summary.csv")["arm"])
 
 
 def test_a_map_doesnt_overwrite_its_vector(vector):

@@ -5,7 +5,8 @@ import json
 import threading
 import time
 import warnings
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,179 +15,170 @@ from typing import Any
 import torch
 
 import dyvec_tl as dv
-from interp.analyses import controls, faithfulness, necessity, portability, strength
-from interp.studies import protocol
-from interp.studies.jobs import Cell, Job
-from interp.studies.methods import Maker
-from interp.studies.records import fingerprint
-from interp.studies.reuse import Reuse
+import interp
+from dyvec_tl.evaluation.evaluate import score_methods
+from interp.studies.folder import fingerprint
+from interp.studies.jobs import Job, Outcome, Part
+from interp.studies.methods import Maker, config_of, needs_first
+from interp.studies.protocol import as_in_the_paper
 
-_TRIAL_ROWS = 16
-_ANALYSES: dict[str, Any] = {
-    "faithfulness": faithfulness.faithfulness,
-    "necessity": necessity.necessity,
-    "controls": controls.controls,
-    "portability": portability.portability,
-    "strength_sweep": strength.strength_sweep,
-}
 # A fit hooks the model, so a worker's threads take turns with it.
 _lock = threading.RLock()
-_loaded: dict[Any, tuple[Any, str]] = {}
-_fits: dict[Any, Reuse] = {}
+_loaded: dict[Any, tuple[dv.Adapter, str, dict[str, dv.SharedMap]]] = {}
 
 
-def run_cell(job: Job) -> dict[str, Any]:
-    """The cell's record: each arm's result, or why the cell failed."""
-    with _lock:
+def run_cell(job: Job) -> Outcome:
+    """Run the job's parts. Warnings are returned, since a worker's output would swallow them."""
+    with _lock, warnings.catch_warnings(record=True, action="always", category=UserWarning) as said:
         try:
-            model, digest = _model(job)
-            outcome = {} if job.identify_only else _run_arms(job, model)
+            model, digest, learned = _model(job)
         except Exception as error:  # Whatever goes wrong, the other cells go on.
-            return failure(job.cell, error)
-    facts = {"model_digest": digest, "classification": bool(job.task.labels)}
-    facts["prompt_digest"] = _prompt_digest(model)
-    return job.cell._asdict() | facts | outcome
-
-
-def run_cell_on_a_worker(job: Job) -> tuple[dict[str, Any], list[Warning]]:
-    """The record, and the warnings that the worker's own output would swallow."""
-    with _lock, warnings.catch_warnings(record=True) as caught:
-        return run_cell(job), [UserWarning(str(one.message)) for one in caught]
-
-
-def trial_seconds(job: Job) -> float:
-    """About how long the job takes, from its fits and a few of its test rows."""
-    rows, (model, _) = job.task.test, _model(job)
-    short = replace(job, task=replace(job.task, test=rows[:_TRIAL_ROWS]))
-    first, methods, seconds, _ = _fit_arms(short, model)
-    start = time.perf_counter()
-    _score(short, model, methods, {})
-    _analyse(short, model, first)
-    scoring = (time.perf_counter() - start) * len(rows) / len(short.task.test)
-    return sum(seconds.values()) + scoring
-
-
-def failure(cell: Cell, error: BaseException) -> dict[str, Any]:
-    return cell._asdict() | {"error": f"{type(error).__name__}: {error}"}
+            return Outcome.failure(job, error)
+        if job.parts:
+            outcome = _Run(job, Maker(job, model, learned, job.first), said).outcome()
+        else:
+            outcome = Outcome(error=next(_unreachable_answers(job, model), ""))
+    for one in said:  # Another library's kind of warning may not survive the trip from a worker.
+        kind = one.category if one.category.__module__.startswith("dyvec_tl") else UserWarning
+        outcome.warnings.append(kind(str(one.message)))
+    return replace(outcome, model=digest)
 
 
 def release_model() -> None:
     """Free this process's model now. It has reference cycles, so dropping it isn't enough."""
     if _loaded:
         _loaded.clear()
-        _fits.clear()
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def _model(job: Job) -> tuple[Any, str]:
-    """The job's model and its digest."""
+def _model(job: Job) -> tuple[dv.Adapter, str, dict[str, dv.SharedMap]]:
+    """The job's model, its digest, and the shared maps that have been learned for it."""
     key = job.run, job.cell.model
     if key not in _loaded:
         release_model()  # First, so that two large models are never in memory together.
-        model = dv.load_model(job.cell.model, dtype=job.study.dtype, **job.placement)
-        _loaded[key] = model, dv.model_digest(model)
-        _fits[key] = Reuse(_loaded[key][1] + _prompt_digest(model), job.study.timed)
+        model = dv.adapt(dv.load_model(job.cell.model, dtype=job.study.dtype, **job.placement))
+        # A tokenizer's settings can also change how prompts open and end.
+        encoder, shot = model.encoder(), dv.Example("a", "b")
+        ends = encoder.tokenizer.eos_token_id, sorted(encoder.tokenizer.all_special_ids)
+        prompts = encoder.prompt("a", [shot]), encoder.answer(*shot, ended=True), ends
+        _loaded[key] = model, fingerprint([dv.model_digest(model), prompts]), {}
     return _loaded[key]
 
 
-def _prompt_digest(model: Any) -> str:
-    """How the model's prompts open and end, which a tokenizer's settings can change."""
-    encoder = dv.adapt(model).encoder()
-    tokenizer, shot = encoder.tokenizer, dv.Example("a", "b")
-    ends = tokenizer.eos_token_id, sorted(tokenizer.all_special_ids)
-    return fingerprint([encoder.prompt("a", [shot]), encoder.answer(*shot, ended=True), ends])
+def _unreachable_answers(job: Job, model: dv.Adapter) -> Iterator[str]:
+    """A sentence for each template under which some test rows could never be scored right."""
+    shots = dv.Shots(job.task.train[: job.cell.shots])
+    arms = [name for name, arm in job.study.arms.items() if arm.fits and not job.task.labels]
+    for template in dict.fromkeys(config_of(job, name, shots).template for name in arms):
+        with suppress(ValueError):  # The model can't take this template, so those arms will fail.
+            encoder = model.encoder(template)
+            if found := [(row, why) for row in job.task.test if (why := encoder.unreachable(*row))]:
+                yield (
+                    f"{len(found)} test rows of {job.task.name} have an answer that can never be "
+                    f"scored right, such as {found[0][0].output[:40]!r}: {found[0][1]}. Change "
+                    "those answers, or the template, as in template = { multiline = true }."
+                )
 
 
-def _run_arms(job: Job, model: Any) -> dict[str, Any]:
-    first, methods, seconds, skipped = _fit_arms(job, model)
-    records = {
-        name: _record(job, result, methods[name]) | {"fit_seconds": seconds[name]}
-        for name, result in _score(job, model, methods, skipped).items()
-    }
-    vectors = {
-        name: _as_bytes(methods[name])
-        for name in records
-        if isinstance(methods[name], dv.Intervention)
-    }
-    analyses = _analyse(job, model, first)
-    return {"arms": records, "skipped": skipped, "vectors": vectors, "analyses": analyses}
+class _Run:
+    """One job's work. If an arm or an analysis fails, all that doesn't need it goes on."""
 
+    def __init__(self, job: Job, maker: Maker, said: list[warnings.WarningMessage]) -> None:
+        self.job, self.maker, self.said = job, maker, said
+        self.records: dict[Part, dict[str, Any]] = {part: {} for part in job.parts}
 
-def _fit_arms(
-    job: Job, model: Any
-) -> tuple[dv.DyVec, dict[str, Any], dict[str, float], dict[str, str]]:
-    """The first arm's vector, the job's methods and their times, and why others are skipped."""
-    reuse = _fits[job.run, job.cell.model]
-    reuse.next_cell()
-    maker, first = Maker(job, model, reuse), next(iter(job.study.arms))
-    methods, seconds, skipped = dict[str, Any](), dict[str, float](), {}
-    if job.first:
-        maker.first = job.first
-    for name in job.arms:
+    def outcome(self) -> Outcome:
+        methods, metric = {}, self.job.study.score or "accuracy"
+        for part in (part for part in self.records if part.kind == "arms"):
+            with self._attempt(part):
+                methods[part] = self._make(part)
+        start = time.perf_counter()
+        self._score(methods)
+        for part in (part for part in self.records if part.kind == "analyses"):
+            with self._attempt(part):
+                given = self.maker.model, self._first(), self.job.task.test
+                table = getattr(interp, part.name)(*given, metric=metric)
+                self.records[part]["result"] = json.loads(table.to_json(orient="records"))
+        kind = {"classification": bool(self.job.task.labels)}
+        records = {part: kind | record for part, record in self.records.items()}
+        return Outcome(records, scoring_seconds=time.perf_counter() - start)
+
+    @contextmanager
+    def _attempt(self, part: Part) -> Iterator[None]:
+        """Put the block's warnings in the part's record, and any error in place of a result."""
+        before = len(self.said)
         try:
-            methods[name], seconds[name] = maker.timed(job.study.arms[name])
+            yield
         except dv.NotApplicableError as error:
-            if name == first:
-                raise
-            skipped[name] = str(error)
-        if name == first:
-            maker.first = methods[name]
-    return maker.first, methods, seconds, skipped
+            self.records[part] = {"skipped": str(error)}
+        except Exception as error:
+            self.records[part] = {"failed": f"{type(error).__name__}: {error}"}
+        for one in self.said[before:]:
+            self.records[part].setdefault("warnings", []).append(str(one.message))
+
+    def _first(self) -> Any:
+        if self.maker.first is None:
+            raise ValueError("It is made from the first arm, which has no result in this cell.")
+        return self.maker.first
+
+    def _make(self, part: Part) -> Any:
+        """The method as it is to be scored. Its record gets all that is known of it before that."""
+        study, start = self.job.study, time.perf_counter()
+        if needs_first(study, part):
+            self._first()
+        method, arm = self.maker.make(part.name), study.arms[part.name]
+        # A shared map's vector knows its own time, which leaves out learning the map.
+        is_own = arm.fits and isinstance(method, dv.DyVec)
+        facts = {"fit_seconds": method.fit_seconds if is_own else time.perf_counter() - start}
+        if part.name == study.first:
+            self.maker.first = method
+        scored = method
+        if study.protocol == "paper":
+            scored = as_in_the_paper(self.maker.model, method, arm.baseline, self.job.task.test)
+            method = scored if getattr(scored, "settings", {}).get("oracle") else method
+        self.records[part] = {"result": _mask_facts(method) | facts}
+        if isinstance(method, dv.Intervention):
+            self.records[part]["vector"] = _as_bytes(method)
+        return scored
+
+    def _score(self, methods: dict[Part, Any]) -> None:
+        """Arms share the work on their prompts, unless they are timed, or one of them fails."""
+        model, study, skipped = self.maker.model, self.job.study, dict[Part, str]()
+        how, results = (self.job.task.test, not study.timed, study.score), {}
+        if not study.timed:
+            with suppress(Exception):  # Scoring each alone, below, shows whose fault it was.
+                results = score_methods(model, methods, *how, skipped=skipped)
+        for part, method in methods.items():
+            with self._attempt(part):
+                if part in skipped:
+                    raise dv.NotApplicableError(skipped[part])
+                if part not in results:
+                    results |= score_methods(model, {part: method}, *how)
+                record = self.records[part]
+                record["result"] = _scores(self.job, results[part]) | record["result"]
 
 
-def _score(
-    job: Job, model: Any, methods: dict[str, Any], skipped: dict[str, str]
-) -> dict[str, dv.Evaluation]:
-    """Methods with the same prompts share their prefixes, unless each is to be timed."""
-    study, rows = job.study, job.task.test
-    groups: dict[Any, dict[str, Any]] = defaultdict(dict)
-    for name, method in methods.items():
-        try:
-            if study.protocol == "paper":
-                method = protocol.as_in_the_paper(model, method, study.arms[name].baseline, rows)
-                if getattr(method, "settings", {}).get("oracle"):
-                    methods[name] = method
-        except dv.NotApplicableError as error:
-            skipped[name] = str(error)
-            continue
-        is_apart = study.timed or (study.score and not isinstance(method, dv.Intervention))
-        groups[name if is_apart else getattr(method, "demonstrations", ())][name] = method
-    results: dict[str, dv.Evaluation] = {}
-    for group in groups.values():
-        try:
-            results |= dv.evaluate_each(
-                model, group, rows, stop_when_wrong=not study.timed, score=study.score
-            )
-        except dv.NotApplicableError as error:
-            if next(iter(study.arms)) in group:
-                raise
-            skipped |= dict.fromkeys(group, str(error))
-    return results
-
-
-def _analyse(job: Job, model: Any, vector: dv.DyVec) -> dict[str, list[dict[str, Any]]]:
-    given, metric = (model, vector, job.task.test), job.study.score or "accuracy"
-    tables = {name: _ANALYSES[name](*given, metric=metric) for name in job.analyses}
-    return {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
-
-
-def _record(job: Job, result: dv.Evaluation, method: Any) -> dict[str, Any]:
+def _scores(job: Job, result: dv.Evaluation) -> dict[str, Any]:
     labelled = replace(result, labels=job.task.labels)  # The paper's protocol decodes freely.
-    record: dict[str, Any] = {
+    return {
         "correct": "".join(str(int(right)) for right in result.correct),
         "predictions": result.predictions,
         "balanced_accuracy": labelled.balanced_accuracy,
         "collapsed": labelled.collapsed is not None,
         "prompt_tokens": result.prompt_tokens,
         "inference_seconds": result.inference_seconds if job.study.timed else None,
-    }
-    if result.scores:
-        record["scores"] = result.scores[result.score_name]
-    if isinstance(method, dv.DyVec):
-        record |= {"alpha": method.alpha, "beta": method.beta, "segments": method.segments}
-        record["positions"] = round(float(method.mask.sum()), 2)
-    return record
+    } | ({"scores": result.scores[result.score_name]} if result.scores else {})
+
+
+def _mask_facts(method: Any) -> dict[str, Any]:
+    """Masked ICL has no file, so its record keeps its mask."""
+    if not isinstance(method, dv.DyVec | dv.MaskedICL):
+        return {}
+    size = {"segments": method.segments, "positions": round(float(method.mask.sum()), 2)}
+    if isinstance(method, dv.MaskedICL):
+        return size | {"heads": method.mask.tolist()}
+    return {"alpha": method.alpha, "beta": method.beta} | size
 
 
 def _as_bytes(vector: dv.Intervention) -> bytes:

@@ -2,21 +2,20 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any
 from unittest import mock
 
-from interp.studies.cells import failure, release_model, run_cell_on_a_worker
-from interp.studies.jobs import Job
+from interp.studies.cells import release_model, run_cell
+from interp.studies.jobs import Job, Outcome
 
 
 def run_on_cluster(
     jobs: Sequence[Job], workers: int | None, scheduler: str | None
-) -> Generator[tuple[Job, dict[str, Any]], None, None]:
-    """Each job's record as it ends. Dask runs a dead worker's cell again elsewhere."""
+) -> Generator[tuple[Job, Outcome], None, None]:
+    """Each job's outcome as it ends. Dask runs a dead worker's cell again elsewhere."""
     try:
         from distributed import Client, as_completed
     except ImportError:
@@ -24,20 +23,18 @@ def run_on_cluster(
     with ExitStack() as stack:
         address = scheduler or stack.enter_context(local_cluster(min(workers or 1, len(jobs))))
         client = stack.enter_context(Client(address, timeout=15, set_as_default=False))
-        # One model at a time, so that no worker has to load a model twice.
-        for _, group in groupby(jobs, key=lambda job: job.cell.model):
-            waiting = {client.submit(run_cell_on_a_worker, job, pure=False): job for job in group}
+        # One model at a time, so that no worker has to load a model twice, and its checks first.
+        for _, group in groupby(jobs, key=lambda job: (job.cell.model, bool(job.parts))):
+            waiting = {client.submit(run_cell, job, pure=False): job for job in group}
             for future in as_completed(waiting, loop=client.loop):
                 job = waiting.pop(future)
                 try:
-                    record, said = future.result()
+                    outcome = future.result()
                 except Exception as error:  # The cell killed every worker that tried it.
-                    record, said = failure(job.cell, error), []
-                for warning in said:
-                    warnings.warn(warning, stacklevel=2)
+                    outcome = Outcome.failure(job, error)
                 # While a future is held, Dask computes it again if the worker that has it dies.
                 future.release()
-                yield job, record
+                yield job, outcome
         if scheduler:  # Its workers outlive the study.
             client.run(release_model, on_error="ignore")
 

@@ -1,269 +1,178 @@
-"""A study's folder: its settings, and a file for each cell, each vector and each task's rows."""
+"""A study's folder, in which each record is named by a hash of all that it depends on."""
 
 import hashlib
 import json
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from itertools import product
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from statistics import multimode
-from typing import Any, Self
+from tempfile import TemporaryFile
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 import dyvec_tl as dv
-from dyvec_tl.files import StrPath, atomic_write
+from dyvec_tl.files import atomic_write
 from interp.studies.definition import Study
-from interp.studies.growth import arm_settings, common_settings, conflicts, grown
-from interp.studies.jobs import Cell
-from interp.studies.records import fingerprint, is_intact, row_count, sealed
+from interp.studies.jobs import Cell, Part
 
-FORMAT_VERSION = 2
-MIXED = "This study began with dyvec-tl"
-_MANIFEST = "study.json"
-_CELL_FILE = re.compile(r"model(\d+)-task(\d+)-shots(\d+)-seed(\d+)\.json")
+FORMAT_VERSION = 3
+MANIFEST = "study.json"
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+"""What reading a damaged JSON file may raise."""
 
 
-class _Manifest(BaseModel):
-    format_version: int
-    study: Study
-    inputs: dict[str, str]
-    notes: list[str] = []
-    model_digests: dict[str, str] = {}
-
-
-@dataclass(frozen=True)
-class StudyFolder:
-    """A study on disk.
+class StudyFolder(BaseModel):
+    """The study that a folder shows. Its ``study.json`` holds every field but ``root``.
 
     Attributes:
-        inputs: What else the results depend on: the library's version, and a hash of each task.
-        notes: Warnings about the tasks' rows, which a report repeats.
-        model_digests: For each model's name, the one model whose cells belong here.
+        root: The folder that holds the records.
+        version: The version of dyvec-tl that ran the study.
+        notes: What was found before the run that a reader of the report has to know.
+        rows: A hash of each task's rows.
+        models: The digest of each model that has run here.
+        hashes: By model, kind and name, a hash of the settings of each arm and analysis.
     """
 
-    path: Path
-    study: Study
-    inputs: dict[str, str]
-    notes: list[str] = field(default_factory=list)
-    model_digests: dict[str, str] = field(default_factory=dict)
+    root: Path = Field(exclude=True)
     format_version: int = FORMAT_VERSION
+    version: str = ""
+    study: Study
+    notes: list[str] = []
+    rows: dict[str, str] = {}
+    models: dict[str, str] = {}
+    hashes: dict[str, dict[str, dict[str, str]]] = {}
 
-    @classmethod
-    def open(cls, folder: StrPath) -> Self:
-        path = Path(folder).expanduser()
-        if not (path / _MANIFEST).is_file():
-            raise ValueError(f"{path} isn't a study's folder: it has no {_MANIFEST}.")
-        try:
-            manifest = json.loads((path / _MANIFEST).read_bytes())
-            if (found := manifest["format_version"]) in (1, FORMAT_VERSION):
-                return cls(path, **dict(_Manifest.model_validate(manifest)))
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise ValueError(f"{path / _MANIFEST} is damaged: {error!r:.200}") from error
-        raise ValueError(
-            f"{path} has format version {found}, and this release reads up to version "
-            f"{FORMAT_VERSION}. Upgrade dyvec-tl."
-        )
+    @cached_property
+    def stored(self) -> dict[str, dict[str, Any]]:
+        """Every record that is whole, by its key. Some may be for other settings."""
+        files = self.root.glob("records/*.json")
+        return {path.stem: record for path in files if (record := read_sealed(path, path.stem))}
 
-    @classmethod
-    def planned(
-        cls, folder: StrPath, study: Study, inputs: dict[str, str], notes: list[str]
-    ) -> tuple[Self | None, Self]:
-        """The folder as it is, if it has begun, and as it is to be. Nothing is written."""
-        path = Path(folder).expanduser()
-        if not (path / _MANIFEST).exists():
-            if any(path.glob("cells/*")):
-                raise ValueError(f"{path} has cells but no {_MANIFEST}; choose another folder.")
-            return None, cls(path, study, inputs, notes)
-        old = cls.open(folder)
-        # The cells' stamps hold the version that began the study, so the folder keeps it.
-        inputs = inputs | {key: old.inputs[key] for key in old.inputs.keys() & {"version"}}
-        notes = [*notes, *(note for note in old.notes if note.startswith(MIXED))]
-        kept = _without_unrun_arms(old)
-        if changed := list(conflicts(kept, study, old.inputs, inputs)):
-            raise ValueError(
-                f"{path} holds a study with other settings ({', '.join(changed)}). Repeat its "
-                "command, with more seeds, tasks or arms if you like, or choose another folder."
-            )
-        return old, cls(path, grown(kept, study), inputs, notes, dict(old.model_digests))
+    def keys(self, cell: Cell) -> dict[Part, str]:
+        """The name of the cell's record for each arm and analysis."""
+        inputs = cell, self.models.get(cell.model), self.rows.get(cell.task)
+        return {
+            Part(kind, name): fingerprint([*inputs, settings])
+            for kind, parts in self.hashes.get(cell.model, {}).items()
+            for name, settings in parts.items()
+        }
 
-    def begin(self, old: Self | None) -> None:
-        """Create the folder, migrating version 1 if needed by stamping its cells anew."""
-        if old and old.format_version == 1:
-            for cell, record in old.records().items():
-                replace(old, format_version=FORMAT_VERSION).write(cell, record)
-        self.path.mkdir(parents=True, exist_ok=True)
-        if self != old:
-            self._write_manifest()
+    def cells(self) -> list[dict[str, Any]]:
+        """The results of the cells that have any, in the order in which they run."""
+        found = {Cell.of(record) for record in self.stored.values()}
+        return [results for cell in self.in_order(found) if (results := self.results(cell))]
 
-    @property
-    def cells(self) -> list[Cell]:
-        """Seed by seed, so that a study that is stopped early has covered every task."""
-        study = self.study
-        grid = product(study.models, range(study.seeds), study.tasks, study.shots)
-        return [Cell(model, task, shots, seed) for model, seed, task, shots in grid]
+    def in_order(self, cells: set[Cell]) -> list[Cell]:
+        """Those that are in the study's grid, which may be too large to go through."""
+        study, places = self.study, {}
+        for cell in cells:
+            with suppress(ValueError):
+                model, seed = study.models.index(cell.model), range(study.seeds).index(cell.seed)
+                places[cell] = (
+                    model,
+                    seed,
+                    study.tasks.index(cell.task),
+                    study.shots.index(cell.shots),
+                )
+        return sorted(places, key=places.__getitem__)
 
-    def records(self, rows: Mapping[str, int] | None = None) -> dict[Cell, dict[str, Any]]:
-        """The records that are whole and belong here, in the order of ``cells``.
+    def results(self, cell: Cell) -> dict[str, Any] | None:
+        """The cell's records put together, as ``StudyResults.records`` describes."""
+        tables = ("arms", "analyses", "vectors", "skipped", "failed", "warnings")
+        found: dict[str, Any] = {table: {} for table in tables}
+        for (kind, name), key in self.keys(cell).items():
+            record, label = self.stored.get(key, {}), name if kind == "arms" else f"({name})"
+            if "result" in record:
+                found[kind][name], found["classification"] = (
+                    record["result"],
+                    record["classification"],
+                )
+            if "vector" in record:
+                found["vectors"][name] = record["vector"]
+            for table in record.keys() & {"skipped", "failed", "warnings"}:
+                found[table][label] = record[table]
+        if found["arms"]:
+            return cell._asdict() | found
+        reasons = [*found["failed"].values(), *found["skipped"].values()]
+        return cell._asdict() | {"error": reasons[0]} if reasons else None
 
-        Args:
-            rows: Each task's number of test rows. The default is what most of its cells have.
-        """
-        found = {cell: record for cell in self._stored() if (record := self._read(cell))}
-        counts = {cell: row_count(record) for cell, record in found.items() if "arms" in record}
-        rows = rows or _usual_counts(counts)
-        wrong = {cell for cell, count in counts.items() if count != rows[cell.task]}
-        return {cell: record for cell, record in found.items() if cell not in wrong}
+    def finished(self) -> set[str]:
+        """The keys of the study's records that hold a result."""
+        keys = (key for found in self.cells() for key in self.keys(Cell.of(found)).values())
+        return {key for key in keys if "result" in self.stored.get(key, ())}
 
-    def write(self, cell: Cell, record: dict[str, Any]) -> dict[str, Any]:
-        """Save a record, and return it as saved: a vector's bytes give way to its file's name."""
-        digest = record.get("model_digest")
-        if digest and digest != self.model_digests.get(cell.model):
-            self.model_digests[cell.model] = digest
-            self._write_manifest()
-        if vectors := record.get("vectors"):
-            record = record | {"vectors": {arm: self._keep(v) for arm, v in vectors.items()}}
-        record = sealed(record | {"study": self._stamp(cell, record)})
-        _write(self._file(cell), _json(record))
-        return record
-
-    def vector(self, record: dict[str, Any], arm: str) -> dv.Intervention | None:
-        """The arm's vector, unless it has none, or its file is gone or damaged."""
-        name = record.get("vectors", {}).get(arm)
-        path = self._vector_file(name)
-        is_whole = name and path.is_file() and _name_of(path.read_bytes()) == name
+    def vector(self, results: dict[str, Any], arm: str) -> dv.Intervention | None:
+        """The arm's vector in a cell, unless it has none, or its file is gone or damaged."""
+        name = results.get("vectors", {}).get(arm)
+        path = self.root / "vectors" / f"{name}.safetensors"
+        is_whole = name and path.is_file() and digest(path.read_bytes()) == name
         return dv.load_vector(path) if is_whole else None
 
-    def write_rows(self, task: str, rows: list[dv.Example]) -> None:
-        if self.rows(task) != rows:
-            kept = {"of": self.inputs.get(f"rows of {task}"), "rows": rows}
-            _write(self._rows_file(task), _json(sealed(kept)))
-
-    def rows(self, task: str) -> list[dv.Example] | None:
+    def test_rows(self, task: str) -> list[list[str]] | None:
         """The task's test rows, unless their file is gone or damaged."""
-        try:
-            kept = json.loads(self._rows_file(task).read_bytes())
-            is_ours = kept["of"] == self.inputs.get(f"rows of {task}") and kept == sealed(kept)
-            return [dv.Example(*row) for row in kept["rows"]] if is_ours else None
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            return None
+        name = self.rows.get(task, "")
+        return read_sealed(self.root / "rows" / f"{name}.json", name).get("rows")
 
-    def _keep(self, vector: bytes | str) -> str:
-        if isinstance(vector, str):
-            return vector
-        name = _name_of(vector)
-        _write(self._vector_file(name), vector)
-        return name
+    def check_writable(self) -> None:
+        """Refuse a folder that can take no files, by a trial that leaves nothing behind."""
+        for name in ("", "records", "vectors", "rows"):
+            wanted = self.root.absolute() / name
+            try:
+                nearest = next(path for path in (wanted, *wanted.parents) if path.exists())
+                with TemporaryFile(dir=nearest) as file:
+                    file.write(bytes(2**16))
+            except OSError as error:
+                raise ValueError(f"Can't write in {wanted}: {error.strerror}.") from error
 
-    def _vector_file(self, name: str | None) -> Path:
-        return self.path / "vectors" / f"{name}.safetensors"
+    def save(self, tasks: dict[str, dv.Task]) -> None:
+        """Write the ``tasks``' test rows, and make this the study that the folder shows."""
+        for name, key in self.rows.items():
+            self._write_sealed("rows", key, {"rows": tasks[name].test})
+        write(self.root / MANIFEST, _json(self.model_dump(mode="json", exclude_none=True)))
 
-    def _rows_file(self, task: str) -> Path:
-        return self.path / "rows" / f"task{self.study.tasks.index(task)}.json"
+    def add(self, cell: Cell, records: dict[Part, dict[str, Any]]) -> None:
+        """Save a cell's new records. A failure never replaces a result."""
+        keys = self.keys(cell)
+        for part, record in records.items():
+            if "result" not in record and "result" in self.stored.get(keys[part], ()):
+                continue
+            if vector := record.get("vector"):
+                write(self.root / "vectors" / f"{digest(vector)}.safetensors", vector)
+                record = record | {"vector": digest(vector)}
+            self.stored[keys[part]] = cell._asdict() | record
+            self._write_sealed("records", keys[part], self.stored[keys[part]])
 
-    def _stored(self) -> list[Cell]:
-        """The cells that have a file. The whole grid may be too large to go through."""
-        study, places = self.study, set()
-        for path in self.path.glob("cells/*.json"):
-            if name := _CELL_FILE.fullmatch(path.name):
-                model, task, shots, seed = map(int, name.groups())
-                in_range = model < len(study.models) and task < len(study.tasks)
-                if in_range and shots in study.shots and seed < study.seeds:
-                    places.add((model, seed, task, study.shots.index(shots)))
-        return [
-            Cell(study.models[model], study.tasks[task], study.shots[shots], seed)
-            for model, seed, task, shots in sorted(places)
-        ]
-
-    def _read(self, cell: Cell) -> dict[str, Any] | None:
-        """The cell's record, unless it is damaged, or from another study or model."""
-        try:
-            record = json.loads(self._file(cell).read_bytes())
-            stamps = [self._stamp(cell, record)]
-            stamps += [self._first_stamp(cell)] if self.format_version == 1 else []
-            is_ours = record["study"] in stamps and Cell(*map(record.get, Cell._fields)) == cell
-            same_model = record.get("model_digest") in (None, self.model_digests.get(cell.model))
-            return record if is_ours and same_model and is_intact(record, self.study) else None
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            return None
-
-    def _write_manifest(self) -> None:
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "study": self.study.model_dump(mode="json"),
-            "inputs": self.inputs,
-            "notes": self.notes,
-            "model_digests": self.model_digests,
-        }
-        _write(self.path / _MANIFEST, _json(manifest))
-
-    def _stamp(self, cell: Cell, record: dict[str, Any]) -> str:
-        """All that the record depends on, and nothing that a larger study changes."""
-        names = [*record.get("arms", ()), *record.get("skipped", ())]
-        arms = {name: arm_settings(self.study, name) for name in names}
-        inputs = [self.inputs.get(key) for key in ("version", f"rows of {cell.task}")]
-        return fingerprint([common_settings(self.study), arms, inputs, cell])
-
-    def _first_stamp(self, cell: Cell) -> str:
-        settings = self.study.model_dump(mode="json", exclude_defaults=True)
-        return fingerprint(
-            [settings | {"arms": list(settings["arms"].items())} | self.inputs, cell]
-        )
-
-    def _file(self, cell: Cell) -> Path:
-        model, task = self.study.models.index(cell.model), self.study.tasks.index(cell.task)
-        return (
-            self.path / "cells" / f"model{model}-task{task}-shots{cell.shots}-seed{cell.seed}.json"
-        )
+    def _write_sealed(self, folder: str, name: str, content: dict[str, Any]) -> None:
+        sealed = content | {"checksum": fingerprint([name, content])}
+        write(self.root / folder / f"{name}.json", _json(sealed))
 
 
-def _without_unrun_arms(folder: StudyFolder) -> Study:
-    """An arm that no cell has run, such as a mistyped one, may be mended or dropped."""
-    study, records = folder.study, folder.records().values()
-    run = {
-        name for record in records for part in ("arms", "skipped") for name in record.get(part, ())
-    }
-    arms = {name: arm for n, (name, arm) in enumerate(study.arms.items()) if not n or name in run}
-    return study.model_copy(update={"arms": arms}) if run else study
+def read_sealed(path: Path, name: str) -> dict[str, Any]:
+    """A file's contents, or nothing if it is gone, damaged, or was written under another name."""
+    with suppress(*DAMAGE):
+        content = json.loads(path.read_bytes())
+        if content.pop("checksum") == fingerprint([name, content]):
+            return content
+    return {}
 
 
-def has_cells(folder: StrPath) -> bool:
-    """Whether a study has already saved a cell in ``folder``."""
-    return any(Path(folder).expanduser().glob("cells/*.json"))
-
-
-def protect_inputs(folder: StrPath, inputs: Iterable[StrPath]) -> None:
-    """Refuse a folder in which a study would write over one of ``inputs``."""
-    root = Path(folder).expanduser().resolve()
-    for given in inputs:
-        path = Path(given).expanduser().resolve()
-        is_cell = path.parent == (root / "cells").resolve() and _CELL_FILE.fullmatch(path.name)
-        is_rows = path.parent == (root / "rows").resolve() and path.match("task*.json")
-        if is_cell or is_rows or path == root / _MANIFEST:
-            raise ValueError(f"The study would overwrite its input {given}; choose another folder.")
-
-
-def _usual_counts(counts: Mapping[Cell, int]) -> dict[str, int]:
-    """Each task's commonest count. A tie goes to the larger, as damage tends to cut rows off."""
-    by_task = defaultdict(list)
-    for cell, count in counts.items():
-        by_task[cell.task].append(count)
-    return {task: max(multimode(found)) for task, found in by_task.items()}
-
-
-def _name_of(vector: bytes) -> str:
-    return hashlib.sha256(vector).hexdigest()[:16]
-
-
-def _json(data: dict[str, Any]) -> bytes:
-    return (json.dumps(data, indent=1) + "\n").encode()
-
-
-def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
+def write(path: Path, data: bytes) -> None:
+    if path.is_file() and path.read_bytes() == data:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_symlink():  # What it points to isn't ours to replace.
         path.unlink()
     with atomic_write(path) as scratch:
         scratch.write_bytes(data)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def fingerprint(data: Any) -> str:
+    return digest(json.dumps(data, sort_keys=True, default=vars).encode())
+
+
+def _json(data: dict[str, Any]) -> bytes:
+    return (json.dumps(data, indent=1) + "\n").encode()

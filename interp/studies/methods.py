@@ -1,9 +1,8 @@
 """From a study's arm to the method that it stands for, in one cell."""
 
 import random
-import time
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,152 +10,134 @@ import torch
 import dyvec_tl as dv
 from dyvec_tl.edits.segments import nearest_divisor
 from dyvec_tl.methods.origin import Origin
-from interp.analyses.sources import control
-from interp.studies.definition import HEAD_MULTIPLE, Arm
-from interp.studies.jobs import Job
-from interp.studies.reuse import Reuse
+from dyvec_tl.tasks.task import looks_like_classification
+from interp.analyses.sources import control, other_tasks
+from interp.studies.definition import HEAD_MULTIPLE, Study
+from interp.studies.jobs import Job, Part
 
 
+def needs_first(study: Study, part: Part) -> bool:
+    """Whether the part is made from the first arm's mask, and not only from its settings."""
+    arm = study.arms[part.name] if part.kind == "arms" else None
+    return arm is None or bool(arm.frozen or arm.transfer or arm.baseline == "random-mask")
+
+
+def config_of(job: Job, name: str, shots: dv.Shots, model: Any = None) -> dv.FitConfig:
+    """The resolved settings of an arm. Without a model, they are resolved as far as they can be."""
+    arm, settings = job.study.arms[name], job.study.settings_of(job.study.arms[name])
+    changes = settings.pop("config", {})
+    settings |= {key: range(settings[key]) for key in ("train", "unlabelled") if key in settings}
+    if arm.map:
+        settings.setdefault("template", job.maps[name].template)
+    elif arm.shared:  # fit_map's defaults.
+        settings = {"site": "aha", "search": "soft"} | settings
+    else:
+        settings["start"] = job.maps.get(name)
+    if heads := HEAD_MULTIPLE.fullmatch(str(settings.get("segments"))):
+        settings["segments"] = None
+        if model:
+            width = model.width(dv.FitConfig.resolve(None, shots, **settings).site)
+            wanted = model.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
+            settings["segments"] = nearest_divisor(width, wanted)
+    return dv.FitConfig.resolve(model, shots, seed=job.cell.seed, **settings).replace(**changes)
+
+
+@dataclass
 class Maker:
-    """Makes a cell's methods. All but a first arm's draw on ``first``, which is its vector."""
+    """Makes a cell's methods.
 
-    first: dv.DyVec
+    Attributes:
+        learned: The shared maps that this process has learned for the model, by their settings.
+        first: The first arm's method, once it is there.
+    """
 
-    def __init__(self, job: Job, model: Any, reuse: Reuse) -> None:
-        self.job, self.model, self.reuse = job, model, reuse
-        self.seed, self.store = job.cell.seed, not job.study.timed
-        self.shots = job.task.sample(job.cell.shots, self.seed)
+    job: Job
+    model: dv.Adapter
+    learned: dict[str, dv.SharedMap]
+    first: Any
 
-    def timed(self, arm: Arm) -> tuple[Any, float]:
-        """The method and its fitting time. A fit that is reused has the time that it first took."""
-        start = time.perf_counter()
-        method = self._method(arm)
-        if arm.fits:
-            return method, method.fit_seconds
-        settings = getattr(method, "settings", {})
-        return method, settings.get("fit_seconds", time.perf_counter() - start)
+    def __post_init__(self) -> None:
+        self.seed, self.store = self.job.cell.seed, not self.job.study.timed
 
-    def _method(self, arm: Arm) -> Any:
-        if arm.baseline == "instruction":
-            text = arm.instruction or self.job.task.instruction
-            return dv.baselines.by_name("instruction", self.model, self.first, text=text)
+    @cached_property
+    def shots(self) -> dv.Shots:
+        return self.job.task.sample(self.job.cell.shots, self.seed)
+
+    def make(self, name: str) -> Any:
+        arm = self.job.study.arms[name]
+        match arm.kind:
+            case "baseline":
+                return self._baseline(name)
+            case "frozen":
+                return self._with_latents(self.first, arm.latents)
+            case "transfer":
+                others = self._other_rows(arm.transfer or 0).sample(arm.transfer or 0, self.seed)
+                return self.first.transfer(self.model, others, store=self.store)
+            case "fitted":
+                return self._fitted(name)
+        shared = self.job.maps[name] if arm.map else self._learned_map(name)
+        make = shared.masked_icl if shared.kind == "readers" else shared.vector
+        template = self.job.study.settings_of(arm).get("template")
+        method = make(self.model, self.shots, template=template, store=self.store)
+        method = replace(method, origin=replace(method.origin, seed=self.seed))
+        return self._with_latents(method, arm.latents)
+
+    def _baseline(self, name: str) -> Any:
+        study, model, task = self.job.study, self.model, self.job.task
+        arm, more = study.arms[name], self._more_data(name)
+        if arm.baseline == "random-mask":
+            return dv.baselines.random_mask(self.first, seed=self.seed)
+        # The others take only the first arm's shots and prompts, so they outlive its failure.
+        like = self._blank(config_of(self.job, study.first, self.shots))
+        options: dict[str, Any] = {"template": like.template, "store": self.store}
         if arm.baseline == "contrast":
-            return dv.contrast(self.model, self.shots, arm.layers, template=self.first.template)
-        if arm.baseline:
-            return self._baseline(arm.baseline, self._more_data(arm.train, arm.unlabelled))
-        if arm.frozen:
-            return self._with_latents(self.first, arm.latents)
-        if arm.transfer:
-            unused = [row for row in self.job.task.train if row not in self.shots]
-            if len(unused) < arm.transfer:
-                raise dv.NotApplicableError(f"The task has only {len(unused)} other training rows.")
-            others = replace(self.job.task, train=unused).sample(arm.transfer, self.seed)
-            return self.first.transfer(self.model, others, store=self.store)
-        return self._vector(arm)
-
-    def _baseline(self, name: str, more: dict[str, Any]) -> Any:
-        first, model = self.first, self.model
-        rows: dict[str, Any] = {
-            "more_rows": more.get("train"),
-            "unlabelled": more.get("unlabelled"),
-        }
-        make: Any = partial(
-            dv.baselines.by_name, name, model, first, train=self.job.task.train, **rows
-        )
-        if name not in ("tv", "tv-eqr", "fv", "mtv", "free"):
-            return make(store=self.store)
-        labels = self.shots.labels
-        if name == "mtv" and self.job.study.protocol == "paper":
+            return dv.contrast(model, self.shots, arm.layers, **options)
+        if arm.baseline == "mtv" and study.protocol == "paper":
             # To decode freely it must learn to give a label at all, so it keeps its authors' loss.
-            mtv, labels = dv.baselines.multimodal_task_vector, None
-            make = partial(
-                mtv,
-                model,
-                first.prompt_shots,
-                among_labels=False,
-                template=first.template,
-                seed=self.seed,
-            )
+            mtv = dv.baselines.multimodal_task_vector
+            return mtv(model, like.prompt_shots, among_labels=False, seed=self.seed, **options)
+        more |= {"more_rows": more.get("train"), "train": task.train, "store": self.store}
+        text = arm.instruction or task.instruction
+        return dv.baselines.by_name(str(arm.baseline), model, like, text=text, **more)
 
-        def with_its_time() -> dv.Intervention:
-            start, made = time.perf_counter(), make(store=self.store)
-            settings = {**made.settings, "fit_seconds": time.perf_counter() - start}
-            return dv.Intervention(
-                made.edits, made.template, made.shots, made.fingerprint, settings, made.origin
-            )
+    def _fitted(self, name: str) -> dv.DyVec:
+        more, config = self._more_data(name), config_of(self.job, name, self.shots, self.model)
+        if (source := self.job.study.arms[name].latents) != "eqr":
+            zeros = torch.zeros(self.model.n_layers, self.model.width(config.site))
+            mask = torch.ones(len(zeros), config.segments or 1)
+            answer = zeros if config.answer_latents else None
+            blank = self._blank(config, site=config.site, mask=mask, answer_latents=answer)
+            own = control(self.model, blank, "eqr", self.seed, store=self.store)
+            other = self._with_latents(own, source)
+            more |= {"latents": other.latents, "answer_latents": other.answer_latents}
+        start = self.job.maps.get(name)
+        return dv.fit(self.model, self.shots, config=config, start=start, store=self.store, **more)
 
-        given = first.template, first.shots_per_prompt, self.seed, more
-        return self.reuse.vector(with_its_time, name, self.shots, labels, given)
+    def _learned_map(self, name: str) -> dv.SharedMap:
+        settings = self.job.study.settings_of(self.job.study.arms[name])
+        if "segments" in settings:
+            settings["segments"] = config_of(self.job, name, self.shots, self.model).segments
+        if (key := repr(settings)) not in self.learned:
+            self.learned[key] = dv.fit_map(self.model, self.job.map_tasks, folds=0, **settings)
+        return self.learned[key]
 
-    def _vector(self, arm: Arm) -> dv.DyVec:
-        options = self.job.study.settings_of(arm)
-        more = self._more_data(options.pop("train", None), options.pop("unlabelled", None))
-        changes, named = options.pop("config", {}), options.pop("start", None)
-        start = self.job.maps[named] if named else None
-        adapter = dv.adapt(self.model)
-        if heads := HEAD_MULTIPLE.fullmatch(str(options.get("segments"))):
-            site = dv.FitConfig.resolve(
-                adapter, self.shots, recipe=options.get("recipe"), start=start
-            ).site
-            width = adapter.width(options.get("site", "aha" if arm.shared else site))
-            wanted = adapter.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
-            options["segments"] = nearest_divisor(width, wanted)
-        if arm.shared or arm.map:
-            return self._from_map(arm, options)
-        config = dv.FitConfig.resolve(
-            adapter, self.shots, seed=self.seed, start=start, **options, **more
-        )
-        config = config.replace(**changes)
-        given: dict[str, Any] = {"config": config, "start": start} | more
-        if arm.latents != "eqr":
-            other = self._unsearched(config, arm.latents)
-            given |= {"latents": other.latents, "answer_latents": other.answer_latents}
-        make = partial(dv.fit, self.model, self.shots, store=self.store, **given)
-        return self.reuse.vector(make, "fit", self.shots, self.shots.labels, given)
-
-    def _from_map(self, arm: Arm, options: dict[str, Any]) -> dv.DyVec:
-        if arm.map:
-            shared = self.job.maps[arm.map]
-        else:
-            tasks = self.job.map_tasks
-            make = partial(dv.fit_map, self.model, tasks, folds=0, **options)
-            shared = self.reuse.map(make, [(t.name, t.train, t.labels) for t in tasks], options)
-        template = options.get("template")
-        vector = shared.vector(self.model, self.shots, template=template, store=self.store)
-        vector = replace(vector, origin=replace(vector.origin, seed=self.seed))
-        return self._with_latents(vector, arm.latents)
+    def _blank(self, config: dv.FitConfig, **shape: Any) -> dv.Intervention:
+        """A vector of zeros, with the cell's shots and seed, and the config's prompts."""
+        made = dv.intervention(self.model, template=config.template, shots=self.shots, **shape)
+        origin = Origin(seed=self.seed, shots_per_prompt=config.shots_per_prompt)
+        return replace(made, origin=origin)
 
     def _with_latents(self, vector: Any, source: str) -> Any:
         if source == "eqr":
             return vector
-        other = control(
-            dv.adapt(self.model), vector, source, self.seed, self.job.other_task, self.store
-        )
-        return vector.replace(latents=other.latents, answer_latents=other.answer_latents)
+        other = _control_task(self.job.task) if source == "other-task" else None
+        return control(self.model, vector, source, self.seed, other, self.store)
 
-    def _unsearched(self, config: dv.FitConfig, source: str) -> dv.DyVec:
-        """A vector of the config's shape with the latents of ``source``, for a search to run on."""
-        options: dict[str, Any] = {
-            "template": config.template,
-            "shots_per_prompt": config.shots_per_prompt,
-        }
-        read = partial(
-            dv.extract_latents, self.model, self.shots, config.site, store=self.store, **options
-        )
-        own, answer = read().mean(0), read(at="answer").mean(0) if config.answer_latents else None
-        mask = torch.ones(len(own), config.segments or 1)
-        made = dv.intervention(self.model, config.site, mask, own, answer_latents=answer)
-        origin = Origin(shots_per_prompt=config.shots_per_prompt)
-        vector = replace(made, template=config.template, shots=self.shots, origin=origin)
-        return self._with_latents(vector, source)
-
-    def _more_data(self, train: int | None, unlabelled: int | None) -> dict[str, Any]:
+    def _more_data(self, name: str) -> dict[str, Any]:
         """``fit``'s ``train`` and ``unlabelled``, from the training rows that aren't shots."""
-        others, more = self.job.task.besides(self.shots), dict[str, Any]()
-        if (train or 0) + (unlabelled or 0) > len(others.train):
-            raise dv.NotApplicableError(
-                f"The task has only {len(others.train)} other training rows."
-            )
+        settings = self.job.study.settings_of(self.job.study.arms[name])
+        train, unlabelled = settings.get("train", 0), settings.get("unlabelled", 0)
+        others, more = self._other_rows(train + unlabelled), dict[str, Any]()
         if train:
             more["train"] = others.sample(train, self.seed)
             others = others.besides(more["train"])
@@ -164,3 +145,17 @@ class Maker:
             rows = random.Random(self.seed).sample(others.train, min(unlabelled, len(others.train)))
             more["unlabelled"] = [row.input for row in rows]
         return more
+
+    def _other_rows(self, needed: int) -> dv.Task:
+        """The task without the cell's shots."""
+        others = self.job.task.besides(self.shots)
+        if needed > (count := len(others.train)):
+            raise dv.NotApplicableError(f"The task has only {count} other training rows.")
+        return others
+
+
+def _control_task(task: dv.Task) -> dv.Task:
+    """A demo task that isn't this one. One of the other kind is best, since it shares no labels."""
+    has_classes = looks_like_classification(task.train)
+    others = other_tasks(None, [*task.train, *task.test], "other-task")
+    return min(others, key=lambda other: bool(other.labels) == has_classes)

@@ -1,10 +1,9 @@
 """Keeping a report from replacing a file that isn't an earlier report's."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
-from dyvec_tl.files import StrPath, check_writable
+from dyvec_tl.files import check_distinct, check_writable
 
 # How each file starts, in every release. A spreadsheet may have saved a CSV without its quotes.
 _OPENINGS = {
@@ -15,7 +14,7 @@ _OPENINGS = {
 }
 
 
-def check_report_files(folder: Path, tasks: Iterable[str]) -> None:
+def check_report_files(folder: Path, tasks: list[str]) -> None:
     """Refuse, before anything is written, if a report's file name is taken by another file.
 
     Tasks are named relative to where the study ran, which may not be here, so the contents are
@@ -23,21 +22,12 @@ def check_report_files(folder: Path, tasks: Iterable[str]) -> None:
     """
     for name, opening in _OPENINGS.items():
         path = check_writable(folder / name)
+        check_distinct(path, *tasks)
         if not path.exists():
             continue
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             start = file.read(1000).strip()
-        is_foreign = start and not re.match(opening, start, re.DOTALL)
-        if is_foreign or any(same_file(path, task) for task in tasks):
+        if start and not re.match(opening, start, re.DOTALL):
             raise ValueError(
-                f"The report would overwrite {path}, which isn't from an earlier report. Move it, "
-                "or copy study.json and cells/ to another folder and report on that."
+                f"The report would overwrite {path}, which isn't from an earlier report. Move it."
             )
-
-
-def same_file(first: StrPath, second: StrPath) -> bool:
-    """Whether both paths lead to one file, by whatever spelling or link."""
-    try:
-        return Path(first).expanduser().samefile(Path(second).expanduser())
-    except OSError:
-        return False

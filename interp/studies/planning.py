@@ -1,32 +1,23 @@
-"""Checking a study, loading its inputs, and finding what its folder lacks. It writes nothing."""
+"""Checking a study, and finding the records that its folder lacks. It writes nothing."""
 
 import uuid
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import dyvec_tl as dv
 from dyvec_tl.files import StrPath
-from interp.analyses.sources import is_same_task
-from interp.studies.checks import (
-    check_arms,
-    map_faults,
-    missing_classes,
-    overridden_defaults,
-    surprises,
-    unused_settings,
-)
+from dyvec_tl.methods.shared_map import describe
+from interp.studies import checks
 from interp.studies.definition import Study
-from interp.studies.folder import MIXED, StudyFolder, has_cells, protect_inputs
-from interp.studies.jobs import Cell, Job
-from interp.studies.limits import excesses
-from interp.studies.protocol import with_papers_rows
-from interp.studies.records import fingerprint, lacking
-
-_MORE_BASELINES = ("instruction", "contrast")
+from interp.studies.folder import MANIFEST, StudyFolder, digest, fingerprint, write
+from interp.studies.inputs import load_maps, load_tasks
+from interp.studies.jobs import Cell, Job, Part
+from interp.studies.methods import config_of, needs_first
+from interp.studies.migrations import open_folder
 
 
 @dataclass(frozen=True)
@@ -34,157 +25,128 @@ class Plan:
     """What a run has to do.
 
     Attributes:
-        old, folder: The folder as it is, and as it is to be.
-        jobs: Model by model, a check that it is the one that ran before, and then its cells.
+        jobs: Model by model, a check for each task, and then the cells that lack records. Those go
+            seed by seed, so that a study that is stopped early has covered every task.
+        earlier: The folder's ``study.json``, if that shows results which this study doesn't.
     """
 
-    old: StudyFolder | None
     folder: StudyFolder
     tasks: dict[str, dv.Task]
-    finished: dict[Cell, dict[str, Any]]
     jobs: list[Job]
+    earlier: bytes | None
 
     @property
     def to_run(self) -> list[Job]:
-        return [job for job in self.jobs if not job.identify_only]
+        return [job for job in self.jobs if job.parts]
+
+    def save(self) -> None:
+        """Make this the folder's study. The earlier one is kept first, so a crash loses nothing."""
+        if self.earlier:
+            write(self.folder.root / "earlier" / digest(self.earlier) / MANIFEST, self.earlier)
+        self.folder.save(self.tasks)
 
 
-def plan(
-    study: Study, folder: StrPath, data_dir: StrPath | None, placement: dict[str, Any]
-) -> Plan:
-    _check_settings(study, folder)
-    protect_inputs(folder, [*study.tasks, *study.map_tasks])
-    (tasks, notes), maps = _load_tasks(study, data_dir), _load_maps(study)
-    for name in study.tasks:
-        for found in maps.values():
-            check_arms(study, tasks[name], found)
-        own = [*tasks[name].train, *tasks[name].test]
-        for other in study.map_tasks:
-            if other != name and is_same_task(tasks[other], own):
-                _refuse(
-                    f"{name} has the rows of the map task {other}, so it isn't new to the map.",
-                    study,
-                    folder,
-                )
-    inputs = {"version": version("dyvec-tl")}
-    inputs |= {f"rows of {n}": _rows_digest(task) for n, task in tasks.items()}
-    for model, found in maps.items():
-        for name, one in found.items():
-            template = vars(one.template).copy()
-            # Settings that released folders lack count only where they are on.
-            del template["own_opening"]
-            later = [template.pop("multiline"), one.answer_latents]
-            parts = [
-                one.mask.tolist(),
-                one.site,
-                one.alpha,
-                one.beta,
-                template,
-                *later * any(later),
-            ]
-            inputs[f"map {name} for {model}"] = fingerprint(parts)
-            source = name.replace("{model}", model)
-            notes += [
-                f"The map {source} was learned on {task.name}, so that task isn't new to it."
-                for task in tasks.values()
-                if task.test and Path(task.name).stem in {Path(seen).stem for seen in one.tasks}
-            ]
-    old, new = StudyFolder.planned(folder, study, inputs, list(dict.fromkeys(notes)))
-    stored = old.records({name: len(task.test) for name, task in tasks.items()}) if old else {}
-    finished = {cell: record for cell, record in stored.items() if "arms" in record}
-
-    # A control task of the other kind, so that it shares no labels with the cell's own.
-    controls = {True: dv.load_task("demo-antonym"), False: dv.load_task("demo-sentiment")}
-    run, map_tasks = uuid.uuid4().hex, tuple(tasks[name] for name in study.map_tasks)
-
-    def job(cell: Cell, arms: tuple[str, ...], analyses: tuple[str, ...]) -> Job:
-        task, first = tasks[cell.task], None
-        if cell in finished and (arms or analyses):
-            first = _first_vector(new, cell, finished[cell])
-        given = task, controls[bool(task.labels)], placement, run, map_tasks, maps[cell.model]
-        return Job(new.study, cell, *given, arms, analyses, first)
-
-    identified = {cell.model: cell for cell, record in finished.items() if "model_digest" in record}
-    wanted = {cell: lacking(finished.get(cell, {}), new.study) for cell in new.cells}
-    jobs = [job(cell, (), ()) for cell in identified.values()]
-    jobs += [job(cell, *parts) for cell, parts in wanted.items() if any(parts)]
-    jobs.sort(key=lambda job: new.study.models.index(job.cell.model))
-    if (first := new.inputs["version"]) != inputs["version"] and any(map(any, wanted.values())):
-        note = (
-            f"{MIXED} {first} and carried on with {inputs['version']}, whose methods may differ. "
-            "If that matters, run it again in another folder."
-        )
-        warn(note)
-        new = replace(new, notes=list(dict.fromkeys([*new.notes, note])))
-    return Plan(old, new, tasks, finished, jobs)
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
-
-
-def _rows_digest(task: dv.Task) -> str:
-    more = [
-        vars(row.output) for row in (*task.train, *task.test) if isinstance(row.output, dv.Output)
-    ]
-    later = [more, task.instruction]
-    return fingerprint([task.train, task.test, task.labels, *later * any(later)])
-
-
-def _first_vector(folder: StudyFolder, cell: Cell, record: dict[str, Any]) -> dv.DyVec:
-    vector = folder.vector(record, next(iter(folder.study.arms)))
-    if not isinstance(vector, dv.DyVec):
-        raise ValueError(
-            f"More arms or analyses need each cell's vector, and that of {cell.task}, seed "
-            f"{cell.seed} is missing or damaged; format version 1 kept none. Add only seeds or "
-            "tasks, or choose another folder."
-        )
-    return vector
-
-
-def _load_maps(study: Study) -> dict[str, dict[str, dv.SharedMap]]:
-    """For each model, the maps that the study names."""
-    arms = study.arms.values()
-    names = [study.fit.start, *(arm.start for arm in arms), *(arm.map for arm in arms)]
-    return {
-        model: {name: dv.load_map(name.replace("{model}", model)) for name in names if name}
-        for model in study.models
-    }
-
-
-def _check_settings(study: Study, folder: StrPath) -> None:
-    for name, arm in study.arms.items():
-        if arm.baseline and arm.baseline not in (names := [*dv.baselines.NAMES, *_MORE_BASELINES]):
-            raise ValueError(f"The arm {name!r} needs one of the baselines {', '.join(names)}.")
-    for fault in (*excesses(study), *unused_settings(study), *map_faults(study)):
-        _refuse(fault, study, folder)
-    for surprise in surprises(study):
-        warn(surprise)
-    # Not refused: leaving arms out of a sound study can bring this about.
-    for key in overridden_defaults(study):
-        warn(f"fit.{key} has no effect, since every arm that is fitted gives its own {key}.")
-
-
-def _refuse(fault: str, study: Study, folder: StrPath) -> None:
-    """An earlier release started such studies, and those may finish, but not grow."""
-    if not (has_cells(folder) and StudyFolder.open(folder).study == study):
+def plan(study: Study, path: StrPath, data_dir: StrPath | None, placement: dict[str, Any]) -> Plan:
+    if fault := next(checks.faults(study), None):
         raise ValueError(fault)
-    warn(fault)
+    root = Path(path).expanduser()
+    old = open_folder(root) if (root / MANIFEST).exists() else StudyFolder(root=root, study=study)
+    if old.root != root:
+        raise ValueError(f"{root} was set aside, and can only be read. Run in {old.root}.")
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as said:
+        tasks, map_tasks = load_tasks(study, data_dir)
+        maps = {model: load_maps(study, model) for model in study.models}
+    notes = [str(one.message) for one in said if issubclass(one.category, UserWarning)]
+    # Not refused: leaving arms out of a sound study can bring this about.
+    for key in checks.overridden_defaults(study):
+        notes.append(f"fit.{key} has no effect, since every arm that is fitted has its own.")
+    folder = StudyFolder(
+        root=root,
+        version=version("dyvec-tl"),
+        study=study,
+        notes=list(dict.fromkeys(notes)),
+        rows={name: _rows_hash(task) for name, task in tasks.items()},
+        models=old.models,
+        hashes={model: _hashes(study, maps[model], map_tasks) for model in study.models},
+    )
+    jobs, run = list[Job](), uuid.uuid4().hex
+    for model in study.models:
+        if fault := next(checks.reader_faults(study, maps[model]), None):
+            raise ValueError(fault)
+        bare = {}
+        for name, task in tasks.items():
+            cell = Cell(model, name, max(study.shots), 0)
+            bare[name] = Job(study, cell, task, placement, run, map_tasks, maps[model])
+            _check_arms(bare[name])
+        jobs += bare.values()
+        for seed, name, shots in product(range(study.seeds), tasks, study.shots):
+            job = _with_missing_parts(
+                replace(bare[name], cell=Cell(model, name, shots, seed)), folder
+            )
+            jobs += [job] if job.parts else []
+    for note in folder.notes:
+        warnings.warn(note, stacklevel=3)
+    earlier = None
+    if others := old.finished() - folder.finished():
+        earlier = (root / MANIFEST).read_bytes()
+        warnings.warn(
+            f"{len(others)} results in {root} aren't part of this study, or are from other rows or "
+            "another version of dyvec-tl. They are kept: once a cell has run, the earlier study "
+            f"opens as {root / 'earlier' / digest(earlier)}.",
+            stacklevel=3,
+        )
+    return Plan(folder, tasks, jobs, earlier)
 
 
-def _load_tasks(study: Study, data_dir: StrPath | None) -> tuple[dict[str, dv.Task], list[str]]:
-    """All the tasks, with only the test rows in use, and the warnings that those rows gave."""
-    load = partial(dv.load_task, data_dir=data_dir, classification=study.classification)
-    loaded = {
-        name: load(name, choices_column=study.choices_column or (), answer_form=study.answer_form)
-        for name in study.tasks
+def _check_arms(job: Job) -> None:
+    """Resolve each arm's settings for the task, so that a mistake is refused before any work."""
+    shots = dv.Shots(job.task.train[: job.cell.shots], job.task.labels)
+    for name in (name for name, arm in job.study.arms.items() if arm.fits):
+        try:
+            config_of(job, name, shots)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"The arm {name!r} can't run on {job.task.name}: {error}") from error
+
+
+def _with_missing_parts(job: Job, folder: StudyFolder) -> Job:
+    """The job for the cell's records that are absent, damaged or failures."""
+    study, keys, first = job.study, folder.keys(job.cell), Part("arms", job.study.first)
+    stored = {part: folder.stored.get(key, {}) for part, key in keys.items()}
+    missing = {part for part in keys if not stored[part].keys() & {"result", "skipped"}}
+    family, vector = {first, *(part for part in keys if needs_first(study, part))}, None
+    if missing & family:
+        vector = folder.vector(folder.results(job.cell) or {}, study.first)
+        if vector is None:  # The first arm runs again, and so does all that is made from it.
+            missing |= family
+    parts: dict[str, Part] = {}
+    for part in filter(missing.__contains__, keys):
+        parts.setdefault(keys[part], part)  # Arms with the same settings share one record.
+    return replace(job, parts=tuple(parts.values()), first=vector)
+
+
+def _hashes(
+    study: Study, maps: dict[str, dv.SharedMap], map_tasks: list[dv.Task]
+) -> dict[str, dict[str, str]]:
+    """A hash of all that each arm and analysis depends on, besides its cell, model and rows.
+
+    The library's version counts, since defaults and methods change between releases.
+    """
+    common, own = [version("dyvec-tl"), study.protocol, study.score, study.timed], {}
+    learned_on = [(task.name, _rows_hash(task)) for task in map_tasks]
+    for name, arm in study.arms.items():
+        settings = arm.model_dump(exclude_defaults=True, exclude={"paper"}) | study.settings_of(arm)
+        own[name] = [settings, learned_on if arm.shared else None]
+        if shared := maps.get(name):
+            facts = describe(shared).model_dump(mode="json", exclude={"fit_seconds"})
+            own[name] += [facts, shared.mask.tolist(), shared.probs.tolist()]
+    first = own[study.first]
+    arms = {name: [own[name], None if arm.fits else first] for name, arm in study.arms.items()}
+    return {
+        "arms": {name: fingerprint([common, settings]) for name, settings in arms.items()},
+        "analyses": {name: fingerprint([common, name, first]) for name in study.analyses},
     }
-    if study.protocol == "paper":
-        loaded = {name: with_papers_rows(task) for name, task in loaded.items()}
-    if data_dir and not any(Path(data_dir, name).expanduser().is_dir() for name in study.tasks):
-        warn(f"The data folder {data_dir} has no effect, since it holds none of the tasks.")
-    notes = [note for task in loaded.values() for note in missing_classes(task, study.limit)]
-    for note in notes:
-        warn(note)
-    tasks = {name: replace(task, test=task.test[: study.limit]) for name, task in loaded.items()}
-    return tasks | {name: replace(load(name), test=[]) for name in study.map_tasks}, notes
+
+
+def _rows_hash(task: dv.Task) -> str:
+    alternatives = [getattr(output, "__dict__", None) for _, output in (*task.train, *task.test)]
+    return fingerprint([task.train, task.test, alternatives, task.labels, task.instruction])

@@ -1,6 +1,6 @@
 """A study's results, as tables."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from html import escape
@@ -8,18 +8,22 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
+from jaxtyping import Float
 
 import dyvec_tl as dv
 from dyvec_tl.cli.terminal import printable
 from dyvec_tl.files import StrPath
-from interp.studies.checks import surprises, unused_settings
+from interp.analyses.positions import unit_of
 from interp.studies.definition import Study
 from interp.studies.folder import StudyFolder
 from interp.studies.jobs import Cell
-from interp.studies.records import lacking
+from interp.studies.migrations import open_folder
 from interp.studies.statistics import mean_interval, seeds_needed
 
 _CELL = list(Cell._fields)
+_BOUNDS = {"log-prob": (-np.inf, 0), "logit-difference": (-np.inf, np.inf)}
+"""What a score can be, unless it is a share from 0 to 1."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,9 +32,10 @@ class StudyResults:
 
     Attributes:
         study: The study's settings.
-        records: Each cell's record, as its file holds it.
+        records: For each cell, its ``model``, ``task``, ``shots`` and ``seed``, and the results of
+            its ``arms`` and ``analyses``. A cell in which no arm has a result has an ``error``.
         pending: The cells that haven't run, that lack some arms, or whose files are damaged.
-        notes: What a reader of the numbers has to know, such as that a limit dropped a class.
+        notes: What a reader of the numbers has to know, such as that test rows were left out.
     """
 
     study: Study
@@ -42,25 +47,16 @@ class StudyResults:
     @classmethod
     def load(cls, folder: StrPath) -> Self:
         """Read a study's ``folder``, finished or not."""
-        opened = StudyFolder.open(folder)
-        study, records = opened.study, list(opened.records().values())
-        short = sum(any(lacking(record, study)) for record in records if "arms" in record)
-        pending = study.cell_count - len(records) + short
-        notes = (
-            *opened.notes,
-            *unused_settings(study),
-            *surprises(study),
-            *_notes_on_cells(study, records),
-        )
-        if short:
-            notes += (f"{short} cells lack some arms or analyses. Repeat the study's command.",)
-        return cls(study, records, pending, notes, opened)
+        opened = open_folder(folder)
+        study, records = opened.study, opened.cells()
+        short = sum(_lacks_parts(study, record) for record in records if "arms" in record)
+        notes = (*opened.notes, *_notes_on_cells(study, records, short))
+        return cls(study, records, study.cell_count - len(records) + short, notes, opened)
 
     def cells(self) -> pd.DataFrame:
         """A row for each arm of each finished cell."""
-        return self._scores().drop(
-            columns=["correct", "gain", "predictions", "scores", "score_gain"], errors="ignore"
-        )
+        by_row = ["correct", "gain", "predictions", "scores", "score_gain", "heads"]
+        return self._scores().drop(columns=by_row, errors="ignore")
 
     def vectors(
         self, arm: str | None = None, **cell: Any
@@ -74,7 +70,36 @@ class StudyResults:
         name = self._arm(arm)
         for record in self._matching(cell):
             if self._folder and (vector := self._folder.vector(record, name)):
-                yield Cell(*(record[key] for key in _CELL)), vector
+                yield Cell.of(record), vector
+
+    def masks(
+        self, arm: str | None = None, **cell: Any
+    ) -> Iterator[tuple[Cell, Float[torch.Tensor, "layer segment"], str]]:
+        """Each cell's mask for an arm, and whether its columns are ``"head"`` or ``"segment"``.
+
+        Args:
+            arm: The arm's name.
+            cell: Only cells with this ``model``, ``task``, ``shots`` or ``seed``.
+        """
+        for record in self._matching(cell):
+            if heads := record["arms"].get(self._arm(arm), {}).get("heads"):
+                yield Cell.of(record), torch.tensor(heads), "head"
+        for place, vector in self.vectors(arm, **cell):
+            yield place, vector.mask, unit_of(vector)
+
+    def heads(self, arm: str | None = None) -> pd.DataFrame:
+        """Return a row for each cell and each head that ``arm`` chose, named as in ``L5H1``.
+
+        The arm is masked ICL, or a vector at AHA with a segment for each head. A head with a soft
+        gate counts if the gate is over a half.
+        """
+        table = []
+        for cell, mask, unit in self.masks(arm):
+            if unit != "head":
+                raise ValueError(f"The arm {self._arm(arm)!r} chooses segments, and not heads.")
+            chosen = (mask > 0.5).nonzero().tolist()
+            table += [[*cell, f"L{layer}H{head}", layer, head] for layer, head in chosen]
+        return pd.DataFrame(table, columns=[*_CELL, "name", "layer", "head"])
 
     def predictions(self, arm: str | None = None, **cell: Any) -> pd.DataFrame:
         """Return each test row with an arm's answer. A wrong open answer ends where it went wrong.
@@ -84,12 +109,12 @@ class StudyResults:
             cell: Keep only cells with this ``model``, ``task``, ``shots`` or ``seed``.
         """
         name, table = self._arm(arm), []
-        rows_of = cache(lambda task: self._folder and self._folder.rows(task))
+        rows_of = cache(lambda task: self._folder and self._folder.test_rows(task))
         for record in self._matching(cell):
             if "predictions" in (score := record["arms"].get(name, {})):
                 rows: Any = rows_of(record["task"]) or [(None, None)] * len(score["correct"])
                 answers = zip(rows, score["predictions"], score["correct"], strict=True)
-                place = [record[key] for key in _CELL]
+                place = Cell.of(record)
                 table += [[*place, *row, text, right == "1"] for row, text, right in answers]
         return pd.DataFrame(table, columns=[*_CELL, "input", "output", "prediction", "correct"])
 
@@ -98,7 +123,7 @@ class StudyResults:
         if name not in self.study.analyses:
             raise ValueError(f"The study has no analysis {name!r}; it has {self.study.analyses}.")
         return pd.DataFrame(
-            {key: record[key] for key in _CELL} | row
+            Cell.of(record)._asdict() | row
             for record in self.records
             for row in record.get("analyses", {}).get(name, ())
         )
@@ -120,12 +145,12 @@ class StudyResults:
         return pd.DataFrame(rows, columns=[*keys, "difference", "more_seeds"])
 
     def problems(self) -> pd.DataFrame:
-        """The cells that failed and the arms that were skipped, with the reasons."""
-        rows = [
-            [*(record[key] for key in _CELL), arm, reason]
-            for record in self.records
-            for arm, reason in record.get("skipped", {"(all)": record.get("error")}).items()
-        ]
+        """The cells, arms and analyses that failed or were skipped, with the reasons."""
+        rows = []
+        for record in self.records:
+            reasons = record.get("failed", {}) | record.get("skipped", {})
+            reasons = {"(all)": record["error"]} if "error" in record else reasons
+            rows += [[*Cell.of(record), arm, reason] for arm, reason in reasons.items()]
         return pd.DataFrame(rows, columns=[*_CELL, "arm", "reason"])
 
     def summary(self, by_task: bool = False, against: str | None = None) -> pd.DataFrame:
@@ -149,23 +174,8 @@ class StudyResults:
         keys = ["model", "task" if by_task else "kind", "shots", "arm"]
         for key, group in scores.groupby(keys, sort=False):
             row: dict[str, Any] = dict(zip(keys, key, strict=True)) | {"cells": len(group)}
-            mean, low, high = _over_tasks(group, "correct")
-            row |= {"accuracy": mean, "low": max(low, 0), "high": min(high, 1)}
             paired = group.dropna(subset="gain")
-            gain = (
-                _over_tasks(paired, "gain")
-                if row["arm"] != against and len(paired)
-                else [np.nan] * 3
-            )
-            row |= dict(zip(("difference", "difference_low", "difference_high"), gain, strict=True))
-            if "scores" in group:
-                names = ("score", "score_low", "score_high")
-                row |= dict(zip(names, _over_tasks(group, "scores"), strict=True))
-                gain = [np.nan] * 3
-                if row["arm"] != against and len(paired):
-                    gain = _over_tasks(paired, "score_gain")
-                names = ("score_difference", "score_difference_low", "score_difference_high")
-                row |= dict(zip(names, gain, strict=True))
+            row |= self._estimates(group, paired[paired["arm"] != against])
             means = ["balanced_accuracy", "fit_seconds", "ms_per_row", "prompt_tokens"]
             row |= group[means].astype(float).groupby(group["task"]).mean().mean().to_dict()
             row["collapsed"] = int(group["collapsed"].sum())
@@ -187,10 +197,24 @@ class StudyResults:
         # The classes keep a notebook from reading dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
 
+    def _estimates(self, group: pd.DataFrame, paired: pd.DataFrame) -> dict[str, float]:
+        """One row's means and differences, each with an interval that stays within its bounds."""
+        wanted: list[Any] = [("accuracy", group, "correct", (0, 1))]
+        wanted += [("difference", paired, "gain", (-1, 1))]
+        if self.study.score:
+            least, most = _BOUNDS.get(self.study.score, (0, 1))
+            wanted += [("score", group, "scores", (least, most))]
+            wanted += [("score_difference", paired, "score_gain", (least - most, most - least))]
+        found: dict[str, float] = {}
+        for name, cells, column, bounds in wanted:
+            values = mean_interval(_by_task(cells, column), bounds) if len(cells) else [np.nan] * 3
+            found |= zip(with_interval(name), values, strict=True)
+        return found
+
     def _arm(self, name: str | None) -> str:
         if name is not None and name not in self.study.arms:
             raise ValueError(f"There is no arm {name!r}; choose from {', '.join(self.study.arms)}.")
-        return next(iter(self.study.arms)) if name is None else name
+        return self.study.first if name is None else name
 
     def _matching(self, cell: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if unknown := cell.keys() - _CELL:
@@ -205,7 +229,7 @@ class StudyResults:
             correct = {name: np.array([*map(float, arm["correct"])]) for name, arm in arms.items()}
             for name in filter(arms.__contains__, self.study.arms):
                 right = correct[name]
-                row = {key: record[key] for key in _CELL}
+                row = Cell.of(record)._asdict()
                 row["kind"] = "classification" if record["classification"] else "open answers"
                 row |= {"arm": name, "n": len(right), "accuracy": right.mean()} | arms[name]
                 row["ms_per_row"] = 1000 * (row.pop("inference_seconds") or np.nan) / len(right)
@@ -216,6 +240,11 @@ class StudyResults:
                         row["score_gain"] = row["scores"] - arms[against]["scores"]
                 rows.append(row | {"correct": right, "gain": gain})
         return pd.DataFrame(rows)
+
+
+def with_interval(name: str) -> list[str]:
+    """A summary's columns for an estimate, and for the two ends of its interval."""
+    return [name, "low", "high"] if name == "accuracy" else [name, f"{name}_low", f"{name}_high"]
 
 
 def as_text(table: pd.DataFrame) -> pd.DataFrame:
@@ -234,27 +263,26 @@ def _gaps(group: pd.DataFrame, paired: int, tasks: int, seeds: int) -> Iterator[
         yield f"difference on {paired} of its {len(group)} cells"
 
 
-def _notes_on_cells(study: Study, records: list[dict[str, Any]]) -> Iterator[str]:
-    finished = [record for record in records if "arms" in record]
-    total = study.cell_count
+def _lacks_parts(study: Study, record: dict[str, Any]) -> bool:
+    done = len(record["arms"]) + len(record["skipped"]) + len(record.get("analyses", ()))
+    return done < len(study.arms) + len(study.analyses)
+
+
+def _notes_on_cells(study: Study, records: list[dict[str, Any]], short: int) -> Iterator[str]:
+    finished, total = [record for record in records if "arms" in record], study.cell_count
     if pending := total - len(records):
         yield f"{pending} of {total} cells haven't run, or are damaged. Repeat the study's command."
     if failed := len(records) - len(finished):
         yield f"{failed} of {total} cells failed."
+    if short:
+        yield f"{short} cells lack some arms or analyses. Repeat the study's command."
     for name in study.arms:
         if skipped := sum(name in record["skipped"] for record in finished):
             yield f"The arm {name!r} was skipped in {skipped} of {total} cells."
-    for model in study.models:
-        if len({r.get("model_digest") for r in finished if r["model"] == model}) > 1:
-            yield f"Some cells don't record which model {model!r} was, so it may have changed."
     if study.score:
         yield f"The score is {study.score}."
     if study.protocol == "paper":
         yield "Answers are decoded freely, and TV's and FV's layer is chosen on the test rows."
-
-
-def _over_tasks(group: pd.DataFrame, column: str) -> Iterable[float]:
-    return mean_interval(_by_task(group, column))
 
 
 def _by_task(group: pd.DataFrame, column: str) -> list[np.ndarray]:

@@ -1,17 +1,19 @@
-"""``run_study``: the cells that a folder still lacks, here or on a cluster."""
+"""``run_study``: the records that a folder still lacks, made here or on a cluster."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from dyvec_tl.files import StrPath
-from interp.studies.cells import release_model, run_cell, trial_seconds
+from interp.studies.cells import release_model, run_cell
 from interp.studies.cluster import run_on_cluster
 from interp.studies.definition import Study
-from interp.studies.jobs import Job
-from interp.studies.limits import MAX_WORKERS
-from interp.studies.planning import Plan, plan, warn
-from interp.studies.records import merged
+from interp.studies.folder import StudyFolder
+from interp.studies.jobs import Outcome
+from interp.studies.planning import plan
 from interp.studies.results import StudyResults
+
+_MAX_WORKERS = 128
 
 
 def run_study(
@@ -25,9 +27,10 @@ def run_study(
     device_map: str | None = None,
     on_cell: Callable[[dict[str, Any], int, int], None] | None = None,
 ) -> StudyResults:
-    """Run every cell that isn't finished in ``folder``. Failed and damaged cells are tried again.
+    """Run all that ``folder`` lacks of the study. What failed or is damaged is tried again.
 
-    The study may have more models, tasks, shots, seeds, arms or analyses than the folder's.
+    A result is used again only if its rows, its settings and the library's version are the same.
+    Any other results stay in the folder, and open as a study under ``earlier``.
 
     Args:
         study: The settings, as ``load_study`` gives them.
@@ -36,77 +39,59 @@ def run_study(
         data_dir: A folder of named tasks, as in ``load_task``.
         device: As in ``load_model``.
         device_map: As in ``load_model``.
-        on_cell: Called with each new record, its number, and how many there will be.
+        on_cell: Called with each new cell's record, its number, and how many there will be.
     """
-    if scheduler == "" or (workers is not None and (scheduler or not 1 <= workers <= MAX_WORKERS)):
+    if scheduler == "" or (workers is not None and (scheduler or not 1 <= workers <= _MAX_WORKERS)):
         raise ValueError(
-            f"Give either a number of workers, from 1 to {MAX_WORKERS}, or a scheduler's address."
+            f"Give either a number of workers, from 1 to {_MAX_WORKERS}, or a scheduler's address."
         )
     todo = plan(study, folder, data_dir, {"device": device, "device_map": device_map})
-    store, finished, jobs, to_run = todo.folder, todo.finished, todo.jobs, todo.to_run
-    store.begin(todo.old)
-    for name in study.tasks:
-        store.write_rows(name, todo.tasks[name].test)
-    digests = {c.model: r["model_digest"] for c, r in finished.items() if "model_digest" in r}
-    prompts = {c.model: r["prompt_digest"] for c, r in finished.items() if "prompt_digest" in r}
-    unidentified = {cell.model for cell, record in finished.items() if "model_digest" not in record}
-    for model in sorted(unidentified & {job.cell.model for job in to_run}):
-        warn(
-            f"Some finished cells don't record which model {model!r} was, so a change to it can't "
-            "be noticed. They are from the first release, which chose TV's and FV's layer "
-            "otherwise. If either matters, start again in another folder."
-        )
-
-    if jobs and (workers or scheduler):
-        records = run_on_cluster(jobs, workers, scheduler)
+    store, total, number, said = todo.folder, len(todo.to_run), 0, set[str]()
+    if total:
+        store.check_writable()
+    in_use = {found["model"] for found in store.cells() if "arms" in found}
+    if workers or scheduler:
+        outcomes = run_on_cluster(todo.jobs, workers, scheduler)
     else:
-        records = ((job, run_cell(job)) for job in jobs)
+        outcomes = ((job, run_cell(job)) for job in todo.jobs)
     try:
-        number = 0
-        for job, record in records:
-            _check_model(job, record, digests, prompts)
-            if job.identify_only:
-                continue
-            if job.cell not in finished:
-                record = store.write(job.cell, record)
-            elif "error" in record:
-                warn(f"{job.cell} keeps its results, but couldn't add to them: {record['error']}")
-            else:
-                record = store.write(job.cell, merged(finished[job.cell], record))
-            number += 1
-            if on_cell:
-                on_cell(record, number, len(to_run))
+        for job, outcome in outcomes:
+            _check_model(job.cell.model, outcome, store, in_use)
+            if job.parts:
+                todo.save()
+                store.add(job.cell, outcome.records)
+                number += 1
+                if on_cell:
+                    on_cell(store.results(job.cell) or {}, number, total)
+            for warning in outcome.warnings:
+                if str(warning) not in said:
+                    said.add(str(warning))
+                    warnings.warn(warning, stacklevel=2)
     finally:
-        records.close()
+        outcomes.close()
         release_model()
+    todo.save()
     return StudyResults.load(folder)
 
 
-def estimated_seconds(todo: Plan) -> float:
-    """For one process. It tries one cell for each model and kind of task, and scales that up."""
-    kinds: dict[Any, list[Job]] = {}
-    for job in todo.to_run:
-        kinds.setdefault((job.cell.model, bool(job.task.labels), job.arms), []).append(job)
-    try:
-        return sum(len(jobs) * trial_seconds(jobs[0]) for jobs in kinds.values())
-    finally:
-        release_model()
+def _check_model(name: str, outcome: Outcome, folder: StudyFolder, in_use: set[str]) -> None:
+    """Stop if the model isn't the one that the study's results are from, or failed its checks.
 
-
-def _check_model(
-    job: Job, record: dict[str, Any], digests: dict[str, str], prompts: dict[str, str]
-) -> None:
-    """Refuse a record from another model than that of the cells so far, which ``digests`` keeps."""
-    model = job.cell.model
-    if "error" in record:
-        if job.identify_only:
-            warn(f"Can't check that {model!r} is still the model that ran: {record['error']}")
-    elif any(
-        seen.setdefault(model, record[key]) != record[key]
-        for key, seen in {"model_digest": digests, "prompt_digest": prompts}.items()
-    ):
+    Args:
+        in_use: The names that can no longer stand for another model. This one joins them.
+    """
+    if outcome.model is None:
+        if name in in_use and not outcome.records:
+            message = f"Can't check that {name!r} is still the model that ran: {outcome.error}"
+            outcome.warnings.append(UserWarning(message))
+        return
+    if name in in_use and outcome.model != folder.models.get(name):
         raise ValueError(
-            f"The model {model!r} isn't the one that ran this study's finished cells: its weights, "
+            f"The model {name!r} isn't the one that ran this study's finished cells: its weights, "
             "dtype, configuration, adapters or tokenizer differ. Put that model back, on every "
             "worker, or choose another folder."
         )
+    if outcome.error:
+        raise ValueError(outcome.error)
+    folder.models[name] = outcome.model
+    in_use.add(name)

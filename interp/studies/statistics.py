@@ -7,13 +7,19 @@ from jaxtyping import Float
 from scipy import stats
 
 
-def mean_interval(tasks: Sequence[Float[np.ndarray, "seed row"]]) -> tuple[float, float, float]:
+def mean_interval(
+    tasks: Sequence[Float[np.ndarray, "seed row"]], bounds: tuple[float, float] = (-1, 1)
+) -> tuple[float, float, float]:
     """The mean of the tasks' means, and its 95% interval. The tasks themselves are fixed.
 
     The seeds and the rows each give a t interval, and their half-widths add in quadrature. Pooling
     their degrees of freedom would be too narrow: a few seeds that agree by chance would borrow the
     rows' certainty. With one seed the choice of shots can't be measured, and the interval is left
     out.
+
+    Args:
+        bounds: The least and the most that the mean can be, at which the interval is cut. That
+            costs no coverage. The default is for a difference between accuracies.
     """
     mean = float(np.mean([scores.mean() for scores in tasks]))
     if min(min(scores.shape) for scores in tasks) < 2:
@@ -23,7 +29,7 @@ def mean_interval(tasks: Sequence[Float[np.ndarray, "seed row"]]) -> tuple[float
     # Scores that hardly vary say little of their variance, so the rule of three is the floor.
     floor = 3 / sum(scores.shape[1] for scores in tasks)
     half = max(float(np.hypot(over_seeds, over_rows)), floor)
-    return mean, mean - half, mean + half
+    return mean, max(mean - half, bounds[0]), min(mean + half, bounds[1])
 
 
 def seeds_needed(tasks: Sequence[Float[np.ndarray, "seed row"]]) -> int | None:
