@@ -66,9 +66,10 @@ def run_study(options: Namespace) -> None:
     results = interp.run_study(
         study, options.out, on_cell=_announce, **{k: vars(options)[k] for k in where}
     )
-    if all("error" in record for record in results.records):
-        raise ValueError(f"Every cell failed, the first with {results.records[0]['error']}")
     _print(results, None)
+    if not any(study.first in record.get("arms", ()) for record in results.records):
+        reason = results.problems()["reason"][0]
+        raise ValueError(f"Every cell failed in the arm {study.first!r}, the first with {reason}")
 
 
 def _dry_run(study: Any, options: Namespace) -> None:

@@ -165,6 +165,13 @@ def test_flags_are_used_or_refused(capsys):
     assert interp.StudyResults.load("out").study.shots == [4, 6]
 
 
+def test_the_command_fails_if_the_first_arm_has_no_result(capsys):
+    Path("s.toml").write_text(HEAD.replace("{}", "{segments = 7}") + "arms.icl.baseline = 'icl'")
+    assert main(["study", "s.toml", "--out", "out", "--seeds", "1"]) == 2
+    assert "error: Every cell failed in the arm 'v'" in capsys.readouterr().err
+    assert list(interp.StudyResults.load("out").cells()["arm"]) == ["icl"]
+
+
 def test_the_first_arm_must_make_something_of_its_own():
     with pytest.raises(ValueError, match="the first arm, 'a', must fit"):
         interp.Study(name="s", models=["m"], tasks=["t"], arms={"a": {"baseline": "icl"}})
