@@ -454,6 +454,12 @@ def test_an_arms_recipe_comes_before_the_studys_settings(recipe, fit, model, tas
     assert only(results, "recipe").config == wanted != only(results).config
 
 
+@pytest.mark.parametrize("fit", [{"start": "tiny.map"}, {"config": {"site": "sar"}}])
+def test_a_start_or_a_config_that_would_override_a_recipe_is_refused(fit):
+    with pytest.raises(ValueError, match="would override the recipe of the arm 'best'"):
+        run(fit=fit, arms={"v": {}, "best": {"recipe": "best"}})
+
+
 @pytest.mark.filterwarnings("ignore:The vector is far")
 def test_no_text_is_left_outside_the_studys_folder(monkeypatch):
     monkeypatch.setenv("DYVEC_STORE", "store")

@@ -27,6 +27,12 @@ def faults(study: Study) -> Iterator[str]:
     for name, arm in study.arms.items():
         if arm.baseline not in (None, *baselines):
             yield f"The arm {name!r} needs one of the baselines {', '.join(baselines)}."
+        inherited = study.inherited_by(arm)
+        if arm.recipe and {*inherited, *inherited.get("config", ())} & {"start", *arm.recipe_keys}:
+            yield (
+                f"The start or config of [fit] would override the recipe of the arm {name!r}. Give "
+                "it only to the arms that need it."
+            )
     yield from unused_settings(study)
     is_shared = any(arm.shared for arm in study.arms.values())
     if is_shared and len(study.map_tasks) < 2:

@@ -125,6 +125,13 @@ class Arm(FitSettings):
         return next((key for key in kinds if getattr(self, key)), "fitted")
 
     @property
+    def recipe_keys(self) -> set[str]:
+        """The settings that the arm's own recipe decides."""
+        from dyvec_tl.search.recipes import _RECIPES  # Not at the top, since it imports torch.
+
+        return {*_RECIPES[self.recipe], "segments", "strategies"} if self.recipe else set()
+
+    @property
     def fits(self) -> bool:
         """Whether the arm makes a vector, or a mask of heads, of its own."""
         return not (self.baseline or self.transfer or self.frozen)
@@ -196,16 +203,12 @@ class Study(BaseModel):
         An arm that fits takes those of ``fit`` that neither the arm nor its recipe sets. A baseline
         takes the first arm's ``train`` and ``unlabelled``, if it can learn from them.
         """
-        from dyvec_tl.search.recipes import _RECIPES  # Not at the top, since it imports torch.
-
         if arm.fits:
-            taken = {*_RECIPES[arm.recipe], "segments", "strategies"} if arm.recipe else ()
-            offered = {k: v for k, v in self.fit if v is not None and k not in taken}
+            offered = {k: v for k, v in self.fit if v is not None and k not in arm.recipe_keys}
         else:
             usable = BASELINE_KEYS.get(arm.baseline or "", ())
-            offered = {
-                k: v for k, v in self.settings_of(self.arms[self.first]).items() if k in usable
-            }
+            first = self.settings_of(self.arms[self.first])
+            offered = {key: value for key, value in first.items() if key in usable}
         return {key: value for key, value in offered.items() if getattr(arm, key) is None}
 
     # Stored studies pass through this too, so a new rule belongs in ``checks``.

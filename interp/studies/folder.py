@@ -68,12 +68,8 @@ class StudyFolder(BaseModel):
         for cell in cells:
             with suppress(ValueError):
                 model, seed = study.models.index(cell.model), range(study.seeds).index(cell.seed)
-                places[cell] = (
-                    model,
-                    seed,
-                    study.tasks.index(cell.task),
-                    study.shots.index(cell.shots),
-                )
+                task, shots = study.tasks.index(cell.task), study.shots.index(cell.shots)
+                places[cell] = model, seed, task, shots
         return sorted(places, key=places.__getitem__)
 
     def results(self, cell: Cell) -> dict[str, Any] | None:

@@ -80,10 +80,9 @@ def plan(study: Study, path: StrPath, data_dir: StrPath | None, placement: dict[
             _check_arms(bare[name])
         jobs += bare.values()
         for seed, name, shots in product(range(study.seeds), tasks, study.shots):
-            job = _with_missing_parts(
-                replace(bare[name], cell=Cell(model, name, shots, seed)), folder
-            )
-            jobs += [job] if job.parts else []
+            job = replace(bare[name], cell=Cell(model, name, shots, seed))
+            if (job := _with_missing_parts(job, folder)).parts:
+                jobs.append(job)
     for note in folder.notes:
         warnings.warn(note, stacklevel=3)
     earlier = None
