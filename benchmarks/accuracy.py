@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -33,39 +32,24 @@ _MORE_ROWS = 256
 _FOR_CLASSES = ("calibrated-icl", "random-mask")
 
 
-def cold_search(shots: dv.Shots) -> dv.search.Search:
-    """REINFORCE with no warm-up, which needs more steps on open answers."""
-    steps = {} if shots.labels else {"steps": 60}
-    return dv.search.by_name("reinforce", classification=bool(shots.labels), warm_up=0, **steps)
-
-
-def draft(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    fit = partial(dv.fit, model, shots, search=cold_search(shots), seed=seed)
-    return {precision: partial(fit, precision=precision) for precision in ("exact", "draft")}
-
-
-def settings(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    soft = partial(dv.fit, model, shots, search="soft", seed=seed)
-    free = partial(dv.baselines.free_vector, model, shots, seed=seed)
-    return {
-        "soft-sar": soft,
-        "soft-aha": partial(soft, site="aha"),
-        **{f"free-{rate}": partial(free, rate=rate) for rate in (0.03, 0.1, 0.3, 1.0)},
-        "icl": partial(dv.baselines.icl, model, shots),
-    }
-
-
-def reinforce(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+def defaults(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    """The default fit, and its neighbours in each setting that was tuned."""
+    config, heads = dv.FitConfig.resolve(model, shots, seed=seed), dv.adapt(model).n_heads
     fit = partial(dv.fit, model, shots, seed=seed)
+
+    def varied(**changes: object) -> Callable[[], dv.DyVec]:
+        return partial(fit, config=config.replace(**changes))
+
     return {
+        "best": partial(fit, recipe="best"),
         "icl": partial(dv.baselines.icl, model, shots),
-        "cold": partial(fit, search=cold_search(shots)),
         "default": fit,
-        "map-six": partial(fit, recipe="map", strategies=list(product((0, 1), (1, 2, 4)))),
-        **{
-            f"map-beta-{beta}": partial(fit, recipe="map", strategies=[(0, beta), (1, beta)])
-            for beta in (1, 2, 4)
-        },
+        **{f"segments-{n}H": varied(segments=n * heads) for n in (1, 8, 64)},
+        **{f"rate-{rate}": varied(warm_up_rate=rate) for rate in (0.5, 1.5)},
+        "twice-the-steps": varied(steps=2 * config.search.steps),
+        "twice-the-queries": varied(sampled_queries=2 * config.objective.sampled_queries),
+        "answer-latents": partial(fit, answer_latents=not config.answer_latents),
+        "free": partial(dv.baselines.free_vector, model, shots, seed=seed),
     }
 
 
@@ -74,11 +58,11 @@ def baselines(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     probe = partial(dv.baselines.probe, model, shots)
     mtv = partial(dv.baselines.multimodal_task_vector, model, shots, steps=150, seed=seed)
     return {
-        **{f"lora-{rate}": partial(lora, rate=rate) for rate in (0.001, 0.003, 0.01)},
+        **{f"lora-{rate}": partial(lora, rate=rate, epochs=10) for rate in (0.001, 0.003, 0.01)},
         **{f"lora-{r}-30": partial(lora, rate=r, epochs=30) for r in (0.0001, 0.0003, 0.001)},
         **{f"probe-{p}": partial(probe, penalty=p) for p in (1, 0.0001, 0.01, 100)},
-        "mtv": mtv,
-        "mtv-among-labels": partial(mtv, among_labels=True),
+        "mtv": partial(mtv, among_labels=False),
+        "mtv-among-labels": mtv,
     }
 
 
@@ -92,6 +76,7 @@ def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
         "map": partial(fit, recipe="map"),
         "best": partial(fit, recipe="best"),
         "free": partial(dv.baselines.free_vector, model, shots, seed=seed),
+        "default-256": partial(fit, train=rows),
         "best-256": partial(fit, recipe="best", train=rows),
         "free-256": partial(dv.baselines.free_vector, model, shots, train=rows, seed=seed),
         "lora-256": partial(
@@ -102,17 +87,6 @@ def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     }
 
 
-def answers(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    fit = partial(dv.fit, model, shots, seed=seed)
-    return {
-        f"{recipe}-{'with' if chosen else 'without'}": partial(
-            fit, recipe=recipe, answer_latents=chosen
-        )
-        for recipe in ("best", "map")
-        for chosen in (False, True)
-    } | {"icl": partial(dv.baselines.icl, model, shots)}
-
-
 def chat(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     """The recipes in a chat, against ICL and against the instruction in either of its places."""
     template, words = dv.Template.turns(multiline=True), _INSTRUCTIONS[task.name]
@@ -120,8 +94,8 @@ def chat(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     fit = partial(dv.fit, model, shots, template=template, seed=seed)
     return {
         "icl": partial(dv.baselines.icl, model, shots, template=template),
+        "default": fit,
         "best": partial(fit, recipe="best"),
-        "map": partial(fit, recipe="map"),
         "instruction": partial(dv.baselines.instruction, model, shots, words, template=template),
         "instruction-in-turn": partial(dv.baselines.zero_shot, model, shots, template=in_turn),
     }
@@ -164,11 +138,8 @@ def sizes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
 
 # Each one's fits, its first seed, and whether it may see test rows.
 _EXPERIMENTS = {
-    "draft": (draft, 100, False),
-    "settings": (settings, 100, False),
-    "reinforce": (reinforce, 100, False),
+    "defaults": (defaults, 100, False),
     "baselines": (baselines, 100, False),
-    "answers": (answers, 100, False),
     "rest": (readers, 100, False),
     "recipes": (recipes, 200, True),
     "chat": (chat, 200, True),
@@ -190,7 +161,12 @@ def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
             fits = fits_of(model, seen, seen.sample(8, seed), seed)
             wanted = [a for a in options.arms or fits if (task.name, seed, a) not in done]
             wanted = [a for a in wanted if task.labels or a not in _FOR_CLASSES]
-            methods = {arm: fits[arm]() for arm in wanted}
+            methods = {}
+            for arm in wanted:
+                try:
+                    methods[arm] = fits[arm]()
+                except dv.NotApplicableError as error:
+                    print(f"{task.name}, seed {seed}, {arm}: {error}")
             score = "json" if task.name == "demo-json" else "accuracy"
             results = dv.evaluate_each(model, methods, rows, stop_when_wrong=True, score=score)
             cell = {"task": task.name, "seed": seed, "classification": bool(task.labels)}
@@ -231,6 +207,8 @@ def report(cells: pd.DataFrame, against: str) -> None:
             if kind == "classification" and "balanced" in group:
                 balanced = 100 * group.groupby("task")["balanced"].mean().mean()
                 parts.append(f"balanced {balanced:.1f}, {group['collapsed'].count()} collapsed")
+            if "seconds" in group and group["seconds"].notna().all():
+                parts.append(f"{group['seconds'].mean():.0f} s a fit")
             print("; ".join(parts))
 
 

@@ -1,14 +1,9 @@
 """A vector beside the baselines: the same shots, template and rows for all."""
 
-from dataclasses import replace
-from dyvec_tl.evaluation.rows import LEARNED, rows_to_score
-from dyvec_tl.tasks.examples import Example
-from dyvec_tl.tasks.task import input_hash
 import json
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -20,15 +15,16 @@ from dyvec_tl import baselines
 from dyvec_tl.baselines.names import TRAINED, check_name
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NotApplicableError
-from dyvec_tl.evaluation.evaluate import score_methods, warn_of_leaks
+from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.methods import Method
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
+from dyvec_tl.evaluation.rows import LEARNED, rows_to_score
 from dyvec_tl.evaluation.scores import Score, named_scores
 from dyvec_tl.files import StrPath, atomic_write, check_writable, write_csv
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
-from dyvec_tl.tasks.examples import Pairs, as_examples
-from dyvec_tl.tasks.task import Task
+from dyvec_tl.tasks.examples import Example, Pairs
+from dyvec_tl.tasks.task import Task, input_hash
 
 _SHARES = ("first-token", "token-f1", "json")
 Rivals = str | Method | Iterable[str | Method] | Mapping[str, str | Method]
@@ -130,7 +126,7 @@ class Comparison:
                     result.score, result.score_interval, "", scale
                 )
                 shown = "" if name == self.name else _points(gap.value, gap.interval, "+", scale)
-                scores[name][ff"{self.name} minus its {kind} [95%]"] = shown
+                scores[name][f"{self.name} minus its {kind} [95%]"] = shown
             if result.labels:
                 scores[name]["balanced"] = _points(result.balanced_accuracy)
                 scores[name]["macro F1"] = _points(result.macro_f1)
