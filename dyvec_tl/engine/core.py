@@ -96,7 +96,8 @@ class Engine:
         while start < len(order):
             longest = own[order[start]]
             row = len(self._shared.tokens) + longest + self._room
-            size = max(1, min(tokens // nodes, _PREFIX_SHARE * tokens // longest, cached // row))
+            lane = nodes + len(self.prompts[order[start]]) - 1 - self.views[order[start]].stop
+            size = max(1, min(tokens // lane, _PREFIX_SHARE * tokens // longest, cached // row))
             yield order[start : start + size]
             start += size
 

@@ -101,9 +101,9 @@ def fit(
             f"REINFORCE goes on with no warm-up, which needs gradients. {error}", stacklevel=3
         )
         cold = Reinforce.named(Circumstances(config.classification, has_gradient=False))
-        if config.search in (given.get("search"), base and base.search):
+        if base is not None or isinstance(given.get("search"), Reinforce):
             cold = dataclasses.replace(config.search, warm_up=0)
-        vector = search_with(configure(given | {"search": cold}))
+        vector = search_with(configure(given | {"search": cold, "strategies": config.strategies}))
     if given.get("recipe") == "map" and "budget" not in given and latents is None:
         vector = _with_enough_heads(vector, search_with, extractor)
     elif latents is None:  # A control is expected to lose.

@@ -30,10 +30,8 @@ def head_pairs(heads: Any, n_layers: int, n_heads: int) -> list[tuple[int, int]]
             re.fullmatch(r"L(\d+)H(\d+)", head.strip().upper()) if isinstance(head, str) else None
         )
         pair: Any = tuple(map(int, named.groups())) if named else head
-        is_pair = isinstance(pair, tuple | list) and [isinstance(n, Integral) for n in pair] == [
-            1,
-            1,
-        ]
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        is_pair = is_pair and all(isinstance(n, Integral) for n in pair)
         if not (is_pair and 0 <= pair[0] < n_layers and 0 <= pair[1] < n_heads):
             raise ValueError(
                 f"{head!r:.40} isn't one of this model's heads, which run from 'L0H0' to "
