@@ -4,6 +4,7 @@ from .analyses.decomposition import decompose as decompose
 from .analyses.faithfulness import faithfulness as faithfulness
 from .analyses.heads import compare_heads as compare_heads
 from .analyses.heads import head_scores as head_scores
+from .analyses.influence import influence as influence
 from .analyses.knockouts import knockout_map as knockout_map
 from .analyses.lens import logit_lens as logit_lens
 from .analyses.maps import layer_totals as layer_totals
@@ -22,6 +23,8 @@ from .analyses.strength import strength_sweep as strength_sweep
 from .analyses.terms import own_term as own_term
 from .auditing.running import Audit as Audit
 from .auditing.running import audit as audit
+from .circuits.finding import circuit as circuit
+from .circuits.result import Circuit as Circuit
 from .plots.evidence import plot_controls as plot_controls
 from .plots.evidence import plot_decomposition as plot_decomposition
 from .plots.evidence import plot_faithfulness as plot_faithfulness

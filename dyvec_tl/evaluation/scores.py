@@ -88,9 +88,9 @@ def named_scores(given: Score | Sequence[Score] | None) -> dict[str, Score]:
                 "function of a prediction and the right output."
             )
     named: dict[str, Score] = {}
-    for score in dict.fromkeys(scores):
-        name = score if isinstance(score, str) else _name_of(score)
-        named[f"{name} {len(named) + 1}" if name in named else name] = score
+    for one in dict.fromkeys(scores):
+        name = one if isinstance(one, str) else _name_of(one)
+        named[f"{name} {len(named) + 1}" if name in named else name] = one
     return named
 
 
