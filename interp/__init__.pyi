@@ -11,6 +11,7 @@ from .analyses.maps import layer_totals as layer_totals
 from .analyses.maps import position_map as position_map
 from .analyses.maps import search_curves as search_curves
 from .analyses.necessity import necessity as necessity
+from .analyses.overlaps import compare_depths as compare_depths
 from .analyses.overlaps import overlap as overlap
 from .analyses.portability import portability as portability
 from .analyses.sites import SiteComparison as SiteComparison
@@ -25,6 +26,7 @@ from .auditing.running import Audit as Audit
 from .auditing.running import audit as audit
 from .circuits.finding import circuit as circuit
 from .circuits.result import Circuit as Circuit
+from .plots.evidence import plot_circuit as plot_circuit
 from .plots.evidence import plot_controls as plot_controls
 from .plots.evidence import plot_decomposition as plot_decomposition
 from .plots.evidence import plot_faithfulness as plot_faithfulness

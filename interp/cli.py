@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from dyvec_tl.cli.terminal import Parser, run
-from interp import study_commands, vector_commands
+from interp import page_commands, study_commands
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(
-        prog="dyvec-interp", description="See what a vector learned, test it, and run ablations."
+        prog="dyvec-interp", description="Find a task's heads, test a vector, and run ablations."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
@@ -18,8 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         chosen.set_defaults(handler=handler)
         return chosen
 
-    vector_commands.configure_map(command("map", vector_commands.draw_map))
-    vector_commands.configure_audit(command("audit", vector_commands.run_audit))
+    page_commands.configure_circuit(command("circuit", page_commands.find_circuit))
+    page_commands.configure_map(command("map", page_commands.draw_map))
+    page_commands.configure_audit(command("audit", page_commands.run_audit))
     study_commands.configure_study(command("study", study_commands.run_study))
     study_commands.configure_report(command("report", study_commands.write_report))
     return run(parser, arguments)

@@ -33,22 +33,13 @@ FALSE = {
 _READ = ("placement", "necessity", "controls")
 
 
-def noisy_model(seed, checks_labels=True):
-    made, generator = planted.model(checks_labels), torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for block in made.transformer.h:
-            for weight in (block.attn.c_attn.weight, block.attn.c_proj.weight):
-                weight[2:] += 0.004 * torch.randn(weight[2:].shape, generator=generator)
-        made.lm_head.weight[:, 2:] += 0.3 * torch.randn(
-            made.lm_head.weight[:, 2:].shape, generator=generator
-        )
-    return dv.adapt(made, planted.tokenizer())
-
-
 def setting(case, seed):
     """A model, a vector and a task with 50 test rows."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    model, shots = noisy_model(seed, case != "a model that ignores labels"), TASK.sample(6, seed)
+    model, shots = (
+        planted.noisy_model(seed, case != "a model that ignores labels"),
+        TASK.sample(6, seed),
+    )
     rows = [dv.Example(f"{n} {x}", y) for n, (x, y) in enumerate(rng.choices(TASK.test, k=50))]
     task, mask = replace(TASK, test=rows), planted.mask(TASK_HEAD)
     if case == "wrong labels":

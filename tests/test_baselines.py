@@ -275,5 +275,5 @@ def test_a_baseline_that_edits_is_an_intervention(model, classifier, name, tmp_p
 def test_function_vector_takes_given_heads(model):
     chosen = dv.baselines.function_vector(model, SHOTS, heads=3)
     assert dv.baselines.function_vector(model, SHOTS, heads=chosen.settings["heads"]) == chosen
-    with pytest.raises(ValueError, match="3 layers of 4 heads"):
+    with pytest.raises(ValueError, match="'L0H0' to 'L2H3'"):
         dv.baselines.function_vector(model, SHOTS, heads=[(3, 0)])

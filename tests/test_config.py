@@ -14,11 +14,13 @@ from interp.studies.definition import Arm
 SHOTS = dv.Shots(tiny.REVIEWS, tiny.LABELS)
 
 
-def test_the_released_defaults(model):
+def test_the_default_is_the_papers_method_on_finer_segments(model):
     config = dv.FitConfig.resolve(model, SHOTS)
-    assert (config.site, config.segments, config.seed, config.steer) == ("sar", 4, 0, "prompt")
-    assert (config.search, config.objective) == (Reinforce(warm_up=0.75), dv.Objective("centred"))
-    assert (len(config.strategies), config.selection, config.budget) == (6, "loss", None)
+    assert (config.site, config.segments, config.seed, config.steer) == ("sar", 32, 0, "prompt")
+    assert (type(config.search), config.objective) == (Reinforce, dv.Objective("centred"))
+    assert (config.strategies, config.selection) == (((0, 2), (1, 2)), "loss")
+    paper = dv.FitConfig.resolve(model, SHOTS, search="paper")
+    assert (paper.segments, len(paper.strategies)) == (4, 6)
 
 
 def test_a_users_own_loss_is_not_assumed_to_have_a_gradient(model):

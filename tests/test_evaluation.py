@@ -170,10 +170,10 @@ def test_rows_that_were_shots_get_a_warning(model, classifier, name):
         dv.evaluate(model, method, [("DULL", "negative"), ("new", "positive")])
 
 
-def test_answers_that_cant_be_reached_get_a_warning(model):
+def test_answers_that_cant_be_reached_are_refused_unless_listed_as_test_rows(model, vector):
     shots, template = [("a", "3.5"), ("b", "c")], dv.Template("{input} is {output}.")
-    with pytest.warns(UserWarning, match=r"1 of 2 shots have an answer that can never.*'3\.5'"):
-        vector = quick_fit(model, shots, template=template)
+    with pytest.raises(ValueError, match=r"1 of 2 shots have an answer that can never.*'3\.5'"):
+        quick_fit(model, shots, template=template)
     with pytest.warns(UserWarning, match="1 of 1 rows have an answer that can never"):
         dv.evaluate(model, vector, [("d", "two\nlines")])
 

@@ -113,7 +113,8 @@ def test_bfloat16_stays_fast_and_keeps_losses_in_float32():
 )
 def test_unusual_attention_is_never_silently_wrong(architecture, settings):
     model = tiny.bridge(architecture, **settings)
-    vector = quick_fit(model, tiny.WORDS)
+    latents = torch.randn(dv.adapt(model).n_layers, 32, generator=torch.Generator().manual_seed(0))
+    vector = dv.intervention(model, "sar", torch.ones(len(latents), 4), latents, alpha=0, beta=2)
     masks = random_masks(60, *vector.mask.shape)
     with warnings.catch_warnings(record=True, action="always") as caught:
         scorer = dv.MaskScorer(model, tiny.WORDS[1:2], vector.latents)

@@ -72,7 +72,9 @@ def test_the_loss_is_each_rows_own_under_its_draws_latents(model, reference, mon
 def test_a_task_left_out_is_scored_under_the_map_that_didnt_see_it(model, monkeypatch):
     masks = []
     monkeypatch.setattr(
-        maps, "_score", lambda _, name, vector, draws: masks.append(vector.mask) or name
+        maps,
+        "_score",
+        lambda _, task, make, __: masks.append(make.func.__self__.mask) or task.name,
     )
     monkeypatch.setattr(
         maps, "_deal", lambda n, *_: torch.tensor([[0, 0, 0], [0, 0, 1]]).bool()[:, :n]
@@ -124,7 +126,7 @@ def test_what_a_map_cant_do_is_refused(model, shared):
         (lambda: dv.fit(model, tiny.WORDS, site="sar", start=shared), "needs that site"),
         (lambda: dv.fit(other, tiny.WORDS, start=shared), "another model"),
         (lambda: shared.vector(other, tiny.WORDS), "another model"),
-        (lambda: dv.load_map("pythia"), "Maps ship for .*gpt2"),
+        (lambda: dv.load_map("pythia"), "maps ship for .*gpt2"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

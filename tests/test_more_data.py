@@ -99,8 +99,7 @@ def test_a_saved_vector_knows_its_training_rows_without_holding_them(model, tmp_
         dv.fit(model, SHOTS, config=loaded.config)
     with pytest.warns(UserWarning, match="1 of 4 test inputs"):
         dv.evaluate(model, loaded, [ROWS[0], *TASK.test[:3]])
-    with pytest.warns(UserWarning, match="more data than its shots"):
-        dv.compare(model, loaded, TASK.test[:4], "probe")
+    assert "more data than" in dv.compare(model, loaded, TASK.test[:4], "probe").skipped["probe"]
 
 
 def test_a_search_that_stops_gaining_is_stopped(model):
@@ -135,22 +134,23 @@ def test_a_batch_is_made_once_if_a_few_hundred_rows_are_revisited(model, seen):
 
 
 def test_unlabelled_inputs_get_icls_answers(model, seen):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        vector = quick_fit(model, SHOTS, search=Soft(steps=4), unlabelled=[x for x, _ in ROWS])
+    inputs = [x for x, _ in ROWS[:6]]
+    quick_fit(model, SHOTS, search=Soft(steps=4), unlabelled=inputs)
     rows = [row for batch in seen for row in batch]
-    assert {row.input for row in rows} == {row.input for row in ROWS}
+    assert {row.input for row in rows} == set(inputs)
     assert dv.evaluate(model, dv.baselines.icl(model, SHOTS), rows).accuracy == 1
+
+
+def test_icl_that_gives_one_label_is_calibrated_before_it_teaches(model, seen):
+    with warnings.catch_warnings(action="ignore"):
+        vector = quick_fit(model, SHOTS, search=Soft(steps=4), unlabelled=[x for x, _ in ROWS])
+        rows = list({row for batch in seen for row in batch})
+        icl = dv.evaluate(model, dv.baselines.icl(model, SHOTS), rows)
+    assert len(set(icl.predictions)) == 1
+    scores = torch.tensor(icl.label_log_probs)
+    wanted = (scores - scores.mean(0)).argmax(1).tolist()
+    assert [SHOTS.labels.index(row.output) for row in rows] == wanted
     assert "ICL's answer to" in vector.summary()["held out"]
-
-
-def test_icl_that_gives_one_label_is_pointed_out(model, monkeypatch):
-    def same(adapter, encoder, shots, texts):
-        return [dv.Example(text, "positive") for text in texts]
-
-    monkeypatch.setattr(more_data, "answered_by_icl", same)
-    with pytest.warns(UserWarning, match="ICL answers 'positive' for 16 of 16"):
-        quick_fit(model, SHOTS, unlabelled=[x for x, _ in ROWS[:16]])
 
 
 def test_shots_that_overflow_the_context_are_read_in_groups(model):

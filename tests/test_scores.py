@@ -15,7 +15,7 @@ from dyvec_tl.cli import main
 from dyvec_tl.evaluation.scores import json_equality, token_f1
 
 ROWS = [("a", "quite small"), ("a much longer input", "up"), ("cold", "very hot")]
-PAIRS = [("The soup", "was rich", "was dull"), ("I", "love it", "hate all of it")]
+PAIRS = [("The soup", "was rich", "was dull"), ("I", "love it", "hate all of them")]
 
 
 class Says:
@@ -80,8 +80,8 @@ def test_running_the_right_answer_changes_no_prediction(model, vector, stop):
 @pytest.mark.parametrize(
     ("score", "prediction", "output", "wanted"),
     [
-        (token_f1, "The cat, sat", "the cat sat down", 6 / 7),
-        (token_f1, "a a a", "a b", 0.4),
+        (token_f1, "The cat, sat", "the cat sat down", 0.8),
+        (token_f1, "b b b", "b c", 0.4),
         (token_f1, "", "a", 0),
         (token_f1, "你好", "你们好", 0.8),
         (json_equality, '{"b":[1.0],\n"a":"x"}', '{"a": "x", "b": [1]}', 1),
@@ -95,8 +95,8 @@ def test_scores_of_text(score, prediction, output, wanted):
 
 
 def test_a_score_has_a_paired_interval(model):
-    rows = [(str(n), "a b c d") for n in range(4)]
-    methods = {"x": Says("a b c d", "a b", "a b c", "z"), "y": Says("a b", "a", "z", "z")}
+    rows = [(str(n), "e b c d") for n in range(4)]
+    methods = {"x": Says("e b c d", "e b", "e b c", "z"), "y": Says("e b", "e", "z", "z")}
     x, y = dv.evaluate_each(model, methods, rows, score="token-f1").values()
     wanted = stats.ttest_rel([1, 2 / 3, 6 / 7, 0], [2 / 3, 0.4, 0, 0])
     assert x.minus(y).interval == pytest.approx(tuple(wanted.confidence_interval()))

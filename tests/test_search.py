@@ -9,6 +9,7 @@ from conftest import assert_close, random_masks
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dyvec_tl.errors import NoGradientError
 from dyvec_tl.search import (
     Examples,
     Gradient,
@@ -33,7 +34,8 @@ def planted(target, **options):
     """Run n is worse than run 0 by n, and each is best at its own target."""
 
     def loss(masks, runs):
-        return (masks - target[runs]).abs().sum((1, 2)) + 10 * runs
+        # The distance from the target, with a gradient even at the target itself.
+        return (target[runs] + masks * (1 - 2 * target[runs])).sum((1, 2)) + 10 * runs
 
     return Problem(loss, tuple(target.shape[1:]), len(target), **options)
 
@@ -128,16 +130,16 @@ def test_a_warm_up_reports_its_own_masks_losses_and_is_never_ended_on():
 @pytest.mark.parametrize(
     "blind", [torch.detach, torch.round, lambda x: torch.from_numpy(x.numpy())]
 )
-def test_without_a_gradient_reinforce_takes_every_step(blind):
+def test_without_a_gradient_the_warm_up_says_so_and_sampling_alone_succeeds(blind):
     target = random_masks(1, 3, 4)
     problem = Problem(lambda masks, _: (blind(masks) - target).abs().sum((1, 2)), (3, 4))
-    steps = run(Reinforce(steps=60, warm_up=0.9), problem)
-    assert [step.candidate for step in steps] == [True] * 60
-    assert torch.equal(steps[-1].probs.round(), target)
+    with pytest.raises(NoGradientError):
+        run(Reinforce(steps=60, warm_up=0.9), problem)
+    assert torch.equal(run(Reinforce(steps=60), problem)[-1].probs.round(), target)
 
 
 def test_a_name_gives_the_settings_for_the_kind_of_task():
-    assert by_name("reinforce", classification=True) == WARM
+    assert not by_name("reinforce", classification=True).per_example
     shortened = by_name("reinforce", classification=False, steps=2)
     assert (shortened.steps, shortened.per_example) == (2, True)
 

@@ -140,7 +140,7 @@ def test_whatever_is_derived_from_a_vector_remembers_its_rows(model, tmp_path):
         (a.transfer(model, tiny.REVIEWS), tiny.WORDS),
         (free, train),
     ]:
-        with pytest.warns(UserWarning, match="also occur in the vector's training rows"):
+        with pytest.warns(UserWarning, match="also occur in the shots or the training rows"):
             dv.evaluate(model, derived, rows)
     edited = a.replace(mask=random_masks(3, 4))
     assert ("score" in a.search, "score" in edited.search, "edited" in edited.summary()) == (
@@ -161,7 +161,7 @@ def test_held_out_shots_give_no_latents(model):
 def test_a_warm_up_that_fails_is_warned_of_and_recorded(model):
     with (
         mock.patch("torch.autograd.grad", side_effect=torch.OutOfMemoryError("no room")),
-        pytest.warns(UserWarning, match=r"warm-up stopped after 0 of 3.*no room"),
+        pytest.warns(UserWarning, match=r"no warm-up.*no room"),
     ):
         vector = dv.fit(model, tiny.REVIEWS, labels=tiny.LABELS, steps=4)
     assert vector.config.search.warm_up == 0

@@ -80,7 +80,7 @@ NAMES = ("accuracy", "first-token", *OF_TEXT, *OF_PROBABILITIES)
 
 def named_scores(given: Score | Sequence[Score] | None) -> dict[str, Score]:
     """The scores by name. A function goes by its own, with its place if that is taken."""
-    scores = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    scores: Any = [] if given is None else given if isinstance(given, list | tuple) else [given]
     for score in scores:
         if not callable(score) and score not in NAMES:
             raise ValueError(

@@ -1,8 +1,9 @@
 """Products of activations with weights, by whichever of torch's libraries is quicker.
 
-torch multiplies float32 matrices with MKL, which runs at about half speed on AMD's processors.
-oneDNN ships with torch too, and doesn't. The choice goes by the processor's maker and not by a
-timing, so that a seeded fit repeats on one machine.
+torch multiplies float32 matrices with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN
+ships with torch too, and uses it. Without AVX-512, oneDNN gains nothing, and is half as fast on
+GPT-2's transposed weights. The choice goes by the processor and not by a timing, so that a seeded
+fit repeats on one machine.
 """
 
 import platform
@@ -24,7 +25,8 @@ def prefers_onednn() -> bool:
     described = Path("/proc/cpuinfo")
     processor = described.read_text() if described.is_file() else platform.processor()
     has_both = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return has_both and "AuthenticAMD" in processor
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_both and is_wide and "AuthenticAMD" in processor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -40,9 +42,8 @@ def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     parts = [x, weight] if bias is None else [x, weight, bias]
     is_plain = all(type(p) in (Tensor, nn.Parameter) and p.is_cpu for p in parts)
-    is_float32 = all(p.dtype == torch.float32 for p in parts) and not torch.is_autocast_enabled(
-        "cpu"
-    )
+    is_float32 = {p.dtype for p in parts} == {torch.float32}
+    is_float32 &= not torch.is_autocast_enabled("cpu")
     is_frozen = not any(part.requires_grad for part in parts[1:])
     is_large = x.shape[:-1].numel() >= _FEWEST_ROWS and weight.numel() >= _FEWEST_WEIGHTS
     is_dense = weight.is_contiguous() or weight.T.is_contiguous()

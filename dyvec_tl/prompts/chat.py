@@ -5,6 +5,7 @@ open, or leave out a space. So the place of an answer is read off a finished con
 """
 
 import datetime
+import re
 import textwrap
 from collections.abc import Sequence
 from functools import cached_property
@@ -22,6 +23,7 @@ _INPUT, _ANSWER, _INSTRUCTION, _SHOWN_INPUT, _SHOWN_ANSWER = map(chr, range(0x10
 
 # Some templates write today's date. A vector must get the same prompt on every day.
 _DATE = datetime.date(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 _NO_CHAT = "Leave the chat option off."
 _NO_INSTRUCTION = "Leave the instruction out, or write it into the template before {input}."
@@ -139,12 +141,15 @@ class Chat:
 
     def _render(self, turns: Sequence[Turn], generation_prompt: bool = False) -> str:
         messages = [{"role": role, "content": self._vocabulary.hide(text)} for role, text in turns]
+        tokenizer = self._vocabulary.tokenizer
         try:
-            return self._vocabulary.tokenizer.apply_chat_template(
+            return tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
                 add_generation_prompt=generation_prompt,
-                strftime_now=_DATE.strftime,
+                chat_template=_TODAY.sub(
+                    lambda call: repr(_DATE.strftime(call[2])), tokenizer.get_chat_template()
+                ),
             )
         except Exception as error:  # A template is a program, and can raise anything.
             cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)

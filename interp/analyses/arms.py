@@ -17,6 +17,8 @@ Results = Sequence[dv.Evaluation]
 Steered = dv.Intervention | dv.MaskedICL
 Metric = str | Callable[[str, str], float]
 """A ``score`` of ``dv.evaluate``."""
+SHARES = ("accuracy", "first-token", "token-f1", "json")
+"""The metrics that lie between 0 and 1."""
 
 
 class Estimate(NamedTuple):
@@ -102,10 +104,11 @@ def values(
             covers a single further draw, and not only the draws' mean.
     """
     own = _over_draws([Estimate(draw.score, *draw.score_interval) for draw in draws], sampled)
-    if other.score_name == "accuracy":
-        own = accuracy(draws, sampled=sampled)
     gaps = [Estimate(gap.value, *gap.interval) for gap in (draw.minus(other) for draw in draws)]
     gap = _over_draws(gaps, sampled * (math.sqrt(1 + len(draws)) if rival else 1))
+    if other.score_name in SHARES:
+        own = Estimate(own.value, max(own.low, 0.0), min(own.high, 1.0))
+        gap = Estimate(gap.value, max(gap.low, -1.0), min(gap.high, 1.0))
     gap = Estimate(0.0, 0.0, 0.0) if len(draws) == 1 and draws[0] is other else gap
     return {"metric": other.score_name} | own.columns("value") | gap.columns("value_difference")
 

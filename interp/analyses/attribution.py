@@ -7,7 +7,7 @@ import torch
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
 from interp.analyses.arms import Rows, Steered, rows_or_shots, scorer_for
-from interp.analyses.positions import Map, check, mask_of
+from interp.analyses.positions import Map, check, labelled, mask_of
 
 
 @torch.inference_mode(False)
@@ -40,4 +40,4 @@ def attribution_map(
         gates = torch.full_like(mask, (step + 0.5) / steps, requires_grad=True)
         (gradient,) = torch.autograd.grad(scorer([vector.gated(gates)]).mean(), gates)
         scores -= gradient / steps
-    return scores
+    return labelled(scores, "fall in loss (nats)", vector)

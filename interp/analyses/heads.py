@@ -11,6 +11,7 @@ from torch import Tensor
 import dyvec_tl as dv
 from dyvec_tl.edits.segments import widen
 from dyvec_tl.methods.latents import mean_latents
+from dyvec_tl.models.heads import Heads, as_mask, head_name
 from interp.analyses import arms
 from interp.analyses.positions import (
     Mapped,
@@ -57,7 +58,7 @@ def head_scores(
     induction = torch.stack([_induction(adapter, generator) for _ in range(_SEQUENCES)])
     indirect = torch.stack(effects)
     return pd.DataFrame(
-        {"layer": layer, "head": head}
+        {"name": head_name(layer, head), "layer": layer, "head": head}
         | arms.mean(induction[None, :, layer, head]).columns("induction")
         | arms.mean(indirect[None, :, layer, head]).columns("indirect_effect")
         for layer in range(adapter.n_layers)
@@ -68,8 +69,8 @@ def head_scores(
 @torch.no_grad()
 def compare_heads(
     model: Any,
-    readers: Mapped,
-    vector: Mapped | None = None,
+    readers: Mapped | Heads,
+    vector: Mapped | Heads | None = None,
     *,
     seed: int = 0,
     tokenizer: Any = None,
@@ -81,12 +82,14 @@ def compare_heads(
     within each layer. ``share_of_map`` is how much of ``readers`` the shared heads make up.
 
     Args:
-        readers: Reading heads, or any other map of heads.
+        readers: A circuit, a map of heads, or heads by name.
         vector: A vector or a map at the ``"aha"`` site, to compare with as well.
     """
     adapter, generator = dv.adapt(model, tokenizer), torch.Generator().manual_seed(seed)
 
-    def heads_of(given: Mapped) -> Tensor:
+    def heads_of(given: Mapped | Heads) -> Tensor:
+        if not isinstance(given, Mapped):
+            return as_mask(given, adapter.n_layers, adapter.n_heads).float()
         if (gates := chosen_heads(given)) is None:
             raise ValueError("The vector chooses no heads, as one at 'aha' does.")
         given.check(adapter)

@@ -7,7 +7,7 @@ import torch
 
 import dyvec_tl as dv
 from interp.analyses.arms import Rows, Steered, rows_or_shots, scorer_for
-from interp.analyses.positions import Map, check, mask_of
+from interp.analyses.positions import Map, check, labelled, mask_of
 
 _AT_ONCE = 256  # Each holds a mask, and a fine map has thousands of positions.
 
@@ -50,4 +50,4 @@ def knockout_map(
     for positions in tested.split(_AT_ONCE):
         losses = scorer(list(map(changed, positions.tolist())))
         changes[positions] = losses.mean(1).cpu() - before
-    return changes.view_as(mask)
+    return labelled(changes.view_as(mask), "change in loss (nats)", vector)

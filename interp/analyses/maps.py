@@ -6,7 +6,15 @@ from typing import Any, Literal
 import pandas as pd
 
 import dyvec_tl as dv
-from interp.analyses.positions import Map, Mapped, latents_of, mask_of, plain, segment_norms
+from interp.analyses.positions import (
+    Map,
+    Mapped,
+    labelled,
+    latents_of,
+    mask_of,
+    plain,
+    segment_norms,
+)
 
 Kind = Literal["mask", "probs", "norms"]
 
@@ -27,8 +35,11 @@ def position_map(vector: Mapped, kind: Kind = "mask") -> Map:
         reason = "no search made it" if kind == "probs" else "it holds no latents"
         raise ValueError(f"This {type(vector).__name__} has no {kind!r} map, since {reason}.")
     if kind == "norms" and isinstance(vector, dv.Intervention):
-        return segment_norms(latents_of(vector), vector.segments)
-    return plain(attrgetter("probs")(vector)) if kind == "probs" else mask
+        return labelled(segment_norms(latents_of(vector), vector.segments), "latent norm", vector)
+    if kind == "probs":
+        label = "score" if getattr(vector, "rest", None) == "rival" else "probability"
+        return labelled(plain(attrgetter("probs")(vector)), label, vector)
+    return labelled(mask, "mask", vector)
 
 
 def layer_totals(vector: Mapped) -> pd.DataFrame:

@@ -14,9 +14,10 @@ from interp.analyses.positions import (
     check,
     is_whole_layers,
     mask_of,
-    moved_within_layers,
+    moved_to_unused,
     sites_of,
 )
+from interp.circuits.rivals import swap_for
 
 Ablating = Callable[[Mapping[str, Map]], Any]
 """From a mask for each site to few-shot ICL with those positions ablated."""
@@ -36,13 +37,14 @@ def necessity(
 ) -> pd.DataFrame:
     """Test whether in-context learning needs the vector's positions, by ablating them in ICL.
 
-    An ablation sets the last token's activations to their mean over other tasks. For masked ICL, it
-    hides the demonstrations from those heads, and from no others. A soft gate ablates in part.
+    For a vector, an ablation sets the last token's activations to their mean over other tasks. For
+    masked ICL, it gives those heads a rival task's demonstrations. A soft gate ablates in part.
 
-    The arms ablate nothing (``"intact"``), the vector's positions (``"chosen"``), or as many other
-    positions of the same layers (``"shuffled"``). A mask of whole layers can't move within its
-    layers, so it also gets ``"other-layers"``. ``difference`` is each arm's accuracy minus that of
-    ``"chosen"``.
+    The arms ablate nothing (``"intact"``), the vector's positions (``"chosen"``), as many positions
+    that it doesn't use, in the nearest layers (``"shuffled"``), or every position (``"all"``). A
+    mask of whole layers also gets ``"other-layers"``. ``difference`` is each arm's accuracy minus
+    that of ``"chosen"``. A fall below ``"all"`` is damage and not evidence, and so is any fall on a
+    task that the arm ``"no-demonstrations"`` does as well as ``"intact"``.
 
     Args:
         reference: The tasks to take the mean over. The default is the demo tasks. The vector's own
@@ -58,13 +60,13 @@ def necessity(
     masks = {site: mask_of(vector.at(site)) for site in sites_of(vector)}
     generator = torch.Generator().manual_seed(seed)
     if isinstance(vector, dv.MaskedICL):
-        ablating = _blinding(adapter, vector)
+        ablating = _swapping(adapter, vector)
     else:
         tasks = sources.other_tasks(reference, [*vector.shots, *rows], "reference")
         ablating = _setting_to_mean(adapter, vector, tasks, seed)
 
     def shuffled() -> dict[str, Map]:
-        return {site: moved_within_layers(mask, generator) for site, mask in masks.items()}
+        return {site: moved_to_unused(mask, generator) for site, mask in masks.items()}
 
     methods = {
         "intact": [arms.few_shot(vector)],
@@ -77,13 +79,16 @@ def necessity(
             ablating({site: mask.roll(shift, 0) for site, mask in masks.items()})
             for shift in shifts.tolist()
         ]
+    methods["all"] = [ablating({site: torch.ones_like(mask) for site, mask in masks.items()})]
+    methods["no-demonstrations"] = [arms.zero_shot(vector)]
     results, against = arms.score(adapter, methods, rows, metric), dict.fromkeys(methods, "chosen")
     return arms.arm_table(results, against, rivals=["shuffled", "other-layers"])
 
 
-def _blinding(adapter: dv.Adapter, method: dv.MaskedICL) -> Ablating:
-    icl = dv.masked_icl(adapter, method.shots, mask_of(method), template=method.template)
-    return lambda chosen: icl.replace(mask=1 - chosen["aha"])
+def _swapping(adapter: dv.Adapter, method: dv.MaskedICL) -> Ablating:
+    if not method.masking.rival:
+        method = swap_for(adapter, method.shots, mask_of(method), method.template)
+    return lambda chosen: method.replace(mask=1 - chosen["aha"])
 
 
 def _setting_to_mean(

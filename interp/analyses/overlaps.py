@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
+from dyvec_tl.checks import check_count
 from dyvec_tl.edits.segments import widen
 from interp.analyses.positions import (
     Map,
@@ -44,6 +45,26 @@ def overlap(vectors: Mapping[Any, Mapped] | Sequence[Mapped], seed: int = 0) -> 
     if len(named) < 2 or len(set(map(_space, named.values()))) > 1:
         raise ValueError("Overlap needs two or more vectors with the same site, layers and width.")
     return compare_masks(named, {name: mask_of(vector) for name, vector in named.items()}, seed)
+
+
+def compare_depths(vectors: Mapping[Any, Mapped], bins: int = 5) -> pd.DataFrame:
+    """Compare where masks lie by relative depth, which also works across models of other shapes.
+
+    The table has a row for each band of ``depth``, from 0 at a model's input to 1 at its output.
+    Each mask has a column, with the share of its gates that lie in that band.
+
+    Args:
+        vectors: Circuits, vectors or shared maps, by name.
+        bins: How many bands of depth.
+    """
+    check_count("bins", bins)
+    shares = {}
+    for name, vector in vectors.items():
+        by_layer = mask_of(vector).sum(1)
+        # A layer that straddles two bands counts towards each in proportion.
+        by_band = by_layer.repeat_interleave(bins).view(bins, -1).sum(1)
+        shares[name] = (by_band / by_band.sum()).tolist()
+    return pd.DataFrame(shares, pd.interval_range(0.0, 1.0, bins, name="depth"))
 
 
 def compare_masks(named: Mapping[Any, Mapped], masks: Mapping[Any, Map], seed: int) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """An intervention's positions: reading, ranking and shuffling them."""
 
 import math
-from typing import Any
+from itertools import product
 
 import torch
 from jaxtyping import Float, Int
@@ -54,16 +54,16 @@ def check(vector: Mapped, adapter: dv.Adapter, *, takes_readers: bool = False) -
         raise ValueError(f"A shared map has no shots. Pass shared.{make}(model, shots) instead.")
     if isinstance(vector, dv.MaskedICL) and not takes_readers:
         raise dv.NotApplicableError("This analysis is for vectors, and masked ICL has no latents.")
+    if hasattr(vector, "finding") and not vector.mask.any():  # A circuit that wasn't shown.
+        raise dv.NotApplicableError(str(vector))
     sites_of(vector)
     vector.check(adapter)
 
 
-def for_task(adapter: dv.Adapter, given: Mapped, task: dv.Task, seed: int) -> Any:
-    """A shared map's method for 8 of the task's training rows. Anything else stays as it is."""
-    if not isinstance(given, dv.SharedMap):
-        return given
-    make = given.vector if given.kind == "vector" else given.masked_icl
-    return make(adapter, task.sample(min(8, len(task.train)), seed))
+def labelled(values: Map, label: str, vector: Mapped) -> Map:
+    """Note on a result what its values and its columns are, for a figure of it to say."""
+    vars(values)["legend"] = label, unit_of(vector)
+    return values
 
 
 def unit_of(vector: Mapped) -> str:
@@ -114,11 +114,22 @@ def shuffled_within_layers(mask: Map, generator: torch.Generator) -> Map:
     return mask.gather(1, torch.rand(mask.shape, generator=generator).argsort())
 
 
-def moved_within_layers(mask: Map, generator: torch.Generator) -> Map:
-    """A shuffle of each layer that takes its gates to unused positions, as far as it has any."""
-    used, noise = (mask > 0).float(), torch.rand(2, *mask.shape, generator=generator)
-    sources, targets = (noise[0] - used).argsort(), (noise[1] + used).argsort()
-    return torch.empty_like(mask).scatter(1, targets, mask.gather(1, sources))
+def moved_to_unused(mask: Map, generator: torch.Generator) -> Map:
+    """The mask's gates, on positions that it doesn't use, in the nearest layers that have room.
+
+    If the mask uses more than half of all positions, some gates have to stay among its own.
+    """
+    orders = torch.rand(mask.shape, generator=generator).argsort()
+    shuffled = list(zip(orders, mask.gather(1, orders) > 0, strict=True))
+    waiting = [order[is_used].tolist() for order, is_used in shuffled]
+    free = [order[~is_used].tolist() for order, is_used in shuffled]
+    moved, pairs = torch.zeros_like(mask), product(range(len(mask)), repeat=2)
+    for layer, target in sorted(pairs, key=lambda pair: abs(pair[0] - pair[1])):
+        while waiting[layer] and free[target]:
+            moved[target, free[target].pop()] = mask[layer, waiting[layer].pop()]
+    for layer, sources in enumerate(waiting):
+        moved[layer, sorted(sources)] = mask[layer, sources]
+    return moved
 
 
 def is_whole_layers(mask: Map) -> bool:

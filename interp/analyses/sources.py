@@ -14,6 +14,7 @@ from dyvec_tl.edits.segments import widen
 from dyvec_tl.methods.latents import mean_latents
 from dyvec_tl.prompts import shuffle_outputs
 from interp.analyses.positions import noise_like, plain, sites_of
+from interp.circuits.rivals import swap_for
 
 Latents = Mapping[str, Float[Tensor, "part layer d"]]
 """For each site: the latents, and then the answer latents if the vector has any there."""
@@ -161,3 +162,13 @@ def is_same_task(task: dv.Task, own: Sequence[dv.Example]) -> bool:
     inputs = {row.input for row in rows}
     common = {row for row in own if row.input in inputs}
     return len(common) > 1 and len(common & rows) > _SAME_TASK * len(common)
+
+
+def for_task(adapter: dv.Adapter, given: Any, task: dv.Task, seed: int) -> Any:
+    """A shared map, or a list of heads, gets 8 of the task's training rows as its shots."""
+    if not isinstance(given, dv.SharedMap | list | tuple | set):
+        return given
+    shots = task.sample(min(8, len(task.train)), seed)
+    if not isinstance(given, dv.SharedMap):
+        return swap_for(adapter, shots, given, dv.Template())
+    return (given.vector if given.kind == "vector" else given.masked_icl)(adapter, shots)

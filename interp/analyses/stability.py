@@ -17,11 +17,11 @@ from interp.analyses.positions import (
     Mapped,
     check,
     common_columns,
-    for_task,
     mask_of,
     own_order,
     unit_of,
 )
+from interp.circuits.result import Circuit
 
 Fit = Callable[[dv.Shots, int], arms.Steered]
 
@@ -72,7 +72,7 @@ def stability(
     """Test whether other shots give the same accuracy, and whether refits give the same mask.
 
     Args:
-        vector: A vector, masked ICL, or a shared map, which gets 8 training rows as its shots.
+        vector: A vector, masked ICL or a circuit. A shared map or a list of heads gets 8 shots.
         rows: The default is the task's test rows.
         refits: How many more fits. Each has a new seed, and every other one, from the first, has
             new shots. The default is 2, or 0 if there is no fit to repeat.
@@ -83,7 +83,7 @@ def stability(
     if not isinstance(task, dv.Task):
         raise ValueError(f"task must be a dv.Task to draw shots from, not {task!r:.60}.")
     adapter, rows = dv.adapt(model, tokenizer), arms.examples(task.test if rows is None else rows)
-    method = for_task(adapter, vector, task, seed)
+    method = sources.for_task(adapter, vector, task, seed)
     check(method, adapter, takes_readers=True)
     fit = fit or own_fit(adapter, method)
     refits = (2 if fit else 0) if refits is None else refits
@@ -122,7 +122,12 @@ def stability(
 def _with_shots(adapter: dv.Adapter, method: arms.Steered, shots: dv.Shots) -> arms.Steered:
     if isinstance(method, dv.Intervention):
         return sources.with_latents(method, sources.read(adapter, method, shots))
-    return dv.masked_icl(adapter, shots, method.mask, rest=method.rest, template=method.template)  # type: ignore[arg-type]
+    if isinstance(method, Circuit):
+        return method.masked_icl(adapter, shots)
+    how: dict[str, Any] = {"rest": method.rest}
+    if method.masking.rival:  # Only its demonstrations are known of the rival, so they stay.
+        how = {"rival": method.masking.rival, "roles": method.masking.roles}
+    return dv.masked_icl(adapter, shots, method.mask, template=method.template, **how)
 
 
 def own_fit(adapter: dv.Adapter, vector: arms.Steered) -> Fit | None:

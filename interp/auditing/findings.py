@@ -13,13 +13,13 @@ import dyvec_tl as dv
 from interp.analyses import arms
 from interp.analyses.positions import mask_of
 from interp.analyses.stability import Stability
+from interp.circuits.verdict import leniently
 
 SHOWN, CONTRADICTED, NOT_SHOWN, NOT_TESTED = "shown", "contradicted", "not shown", "not tested"
 _DENSE = 0.75  # The share of all positions above which a mask has nowhere else to lie.
 # A difference has to pass this much, plus this share of the gain over zero-shot, to count.
 _SMALLEST, _SMALLEST_SHARE = 0.01, 0.05
 _NATS = ("log-prob", "logit-difference", "kl")
-_SHARES = ("accuracy", "first-token", "token-f1", "json")
 _METRICS = {
     "log-prob": "the answer's log-probability",
     "logit-difference": "the logit difference",
@@ -142,11 +142,18 @@ class Findings:
             table.loc["intact"],
             table.loc["other-layers" if is_layers else "shuffled"],
         )
-        others = "other layers" if is_layers else "other positions of the same layers"
+        others = "other layers" if is_layers else "other positions of the nearest layers"
         ablated = "ICL with the mask's positions ablated"
         evidence = self._against("intact ICL", ablated, intact, table)
         evidence += " " + self._against(f"ICL with {others} ablated", ablated, control, table)
-        return self._decide([(intact, 1), (control, 1)], "ICL"), evidence
+        verdict = self._decide([(intact, 1), (control, 1)], "ICL")
+        results = self.results["evaluate"]
+        if self._decide([(table.loc["all"], 1)], "ICL") == SHOWN:
+            everything = self._against("ICL with all ablated", ablated, table.loc["all"], table)
+            return NOT_SHOWN, f"{evidence} {everything} A fall below that is damage."
+        if verdict == SHOWN and leniently(results["zero-shot"]).accuracy >= results["ICL"].accuracy:
+            return NOT_SHOWN, f"{evidence} But as many answers begin rightly with no shots at all."
+        return verdict, evidence
 
     def _latents(self) -> Reading:
         table = self._own_latents()
@@ -258,8 +265,7 @@ class Findings:
     def _require_varied_rows(self) -> None:
         if len({row.output for row in self.task.test}) == 1:
             raise _UntestedError(
-                "All the test rows have the same label, so a constant answer would pass. Raise the "
-                "limit, or shuffle the rows."
+                "All the test rows have the same label, so a constant answer would pass."
             )
 
 
@@ -279,7 +285,7 @@ def too_dense(vector: arms.Steered) -> str | None:
 
 def describe_gap(metric: str, row: Any) -> str:
     value, low, high = (row[f"value_difference{end}"] for end in ("", "_low", "_high"))
-    if metric in _SHARES:
+    if metric in arms.SHARES:
         return f"{100 * value:+.0f} points [{100 * low:+.0f}, {100 * high:+.0f}]"
     return f"{value:+.2f}{' nats' * (metric in _NATS)} [{low:+.2f}, {high:+.2f}]"
 
@@ -301,7 +307,8 @@ def _verdict(intervals: Iterable[tuple[float, float]], margin: float) -> str:
 def _separates_labels(result: dv.Evaluation) -> bool:
     """Whether each row's own label scores higher than it does on other rows, as no bias can."""
     assert result.labels
-    scores = np.array(result.label_log_probs)
+    # A question may lack some options, whose scores are minus infinity.
+    scores = np.ma.masked_invalid(np.array(result.label_log_probs))
     scores -= scores.mean(1, keepdims=True)
     scores -= scores.mean(0)
     own = scores[range(result.n), [result.labels.index(row.output) for row in result.rows]]

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 import dyvec_tl as dv
+from dyvec_tl.evaluation.rows import LEARNED
 from interp.analyses import arms
 from interp.auditing.findings import describe_gap
 
@@ -54,6 +55,8 @@ def on_tasks(
         )
     elif tasks_of_map:
         yield "The shared map was learned on no task of this name."
+    if left_out := task.dropped.get(LEARNED):
+        yield f"The audit left out {left_out} {LEARNED}."
     kept = {row.output for row in task.test}
     if task.labels and len(kept) == 1:
         yield f"All {len(task.test)} test rows in use have the same label."

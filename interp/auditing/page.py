@@ -41,8 +41,8 @@ _SECTIONS = {
     "necessity": (
         "Necessity",
         "In few-shot prompts, the last token's activations at the chosen positions are set to "
-        "their mean over other tasks, and reading heads are blinded to the demonstrations. "
-        "After Yin and Steinhardt (2025).",
+        "their mean over other tasks, after Yin and Steinhardt (2025). Reading heads get a rival "
+        "task's demonstrations instead. A fall below the arm that ablates everything is damage.",
     ),
     "controls": ("Controls", "The gates stay as they are, and only the latents change."),
     "attribution_map": (
@@ -113,7 +113,7 @@ def _sections(audit: Any) -> Iterator[Section]:
 
 def _figure(name: str, result: Any, vector: Any) -> Figure:
     if name == "attribution_map":
-        return plot_map(result, "fall in loss (nats)", within=vector)
+        return plot_map(result, within=vector)
     if name == "head_scores":
         return plot_heads(result, None if chosen_heads(vector) is None else vector)
     plots: dict[str, Any] = {

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -13,7 +13,9 @@ import pandas as pd
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
 from dyvec_tl.cli.terminal import printable
+from dyvec_tl.evaluation.rows import fair_test
 from dyvec_tl.files import StrPath, atomic_write
+from dyvec_tl.models.heads import Heads
 from interp.analyses import arms, sources
 from interp.analyses.attribution import attribution_map
 from interp.analyses.controls import controls
@@ -22,7 +24,7 @@ from interp.analyses.heads import compare_heads, head_scores
 from interp.analyses.lens import logit_lens
 from interp.analyses.necessity import necessity
 from interp.analyses.portability import portability
-from interp.analyses.positions import Mapped, check, for_task, mask_of, sites_of
+from interp.analyses.positions import Mapped, check, mask_of, sites_of
 from interp.analyses.stability import own_fit, stability
 from interp.analyses.strength import strength_sweep
 from interp.auditing import notes
@@ -80,7 +82,7 @@ class Audit:
 
 def audit(
     model: Any,
-    vector: Mapped,
+    vector: Mapped | Heads,
     task: dv.Task,
     *,
     limit: int | None = None,
@@ -94,8 +96,10 @@ def audit(
     """Run every test of a vector on the task's test rows, and give a verdict on each claim.
 
     Args:
-        vector: Any intervention, masked ICL, or a shared map, which gets 8 training rows as shots.
-        limit: Use only the first so many test rows.
+        vector: Any intervention, masked ICL or circuit. A shared map, or a list of heads, gets 8
+            training rows as its shots.
+        limit: Use a seeded sample of so many test rows. Rows that the vector learned from are
+            always left out.
         others: Other tasks, for necessity and the controls. The default is the demo tasks.
         refits: How many more fits to test the mask's stability on. The default is 1, or 0 if the
             vector holds no fit to repeat.
@@ -107,10 +111,11 @@ def audit(
     if limit is not None:
         check_count("limit", limit)
     adapter, whole = dv.adapt(model, tokenizer), task
-    task, announce = replace(task, test=task.test[:limit]), on_step or (lambda _: None)
+    announce = on_step or (lambda _: None)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        method = for_task(adapter, vector, task, seed)
+        method = sources.for_task(adapter, vector, task, seed)
         check(method, adapter, takes_readers=True)
+        task = fair_test(task, [method], limit, seed)
         own_rows, tasks = [*method.shots, *task.train, *arms.examples(task.test)], []
         if isinstance(method, dv.Intervention):
             tasks = sources.other_tasks(others, own_rows, "others")
@@ -129,6 +134,9 @@ def audit(
                     results[name] = step()
                 except dv.NotApplicableError as reason:
                     skipped[name] = str(reason)
+                except Exception as error:  # One step's failure mustn't lose the others' work.
+                    skipped[name] = f"It failed with {type(error).__name__}: {error}"
+                    warnings.warn(f"The step {name} wasn't run. {skipped[name]}", stacklevel=2)
     said = [str(one.message) for one in caught + later if issubclass(one.category, UserWarning)]
     learned_on = method.origin.tasks
     remarks = [*notes.on_results(results), *notes.on_tasks(learned_on, whole, task, tasks), *said]

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, NamedTuple, get_args
 
 import pandas as pd
@@ -16,21 +17,23 @@ from dyvec_tl.progress import track
 from dyvec_tl.prompts.question import Role
 from dyvec_tl.prompts.reachability import check_reachable
 from interp.analyses import arms
-from interp.analyses.positions import Map, ranked
+from interp.analyses.positions import Map
 from interp.circuits import verdict
 from interp.circuits.reading import read_prompts
 from interp.circuits.result import Circuit
 from interp.circuits.rivals import Rival, RivalOption, choose_rival, given_rival
-from interp.circuits.search import Direction, accuracies, best_heads, choose_size, rank_heads
+from interp.circuits.search import Direction, accuracy_columns, best_heads, choose_size, rank_heads
 
-_SHOTS, _RIVAL_ROWS, _RANKING_ROWS, _SIZING_ROWS, _OTHER_DRAWS = 8, 12, 24, 32, 3
+_SHOTS, _RIVAL_ROWS, _RANKING_ROWS, _SIZING_ROWS = 8, 12, 24, 32
+_LONG_INPUT = 40  # In characters. Such inputs get half as many rows, since each costs more.
 
 
 class Split(NamedTuple):
-    """The search has ``shots`` and its two sets of rows, and the test has ``fresh`` and ``test``."""
+    """The shots and the rows for each step: ranking the heads, choosing a size, and testing."""
 
     shots: dv.Shots
     ranking: dv.Shots
+    sizing_shots: dv.Shots
     sizing: dv.Shots
     fresh: dv.Shots
     test: dv.Shots
@@ -86,9 +89,10 @@ def circuit(
     method, tested = swap(own.fresh, sides[1].fresh), list(map(baselines, sides))
     scores, curve, shown = None, pd.DataFrame(), tested[0]["ICL"][0]
     if not (reason := verdict.why_no_search(tested[0])):
-        swaps = [(swap(side.shots, other.shots), side) for side, other in pairs]
-        scores = rank_heads(adapter, [Direction(one, side.ranking) for one, side in swaps])
-        size, curve = choose_size(adapter, [Direction(one, s.sizing) for one, s in swaps], scores)
+        ranking = [Direction(swap(a.shots, b.shots), a.ranking) for a, b in pairs]
+        scores = rank_heads(adapter, ranking)
+        sizing = [Direction(swap(a.sizing_shots, b.sizing_shots), a.sizing) for a, b in pairs]
+        size, curve = choose_size(adapter, sizing, scores)
         mask = best_heads(scores, size)
         for results, (side, other) in zip(tested, track(pairs, "Testing the heads"), strict=True):
             methods = _arms(swap(side.fresh, other.fresh), mask, seed)
@@ -99,10 +103,13 @@ def circuit(
         if not (reason := verdict.why_no_circuit(tested, against.name, size, mask.numel())):
             method = method.replace(mask=mask)
 
-    evidence = [{"arm": arm} | accuracies([one[arm] for one in tested]) for arm in tested[0]]
-    origin = Origin(seed=seed).having_seen(text for part in own[:3] for text, _ in part)
+    evidence = [
+        {"arm": arm} | accuracy_columns(arms.accuracy(one[arm]) for one in tested)
+        for arm in tested[0]
+    ]
+    origin = Origin(seed=seed).having_seen(text for part in own[:4] for text, _ in part)
     found = Circuit(
-        **vars(method) | {"probs": scores, "origin": origin},
+        **vars(replace(method, probs=scores, origin=origin)),
         task=task.name,
         evidence=pd.DataFrame(evidence),
         curve=curve,
@@ -129,11 +136,13 @@ def _split(task: dv.Task, shots: int, limit: int, seed: int) -> Split:
     # The fresh shots come last, so they serve as the search's queries only if rows are scarce.
     rows = others.besides(fresh).train
     rows = [*random.Random(seed).sample(rows, len(rows)), *fresh]
-    ranking = rows[: min(_RANKING_ROWS, len(rows) // 2)]
-    sizing = rows[len(ranking) :][:_SIZING_ROWS]
+    share = 2 if fmean(len(row.input) for row in rows) > _LONG_INPUT else 1
+    ranking = rows[: min(max(shots, _RANKING_ROWS // share), len(rows) // 2)]
+    sizing = rows[len(ranking) :][: _SIZING_ROWS // share]
+    second = replace(task, train=ranking).sample(min(shots, len(ranking)), seed)
     learned = dv.Prompted(dv.Template(), None, (*first, *ranking, *sizing, *fresh))
     test = fair_test(task, [learned], limit, seed).test
-    return Split(*(dv.Shots(list(part)) for part in (first, ranking, sizing, fresh, test)))
+    return Split(*(dv.Shots(list(part)) for part in (first, ranking, second, sizing, fresh, test)))
 
 
 def _rival_split(rival: Rival, own: Split, shots: int, limit: int, seed: int) -> Split:
@@ -143,10 +152,8 @@ def _rival_split(rival: Rival, own: Split, shots: int, limit: int, seed: int) ->
 
 
 def _arms(swap: dv.MaskedICL, mask: Map, seed: int) -> dict[str, Sequence[dv.MaskedICL]]:
-    """The controls are drawn from the heads that weren't chosen."""
-    generator, others = torch.Generator().manual_seed(seed), []
-    for _ in range(_OTHER_DRAWS):
-        drawn = torch.zeros(mask.numel())
-        drawn[ranked([1 - mask], generator)[: int(mask.sum())]] = 1
-        others.append(swap.replace(mask=drawn.view_as(mask)))
-    return {"no heads": [swap], "chosen heads": [swap.replace(mask=mask)], "other heads": others}
+    """The control is drawn from the heads that weren't chosen."""
+    noise = torch.rand(mask.shape, generator=torch.Generator().manual_seed(seed))
+    others = best_heads(noise - mask, int(mask.sum()))
+    masks = {"no heads": 0 * mask, "chosen heads": mask, "other heads": others}
+    return {arm: [swap.replace(mask=one)] for arm, one in masks.items()}

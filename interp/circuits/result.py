@@ -91,12 +91,10 @@ class Circuit(dv.MaskedICL):
 
     def _repr_html_(self) -> str:
         """A frame keeps the page's styles and script apart from the notebook's and each other's."""
-        style = "width: 100%; height: 60rem; border: 0"
-        return (
-            f'<iframe title="Circuit" style="{style}" srcdoc="{escape(self.to_html())}"></iframe>'
-        )
+        style, page = "width: 100%; height: 60rem; border: 0", escape(self.to_html())
+        return f'<iframe title="Circuit" style="{style}" srcdoc="{page}"></iframe>'
 
     def _copy(self, edits: Iterable[Any], **changes: Any) -> Any:
         """A changed swap is plain masked ICL, since the evidence isn't about it."""
         own = {one.name: getattr(self, one.name) for one in dataclasses.fields(dv.MaskedICL)}
-        return dv.MaskedICL(**own | {"edits": tuple(edits)} | changes)
+        return dv.MaskedICL(**own)._copy(edits, **changes)

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import dyvec_tl as dv
+from dyvec_tl.models.heads import Heads
 from dyvec_tl.tasks.examples import accepted
 from interp.analyses import arms
 
@@ -89,3 +90,12 @@ def choose_rival(
             if accuracies[rival] >= _ENOUGH:
                 break
     return max(accuracies, key=accuracies.__getitem__)
+
+
+def swap_for(
+    adapter: dv.Adapter, shots: dv.Shots, heads: Heads, template: dv.Template
+) -> dv.MaskedICL:
+    """A swap against the default rival, which half of the shots choose with the others as rows."""
+    half = len(shots) // 2
+    rival = choose_rival(adapter, shots[:half], shots[half:], template)
+    return dv.masked_icl(adapter, shots, heads, rival=rival.of(shots), template=template)

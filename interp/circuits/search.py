@@ -2,20 +2,21 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from statistics import fmean
 from typing import NamedTuple
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 import dyvec_tl as dv
 from dyvec_tl.edits.batch import EditBatch
-from dyvec_tl.engine.predictions import Teacher
+from dyvec_tl.engine.predictions import Predictions, Teacher
 from dyvec_tl.engine.scoring import RowScorer, ScoredRows
+from dyvec_tl.evaluation.intervals import accuracy_interval
 from dyvec_tl.progress import track
 from dyvec_tl.search.base import top_positions
 from interp.analyses import arms
@@ -35,6 +36,9 @@ class Direction(NamedTuple):
     swap: dv.MaskedICL
     rows: dv.Shots
 
+    def asked(self, adapter: dv.Adapter) -> ScoredRows:
+        return ScoredRows.asked(adapter, self.rows, self.swap.question, ["aha"], whole_answers=True)
+
 
 def best_heads(scores: Map, size: int) -> Map:
     return top_positions(scores[None], size)[0]
@@ -42,19 +46,17 @@ def best_heads(scores: Map, size: int) -> Map:
 
 def rank_heads(adapter: dv.Adapter, directions: Sequence[Direction]) -> Map:
     """Each head's share of the divergence from ICL that opening all the heads removes."""
-    each = [_integrated_gradients(adapter, *one) for one in track(directions, "Ranking the heads")]
+    each = [_integrated_gradients(adapter, one) for one in track(directions, "Ranking the heads")]
     return torch.stack([scores / scores.sum().clamp(min=1e-6) for scores in each]).mean(0)
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _integrated_gradients(adapter: dv.Adapter, swap: dv.MaskedICL, rows: dv.Shots) -> Map:
+def _integrated_gradients(adapter: dv.Adapter, direction: Direction) -> Map:
     """The loss is the KL divergence from ICL along each answer, as all the gates rise to 1."""
-    asked = ScoredRows.asked(adapter, rows, swap.question, ["aha"], whole_answers=True)
 
-    def work(numbers: list[int]) -> Float[Tensor, "row layer head"]:
-        scorer, shape = RowScorer(asked, numbers), (1, len(numbers), *swap.mask.shape)
-        ones = torch.ones(shape, device=adapter.device)
+    def measure(scorer: RowScorer) -> Float[Tensor, "row layer head"]:
+        ones = torch.ones(1, len(scorer.answers), *direction.swap.mask.shape, device=adapter.device)
         with torch.no_grad():
             icl = Teacher(scorer.backend.predict(EditBatch.of_readers(ones, None)).logits[0])
         scores = torch.zeros_like(ones)
@@ -63,48 +65,65 @@ def _integrated_gradients(adapter: dv.Adapter, swap: dv.MaskedICL, rows: dv.Shot
             edits = EditBatch.of_readers(gates, None)
             losses = scorer.losses(edits, lambda predictions, _: predictions.divergence(icl))
             scores -= torch.autograd.grad(losses.sum(), gates)[0] / _STEPS
-        return scores[0].cpu()
+        return scores[0]
 
-    by_row = asked.engine.map(work, max(map(len, asked.answers)), "Taking gradients")
-    return torch.stack(by_row).mean(0)
+    return _by_row(direction.asked(adapter), measure).mean(0)
 
 
+@torch.no_grad()
 def choose_size(
     adapter: dv.Adapter, directions: Sequence[Direction], scores: Map
 ) -> tuple[int, pd.DataFrame]:
     """The fewest of the best heads that recover the gap both ways, and each size that was tried.
 
-    The gap is taken both in accuracy and in the right answer's mean probability.
+    The gap is how much of ICL's probability for the right answer is lost with no heads. A gain on
+    one row doesn't make up for a loss on another.
     """
-    total, tried = scores.numel(), dict[int, list[dv.Evaluation]]()
+    total, asked = scores.numel(), [one.asked(adapter) for one in directions]
+    curve: list[dict[str, float]] = []
 
     @cache
-    def measure(size: int) -> Float[Tensor, "direction 2"]:
-        tried[size] = [
-            arms.score(
-                adapter, {"": [swap.replace(mask=best_heads(scores, size))]}, rows, "log-prob"
-            )[""][0]
-            for swap, rows in directions
-        ]
-        return torch.tensor(
-            [[one.accuracy, fmean(map(math.exp, one.scores["log-prob"]))] for one in tried[size]]
-        )
+    def probabilities(size: int) -> list[Float[Tensor, " row"]]:
+        edits = EditBatch.of_readers(best_heads(scores, size)[None].to(adapter.device), None)
+        found = [_by_row(rows, lambda s: s.losses(edits, _loss_and_error).T) for rows in asked]
+        curve.append({"size": size} | accuracy_columns(_accuracy(x[:, 1] == 0) for x in found))
+        return [(-one[:, 0]).exp() for one in found]
+
+    def lost(size: int) -> Float[Tensor, " direction"]:
+        pairs = zip(probabilities(total), probabilities(size), strict=True)
+        return torch.stack([(icl - own).relu().mean() for icl, own in pairs])
 
     def is_enough(size: int) -> bool:
-        gap = (measure(total) - measure(0)).clamp(min=0)
-        return bool((measure(total) - measure(size) <= (1 - RECOVERED) * gap + 1e-6).all())
+        return bool((lost(size) <= (1 - RECOVERED) * lost(0)).all())
 
     powers = range(math.ceil(math.log(total, _GROWTH)))
     sizes = sorted({round(_GROWTH**power) for power in powers} | {total})
     size = sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough)]
-    measure(size)
-    curve = [{"size": n} | accuracies([[one] for one in tried[n]]) for n in sorted(tried)]
-    return size, pd.DataFrame(curve)
+    return size, pd.DataFrame(curve).sort_values("size", ignore_index=True)
 
 
-def accuracies(results: Sequence[arms.Results]) -> dict[str, float]:
+def accuracy_columns(accuracies: Iterable[arms.Estimate]) -> dict[str, float]:
     """The columns for the accuracy in each direction, with its interval."""
     columns: dict[str, float] = {}
-    for name, draws in zip(DIRECTIONS, results, strict=False):
-        columns |= arms.accuracy(draws).columns(f"{name}_accuracy", f"{name}_")
+    for name, accuracy in zip(DIRECTIONS, accuracies, strict=True):
+        columns |= accuracy.columns(f"{name}_accuracy", f"{name}_")
     return columns
+
+
+def _accuracy(right: Bool[Tensor, " row"]) -> arms.Estimate:
+    count = int(right.sum())
+    return arms.Estimate(count / len(right), *accuracy_interval(count, len(right)))
+
+
+def _loss_and_error(predictions: Predictions, tokens: Tensor) -> Float[Tensor, "2 token"]:
+    """An answer with no error at any of its tokens is the one that greedy decoding gives."""
+    (logits,) = predictions.logits
+    losses = cross_entropy(logits, tokens, reduction="none")
+    return torch.stack([losses, (logits.argmax(-1) != tokens).float()])
+
+
+def _by_row(rows: ScoredRows, measure: Callable[[RowScorer], Tensor]) -> Float[Tensor, "row ..."]:
+    def work(numbers: list[int]) -> Tensor:
+        return measure(RowScorer(rows, numbers)).cpu()
+
+    return torch.stack(rows.engine.map(work, max(map(len, rows.answers)), "Running the swap"))

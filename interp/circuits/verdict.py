@@ -21,10 +21,8 @@ def leniently(result: dv.Evaluation) -> dv.Evaluation:
     """Count an answer that begins rightly, since only demonstrations show where it should end."""
 
     def cut(prediction: str, row: dv.Example) -> str:
-        starts = (
-            one for one in accepted(row.output) if re.match(rf"{re.escape(one)}\b", prediction)
-        )
-        return next(starts, prediction)
+        start = re.match(rf"({'|'.join(map(re.escape, accepted(row.output)))})(?!\w)", prediction)
+        return start[0] if start else prediction
 
     return replace(result, predictions=list(map(cut, result.predictions, result.rows)))
 
@@ -81,6 +79,6 @@ def describe(tested: Tested, rival: str, heads: Sequence[str], total: int) -> st
         f"{'decides' if len(heads) == 1 else 'decide'} which task the model does: {names}. "
         f"When only they read the task's demonstrations, it gets {task['chosen heads']} of the "
         f"task's test rows right, against {task['ICL']} for ICL and {task['other heads']} for as "
-        f"many other heads. When only they read the rival's, it gets {other['chosen heads']} of the "
-        f"rival's right, against {other['ICL']} and {other['other heads']}."
+        f"many other heads. When only they read the rival's, it gets {other['chosen heads']} of "
+        f"the rival's right, against {other['ICL']} and {other['other heads']}."
     )

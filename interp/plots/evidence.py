@@ -1,12 +1,15 @@
 """matplotlib figures of the tests of a mask."""
 
 import math
+import textwrap
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
 from interp.analyses.stability import Stability
+from interp.circuits.result import Circuit
+from interp.circuits.search import DIRECTIONS
 from interp.plots.grid import Grid
 from interp.plots.intervals import (
     ACCURACY,
@@ -18,7 +21,7 @@ from interp.plots.intervals import (
     metric_label,
     name_rows,
 )
-from interp.plots.maps import draw_grid
+from interp.plots.maps import draw_grid, outline
 from interp.plots.readings import draw_overlaps
 from interp.plots.style import Ax, Figure, drawable, panels
 
@@ -28,7 +31,9 @@ _NAMES = {
     "random": "random positions",
     "intact": "nothing ablated",
     "chosen": "the mask's positions",
-    "shuffled": "others in the same layers",
+    "shuffled": "others in the nearest layers",
+    "all": "every position",
+    "no-demonstrations": "no demonstrations",
     "other-layers": "other layers",
     "reread": "the shots' mean latents",
     "other-task": "other tasks' latents",
@@ -39,6 +44,29 @@ _NAMES = {
 }
 _RESTS = {"hidden": "other heads get nothing", "mean": "other heads get the mean effect"}
 _LEVELS = {"zero_shot": ("zero-shot", ":"), "icl": ("ICL", "--")}
+
+
+def plot_circuit(found: Circuit, *, ax: Ax = None) -> Figure:
+    """Draw what ``circuit`` ``found``: each head's score, and accuracy by the number of heads."""
+    if found.probs is None:
+        raise ValueError(f"No heads were ranked, so there is nothing to draw. {found}")
+    figure, (grid, *others) = panels(ax, 10, 4, 2)
+    figure.colorbar(draw_grid(grid, Grid(found.probs, "head")), ax=grid, label="score")
+    outline(grid, found.mask)
+    names = ", ".join(found.heads[:8]) + ", ..." * (len(found.heads) > 8)
+    grid.set_title(textwrap.fill(f"Outlined: {names}" if names else "No circuit is claimed", 45))
+    for axes in others:
+        curves = {
+            f"on the {name}": found.curve.rename(columns=lambda c, n=name: c.removeprefix(f"{n}_"))
+            for name in DIRECTIONS
+        }
+        _draw_by_size(axes, found.curve, curves, ACCURACY)
+        if names:
+            axes.axvline(math.log1p(len(found.heads)), color="0.3", linewidth=1, label="chosen")
+        accuracy_upwards(axes)
+        axes.set(xlabel="the best heads", title="Training rows that chose the size")
+        axes.legend(fontsize="small", loc="lower right")
+    return figure
 
 
 def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
@@ -169,7 +197,7 @@ def _draw_by_size(
         placed = curve.assign(place=curve["size"].map(math.log1p))
         draw_band(axes, placed, "place", columns, number, label=drawable(name))
     for prefix, (name, dashes) in _LEVELS.items():
-        if not math.isnan(level := table[f"{prefix}_{columns[0]}"].iloc[0]):
+        if not math.isnan(level := table.iloc[0].get(f"{prefix}_{columns[0]}", math.nan)):
             axes.axhline(level, color="0.3", linestyle=dashes, linewidth=1, label=name)
     sizes, ticks = sorted(set(table["size"]), reverse=True), list[int]()
     for size in sizes:  # Labels that would touch are left out.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-from interp.analyses.positions import Map, Mapped, mask_of, plain, unit_of
+from interp.analyses.positions import Map, Mapped, labelled, mask_of, plain, unit_of
 
 _MAX_COLUMNS = 48  # More than this read as a barcode. A vector's own view has the same limit.
 
@@ -20,17 +20,20 @@ class Grid:
     Attributes:
         values: Every position's value. One that is outside the mask has NaN.
         unit: What a column is.
+        label: What the values are.
     """
 
     values: Map
     unit: str = "segment"
+    label: str = "mask"
 
     @classmethod
     def of(cls, values: Map | Mapped, within: Mapped | None = None, unit: str = "") -> Self:
         if isinstance(values, Mapped):
-            unit, values = unit or unit_of(values), mask_of(values)
+            values = labelled(mask_of(values), "mask", values)
         if not isinstance(values, Tensor) or values.ndim != 2:
             raise ValueError("A map must be a vector, a shared map or a [layer, segment] tensor.")
+        label, own_unit = getattr(values, "legend", ("value", "head or segment"))
         values = plain(values)
         if within is not None:
             if (mask := mask_of(within)).shape != values.shape:
@@ -38,7 +41,7 @@ class Grid:
                     f"The values have shape {list(values.shape)}, but the mask {list(mask.shape)}."
                 )
             unit, values = unit or unit_of(within), values.masked_fill(mask == 0, torch.nan)
-        return cls(values, unit or "segment")
+        return cls(values, unit or own_unit, label)
 
     @property
     def segments(self) -> int:

@@ -16,7 +16,7 @@ from interp.plots.style import PALETTE, colour_scale
 
 def explore_map(
     values: Map | Mapped,
-    label: str = "mask",
+    label: str = "",
     title: str = "",
     *,
     within: Mapped | None = None,
@@ -32,6 +32,7 @@ def explore_map(
         unit: As in ``plot_map``.
     """
     grid = Grid.of(values, within, unit)
+    label = label or grid.label
     figure = make_subplots(1, 2, shared_yaxes=True, column_widths=[4, 1], horizontal_spacing=0.03)
     is_pooled, outside = grid.columns < grid.segments, ""
     figure.add_trace(_heat(grid, grid.values.numpy(), label).update(visible=not is_pooled), 1, 1)

@@ -21,7 +21,7 @@ _SCORES = {"induction": "induction score", "indirect_effect": "indirect effect"}
 
 def plot_map(
     values: Map | Mapped,
-    label: str = "mask",
+    label: str = "",
     title: str = "",
     *,
     within: Mapped | None = None,
@@ -34,14 +34,14 @@ def plot_map(
 
     Args:
         values: A vector, masked ICL, a shared map, or a ``[layer, segment]`` tensor.
-        label: What the values are, for the colour bar.
+        label: What the values are, for the colour bar. An analysis's own result says that itself.
         title: The figure's title.
         within: The vector that the values are about. Positions outside its mask are hatched.
         unit: What to call a column. The default is ``"head"`` for a vector whose columns are heads.
     """
     grid = Grid.of(values, within, unit)
     figure, (main, *totals) = panels(ax, 7, 4, 2, sharey=True, width_ratios=(4, 1))
-    _draw_key(draw_grid(main, grid), [*totals, main][0], label)
+    _draw_key(draw_grid(main, grid), [*totals, main][0], label or grid.label)
     main.set_title(drawable(title))
     for axes in totals:
         axes.barh(range(len(grid.totals)), grid.totals, color=PALETTE[0])
@@ -88,14 +88,18 @@ def plot_heads(scores: pd.DataFrame, vector: Mapped | None = None, *, ax: Ax = N
     for axes, (column, name) in zip(all_axes, _SCORES.items(), strict=False):
         values = scores.pivot(index="layer", columns="head", values=column).to_numpy()
         figure.colorbar(draw_grid(axes, Grid(torch.tensor(values), "head")), ax=axes, label=name)
-        for layer, head in chosen.nonzero().tolist():
-            style = {"fill": False, "edgecolor": PALETTE[5], "linewidth": 2, "clip_on": False}
-            corner, weight = (head - 0.45, layer - 0.45), float(chosen[layer, head])
-            axes.add_patch(Rectangle(corner, 0.9, 0.9, alpha=weight, **style))  # type: ignore[arg-type]
+        outline(axes, chosen)
         axes.set_title(
             name.capitalize() + ("" if vector is None else "; the mask's heads are outlined")
         )
     return figure
+
+
+def outline(axes: Axes, chosen: Map) -> None:
+    style: Any = {"fill": False, "edgecolor": PALETTE[5], "linewidth": 2, "clip_on": False}
+    for layer, head in chosen.nonzero().tolist():
+        corner, weight = (head - 0.45, layer - 0.45), float(chosen[layer, head])
+        axes.add_patch(Rectangle(corner, 0.9, 0.9, alpha=weight, **style))
 
 
 def _draw_key(image: Any, axes: Axes, label: str) -> None:

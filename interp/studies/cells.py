@@ -15,8 +15,12 @@ from typing import Any
 import torch
 
 import dyvec_tl as dv
-import interp
 from dyvec_tl.evaluation.evaluate import score_methods
+from interp.analyses.controls import controls
+from interp.analyses.faithfulness import faithfulness
+from interp.analyses.necessity import necessity
+from interp.analyses.portability import portability
+from interp.analyses.strength import strength_sweep
 from interp.studies.folder import fingerprint
 from interp.studies.jobs import Job, Outcome, Part
 from interp.studies.methods import Maker, config_of, needs_first
@@ -25,6 +29,10 @@ from interp.studies.protocol import as_in_the_paper
 # A fit hooks the model, so a worker's threads take turns with it.
 _lock = threading.RLock()
 _loaded: dict[Any, tuple[dv.Adapter, str, dict[str, dv.SharedMap]]] = {}
+
+_ANALYSES: dict[str, Any] = {
+    one.__name__: one for one in (faithfulness, necessity, controls, portability, strength_sweep)
+}
 
 
 def run_cell(job: Job) -> Outcome:
@@ -98,7 +106,7 @@ class _Run:
         for part in (part for part in self.records if part.kind == "analyses"):
             with self._attempt(part):
                 given = self.maker.model, self._first(), self.job.task.test
-                table = getattr(interp, part.name)(*given, metric=metric)
+                table = _ANALYSES[part.name](*given, metric=metric)
                 self.records[part]["result"] = json.loads(table.to_json(orient="records"))
         kind = {"classification": bool(self.job.task.labels)}
         records = {part: kind | record for part, record in self.records.items()}

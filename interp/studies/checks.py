@@ -9,7 +9,7 @@ MAP_KEYS = ("site", "segments", "search", "steps", "template", "budget", "answer
 """The settings that an arm with ``shared = true`` gives to ``fit_map``."""
 # The keys that each kind of arm has a use for. A fitted arm uses all the settings of a fit.
 _USES = {"fitted": {"latents"}, "frozen": {"latents"}, "shared": {"latents", *MAP_KEYS}}
-_USES |= {"map": {"latents", "template", "readers"}}
+_USES |= {"map": {"latents", "template", "readers"}, "circuit": {"template"}}
 _TESTS_OF_MASKS = ("faithfulness", "necessity")
 """The analyses that masked ICL can take, since they need no latents."""
 
@@ -65,6 +65,7 @@ def unused_settings(study: Study) -> Iterator[str]:
 def reader_faults(study: Study, maps: Mapping[str, dv.SharedMap]) -> Iterator[str]:
     """A sentence for each place that needs a vector, and is given a mask of reading heads."""
     readers = {name for name, shared in maps.items() if shared.kind == "readers"}
+    readers |= {name for name, arm in study.arms.items() if arm.kind == "circuit"}
     for name, arm in study.arms.items():
         if name in readers and arm.kind == "fitted":
             yield f"The arm {name!r} can't start from a map of reading heads. Give it as map."

@@ -104,6 +104,7 @@ class Arm(FitSettings):
         instruction: The words for the ``"instruction"`` baseline. The default is the task's own.
         layers: The blocks for the ``"contrast"`` baseline, whose shots need negative completions.
         shared: Use a map that is learned on the study's ``map_tasks``, in place of a search.
+        circuit: Find the task's circuit for the cell's shots and seed, and score its swap.
         paper: The paper's figure, for each number of shots that has one.
     """
 
@@ -115,13 +116,14 @@ class Arm(FitSettings):
     frozen: bool = False
     map: str | None = None
     readers: bool = False
+    circuit: bool = False
     instruction: str | None = None
     layers: list[_Whole] | None = None
 
     @property
     def kind(self) -> str:
         """The key that says how the arm's method is made, or ``"fitted"`` for a search."""
-        kinds = ("baseline", "transfer", "frozen", "map", "shared")
+        kinds = ("baseline", "transfer", "frozen", "map", "shared", "circuit")
         return next((key for key in kinds if getattr(self, key)), "fitted")
 
     @property

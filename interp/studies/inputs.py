@@ -23,10 +23,8 @@ def load_tasks(study: Study, data_dir: StrPath | None) -> tuple[dict[str, dv.Tas
         warnings.warn(f"The data folder {data_dir} has no effect on these tasks.", stacklevel=2)
     load = partial(dv.load_task, data_dir=data_dir, classification=study.classification)
     reading = {"choices_column": study.choices_column or (), "answer_form": study.answer_form}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\d+ of \d+ test inputs")  # They are left out below.
-        map_tasks = [replace(load(name), test=[]) for name in study.map_tasks]
-        tasks = {name: load(name, **reading) for name in study.tasks}  # type: ignore[arg-type]
+    map_tasks = [replace(load(name), test=[]) for name in study.map_tasks]
+    tasks = {name: load(name, **reading) for name in study.tasks}  # type: ignore[arg-type]
     return {name: _for_testing(study, task, map_tasks) for name, task in tasks.items()}, map_tasks
 
 

@@ -12,6 +12,7 @@ from dyvec_tl.edits.segments import nearest_divisor
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.tasks.task import looks_like_classification
 from interp.analyses.sources import control, other_tasks
+from interp.circuits.finding import circuit
 from interp.studies.definition import HEAD_MULTIPLE, Study
 from interp.studies.jobs import Job, Part
 
@@ -65,6 +66,7 @@ class Maker:
 
     def make(self, name: str) -> Any:
         arm = self.job.study.arms[name]
+        template = self.job.study.settings_of(arm).get("template")
         match arm.kind:
             case "baseline":
                 return self._baseline(name)
@@ -75,9 +77,12 @@ class Maker:
                 return self.first.transfer(self.model, others, store=self.store)
             case "fitted":
                 return self._fitted(name)
+            case "circuit":
+                how: dict[str, Any] = {"shots": len(self.shots), "seed": self.seed}
+                found = circuit(self.model, self.job.task, template=template, **how)
+                return found.masked_icl(self.model, self.shots)
         shared = self.job.maps[name] if arm.map else self._learned_map(name)
         make = shared.masked_icl if shared.kind == "readers" else shared.vector
-        template = self.job.study.settings_of(arm).get("template")
         method = make(self.model, self.shots, template=template, store=self.store)
         method = replace(method, origin=replace(method.origin, seed=self.seed))
         return self._with_latents(method, arm.latents)

@@ -1,4 +1,4 @@
-"""The commands that read one vector or shared map: ``map`` and ``audit``."""
+"""The commands that each write one picture or page: ``circuit``, ``map`` and ``audit``."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -8,12 +8,45 @@ from typing import Any
 import dyvec_tl as dv
 import interp
 from dyvec_tl.cli import flags
-from dyvec_tl.cli.terminal import printable
-from dyvec_tl.files import atomic_write, check_distinct
+from dyvec_tl.cli.terminal import print_table, printable
+from dyvec_tl.files import atomic_write, check_distinct, check_writable
 
-_LABELS = {"mask": "mask", "probs": "probability", "norms": "latent norm"}
 _FORMATS = ("png", "svg", "pdf", "html")
 _SOURCE = "the file or hub id of a vector or a shared map, or a model whose map ships"
+
+
+def configure_circuit(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", metavar="FILE", type=Path, required=True, help="the page, as .html")
+    rival = parser.add_mutually_exclusive_group().add_argument
+    rival("--rival", choices=("first word", "last word", "constant", "flipped"), help="a rule")
+    rival("--rival-task", metavar="TASK", help="another task, as the rival")
+    add("--shots", metavar="N", type=flags.positive, help="default: 8, or fewer for a small task")
+    add("--limit", metavar="N", type=flags.positive, default=50, help="test rows (default: 50)")
+    add("--seed", metavar="N", type=int, default=0)
+    flags.add_model(parser, for_vector=False)
+    flags.add_task(parser)
+    flags.add_template(parser)
+
+
+def find_circuit(options: Namespace) -> None:
+    """Find the few heads that decide a task, and write a page that shows them."""
+    _check_page(options, options.rival_task)
+    task, template, rival = flags.task_from(options), flags.template_from(options), options.rival
+    if options.rival_task:
+        rival = dv.load_task(options.rival_task, data_dir=options.data_dir)
+    model = flags.model_from(options)
+    with dv.show_progress():
+        how = {key: vars(options)[key] for key in ("shots", "limit", "seed")}
+        found = interp.circuit(model, task, rival=rival, template=template, **how)
+    print(found, end="\n\n")
+    cells = [
+        [arm, *("{:.0%} [{:.0%}, {:.0%}]".format(*part) for part in (numbers[:3], numbers[3:]))]
+        for arm, *numbers in found.evidence.itertuples(index=False)
+    ]
+    print_table(cells, ["arm", "on the task", "on the rival"])
+    found.save(options.out)
+    print(printable(options.out))
 
 
 def configure_map(parser: ArgumentParser) -> None:
@@ -21,13 +54,13 @@ def configure_map(parser: ArgumentParser) -> None:
     add("vector", help=_SOURCE)
     add("--readers", action="store_true", help="take the model's map of reading heads")
     add("--out", metavar="FILE", type=Path, required=True, help=".png, .svg, .pdf or .html")
-    add("--kind", choices=_LABELS, default="mask")
+    add("--kind", choices=("mask", "probs", "norms"), default="mask")
     add("--site", help="which one to draw, for a sum over several sites")
 
 
 def draw_map(options: Namespace) -> None:
     """Draw a vector's (layer, segment) map."""
-    from interp.analyses.positions import sites_of, unit_of
+    from interp.analyses.positions import sites_of
 
     form = options.out.suffix.lower().removeprefix(".")
     if form not in _FORMATS:
@@ -46,12 +79,12 @@ def draw_map(options: Namespace) -> None:
         title = f"{printable(Path(vector.fingerprint.name).name)}, reading heads"
     elif isinstance(vector, dv.SharedMap) or len(vector.edits) == 1:
         title += f", alpha = {vector.alpha:g}, beta = {vector.beta:g}"
-    drawing = interp.position_map(vector, options.kind), _LABELS[options.kind], title
+    drawing = interp.position_map(vector, options.kind), "", title
     with atomic_write(options.out) as scratch:
         if form == "html":
-            interp.explore_map(*drawing, unit=unit_of(vector)).write_html(scratch)
+            interp.explore_map(*drawing).write_html(scratch)
         else:
-            interp.plot_map(*drawing, unit=unit_of(vector)).savefig(scratch, format=form, dpi=130)
+            interp.plot_map(*drawing).savefig(scratch, format=form, dpi=130)
     print(printable(options.out))
 
 
@@ -60,7 +93,7 @@ def configure_audit(parser: ArgumentParser) -> None:
     add("vector", help=_SOURCE)
     add("--readers", action="store_true", help="take the model's map of reading heads")
     add("--out", metavar="FILE", type=Path, required=True, help="the page, as .html")
-    add("--limit", metavar="N", type=int, help="use only the first N test rows")
+    add("--limit", metavar="N", type=int, help="use a seeded sample of N test rows")
     add("--others", action="extend", nargs="+", metavar="TASK", help="default: the demo tasks")
     add("--refits", metavar="N", type=int, help="more fits, for stability (default: 1 if it can)")
     add("--metric", default="log-prob", help="what the verdicts rest on (default: log-prob)")
@@ -71,27 +104,22 @@ def configure_audit(parser: ArgumentParser) -> None:
 
 def run_audit(options: Namespace) -> None:
     """Test a vector or a shared map on a task, and write one page of what is and isn't shown."""
-    if options.out.suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"--out {options.out} must end with .html.")
-    _protect_inputs(options)
-    # Entered first, so that a path that can't be written is refused before the work.
-    with atomic_write(options.out) as scratch:
-        vector, task = _load(options), flags.task_from(options)
-        others = options.others and [
-            dv.load_task(name, data_dir=options.data_dir) for name in options.others
-        ]
-        model = flags.model_from(options, vector.fingerprint.name, vector.fingerprint.processed)
-        found = interp.audit(
-            model,
-            vector,
-            task,
-            others=others,
-            on_step=lambda name: print(f"Running {name}", file=sys.stderr),
-            **{key: vars(options)[key] for key in ("limit", "refits", "seed", "metric")},
-        )
-        found.save(scratch)
-    for line in [*repr(found).split("\n"), options.out]:
-        print(printable(line))
+    _check_page(options, options.vector, *(options.others or ()))
+    vector, task = _load(options), flags.task_from(options)
+    others = options.others and [
+        dv.load_task(name, data_dir=options.data_dir) for name in options.others
+    ]
+    found = interp.audit(
+        flags.model_from(options, vector.fingerprint.name, vector.fingerprint.processed),
+        vector,
+        task,
+        others=others,
+        on_step=lambda name: print(f"Running {name}", file=sys.stderr),
+        **{key: vars(options)[key] for key in ("limit", "refits", "seed", "metric")},
+    )
+    print(found)  # Before the page, so that a failed write doesn't lose the findings.
+    found.save(options.out)
+    print(printable(options.out))
 
 
 def _load(options: Namespace) -> Any:
@@ -107,9 +135,12 @@ def _load(options: Namespace) -> Any:
             raise (as_map if "is a shared map" in str(as_vector) else as_vector) from None
 
 
-def _protect_inputs(options: Namespace) -> None:
+def _check_page(options: Namespace, *inputs: str | None) -> None:
     """No input that is found in a folder ends with .html, but a link with that name may be one."""
-    check_distinct(options.out, options.vector, options.task, *(options.others or ()))
+    if options.out.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out {options.out} must end with .html.")
+    check_writable(options.out)
+    check_distinct(options.out, options.task, *inputs)
     target = options.out.expanduser().resolve()
     if target.exists() and target.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out {options.out} is a link to {target}, which it would overwrite.")
