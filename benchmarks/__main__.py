@@ -2,7 +2,10 @@
 
 import argparse
 import os
+import platform
+import re
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 import transformers
@@ -15,6 +18,7 @@ BENCHMARKS = {
     job.__name__: job
     for job in (
         speed.masks,
+        speed.backends,
         speed.eqr,
         speed.inference,
         speed.heads,
@@ -31,15 +35,20 @@ BENCHMARKS = {
         size.csv,
     )
 }
-_ON_EVERY_MODEL = ("masks", "labels", "release_fits", "release_scorers", "release_baselines")
+_ON_EVERY_MODEL = ("masks", "backends", "labels")
+_MODELS = ["gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct", "EleutherAI/pythia-410m"]
+
+
+def processor() -> str:
+    described = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", described.read_text() if described.exists() else "")
+    return f"{[*names, platform.processor()][0]} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
-    parser.add_argument(
-        "--models", nargs="+", default=["gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-    )
+    parser.add_argument("--models", nargs="+", default=_MODELS)
     parser.add_argument("--task", default="ag_news", help="a classification task")
     parser.add_argument("--short-task", default="antonym", help="a second task for 'masks'")
     parser.add_argument("--rounds", type=int, default=5)
@@ -52,13 +61,12 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     print(
         *(f"{name} {version(name)}," for name in ("torch", "transformer-lens")),
-        torch.get_num_threads(),
-        "threads",
+        f"{torch.get_num_threads()} threads of {processor()}",
     )
     with torch.no_grad():
         for name in options.models:
             model = dv.load_model(name, dtype="float32")
-            # The second model is there to show that the speed isn't particular to the first.
+            # The other models are there to show that the speed isn't particular to the first.
             is_first = name == options.models[0]
             chosen = [job for job in options.only if is_first or job in _ON_EVERY_MODEL]
             for which, jobs in ((task, chosen), (short, {"masks"} & set(chosen))):

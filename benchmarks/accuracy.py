@@ -117,8 +117,6 @@ def readers(model: object, task: dv.Task, shots: dv.Shots, seed: int, maps: list
         },
         "shuffled": partial(masked, shuffled, rest=found[0].rest),
         "none-mean": partial(masked, 0 * mask, rest="mean"),
-        "blinded": partial(masked, 1 - mask),
-        "blinded-shuffled": partial(masked, 1 - shuffled),
         "zero-shot": partial(dv.baselines.zero_shot, model, shots, template=template),
     }
 

@@ -119,7 +119,7 @@ def _hugging_face(work: Workload) -> tuple[torch.nn.Module, dict[str, object], s
     """The same model unwrapped, its inputs, and the path of its attention's output projections."""
     plain = transformers.AutoModelForCausalLM.from_pretrained(work.model_name, dtype=torch.float32)
     names = (name for name, _ in plain.named_modules())
-    first = next(name for name in names if name.endswith(("attn.c_proj", "attn.o_proj")))
+    first = next(name for name in names if name.endswith(("c_proj", "o_proj", "attention.dense")))
     inputs = {
         "input_ids": work.tokens,
         "attention_mask": work.attention,

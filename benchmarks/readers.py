@@ -66,7 +66,7 @@ def speed(model: dv.Adapter, options: argparse.Namespace) -> None:
 
 
 def figure(model: dv.Adapter, options: argparse.Namespace) -> None:
-    """The README's figure: two unseen tasks, of which the mean effect can do only the first."""
+    """Two unseen tasks, of which the mean effect can do only the first."""
     readers, drawing = (
         dv.load_map(model.name, kind="readers"),
         Figure((10, 4), layout="constrained"),

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import correlation, median
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import torch
@@ -16,7 +16,7 @@ import torch
 from benchmarks.timing import report, require_equal
 from benchmarks.workload import Workload
 
-RELEASE = "b9b9a42"
+RELEASE = "0f9fd4c"
 _ROOT = Path(__file__).parents[1]
 
 
@@ -74,26 +74,23 @@ def release_fits(work: Workload) -> None:
 
 
 def release_audit(work: Workload) -> None:
-    """The audit of a shared map's vector, on 30 rows."""
+    """The audit of a shared map's vector, on 50 rows."""
     with workers(work.model_name) as pair:
         race(pair, "an audit", work.rounds // 4, "audit", "demo-gerund")
 
 
 def release_scorers(work: Workload) -> None:
-    """Each back end and the draft, a knockout map, and Function Vector's sweep."""
+    """Each back end, a knockout map, and Function Vector's sweep."""
     task, rounds = work.task.name, work.rounds
     with workers(work.model_name) as pair:
         for what, job, times, options in [
-            ("the exact scorer", "scorer", rounds, {}),
+            ("the scorer", "scorer", rounds, {}),
             ("the cached back end", "scorer", rounds, {"backend": "cached"}),
             ("a knockout map", "knockouts", rounds // 2, {}),
             ("FV's sweep", "sweep", rounds // 2, {}),
         ]:
             old, new = race(pair, what, times, job, task, **options)
             require_equal(what, torch.tensor(new[0]["result"]), torch.tensor(old[0]["result"]))
-        exact = pair[1]("scorer", task=task)["result"]
-        _, new = race(pair, "the draft scorer", rounds, "scorer", task, precision="draft")
-        print(f"  its correlation: {correlation(exact, new[0]['result']):.4f}")
 
 
 def release_baselines(work: Workload) -> None:

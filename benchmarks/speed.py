@@ -11,7 +11,6 @@ from torch import Tensor
 
 import dyvec_tl as dv
 from benchmarks import contenders
-from benchmarks.accuracy import cold_search
 from benchmarks.timing import interleave, report, require_equal
 from benchmarks.workload import ALPHA, BETA, Workload
 from dyvec_tl.prompts import shuffle_outputs
@@ -29,8 +28,11 @@ def masks(work: Workload) -> None:
     square = torch.randn(_MATRIX, _MATRIX, device=work.device)
     timed = {
         "ours": partial(scorer, chosen, ALPHA, BETA),
-        "matmul": lambda: [square @ square for _ in range(10)],
+        "torch": lambda: [square @ square for _ in range(10)],
     }
+    if square.is_cpu and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        onednn = partial(torch.ops.mkldnn._linear_pointwise, square, square, None, "none", [], "")
+        timed["oneDNN"] = lambda: [onednn() for _ in range(10)]
     timed |= {name: partial(score, chosen[:_THEIR_MASKS]) for name, score in others.items()}
     seconds = interleave(timed, work.rounds)
     print(f"  the scorer: {_OUR_MASKS / median(seconds['ours']):.1f} masks a second")
@@ -39,25 +41,33 @@ def masks(work: Workload) -> None:
             f"times as fast as {name}", seconds[name], seconds["ours"], _OUR_MASKS / _THEIR_MASKS
         )
     share = _OUR_MASKS * _operations_per_mask(work) / (10 * 2 * _MATRIX**3)
-    report("share of the large-matmul rate", seconds["matmul"], seconds["ours"], share)
+    fastest = min(timed.keys() & {"torch", "oneDNN"}, key=lambda name: median(seconds[name]))
+    report(
+        f"share of the fastest product's rate ({fastest})", seconds[fastest], seconds["ours"], share
+    )
+
+
+def backends(work: Workload) -> None:
+    """The cached back end against the fused one, on 32 masks."""
+    make, chosen = partial(dv.MaskScorer, work.model, work.shots, work.latents), work.masks(32)
+    if make().backend != "fused":
+        print("  the fused back end doesn't run this model")
+        return
+    timed = {name: partial(make(backend=name), chosen, ALPHA, BETA) for name in ("fused", "cached")}
+    require_equal("The cached back end", timed["cached"](), timed["fused"]())
+    seconds = interleave(timed, work.rounds)
+    report("the cached back end's time over the fused one's", seconds["cached"], seconds["fused"])
 
 
 def fit(work: Workload) -> None:
-    """Whole fits from an empty store, and the searches alone."""
-    whole = partial(dv.fit, work.model, work.shots, store=False)
-    given = partial(whole, latents=work.latents)
-    timed = {
-        "default": whole,
-        "cold": partial(whole, search=cold_search(work.shots)),
-        "soft": partial(whole, search="soft"),
-        "default search": given,
-        "soft search": partial(given, search="soft"),
-    }
-    seconds = interleave(timed, max(1, work.rounds // 2))
-    print(f"  a default fit: {median(seconds['default']):.1f} s")
-    report("times as fast as with no warm-up", seconds["cold"], seconds["default"])
-    report("soft's time over reinforce's, whole fit", seconds["soft"], seconds["default"])
-    report("the same, with the latents in hand", seconds["soft search"], seconds["default search"])
+    """Whole fits from an empty store, on classification and on open answers."""
+    for shots in (work.shots, dv.load_task("demo-past-tense").sample(8)):
+        whole = partial(dv.fit, work.model, shots, store=False)
+        timed = {"default": whole, "best": partial(whole, recipe="best")}
+        seconds = interleave(timed, max(1, work.rounds // 2))
+        kind = "classification" if shots.labels else "open answers"
+        what = f"a default fit on {kind} ({median(seconds['default']):.1f} s)"
+        report(f"{what}, over the time of recipe='best'", seconds["default"], seconds["best"])
 
 
 def eqr(work: Workload) -> None:

@@ -37,7 +37,7 @@ CLAIMS = (
     Claim("A learned mask beats a random one", "dyvec", "random-mask"),
     Claim("SAR is a better source than AHA", "dyvec", "aha"),
     Claim("H segments beat whole layers", "S=H", "S=1"),
-    Claim("Finer segments, 64H, beat H", "dyvec", "S=H"),
+    Claim("Finer segments, 16H, beat H", "dyvec", "S=H"),
     Claim("EQR beats one random prompt", "dyvec", "random-1"),
     Claim("EQR beats 50 random prompts", "dyvec", "random-50"),
     Claim("EQR beats 100 random prompts", "dyvec", "random-100"),

@@ -26,7 +26,9 @@ def shots_of(task: str, n: int = 8) -> dv.Shots:
 def quick_vector(task: str, n: int = 8) -> dv.DyVec:
     """Real latents, under a mask that is the same in every release."""
     search = dv.search.Reinforce(steps=1, samples=2)
-    vector = dv.fit(model, shots_of(task, n), search=search, strategies=[(1, 2)])
+    vector = dv.fit(
+        model, shots_of(task, n), search=search, strategies=[(1, 2)], segments=model.cfg.n_heads
+    )
     return vector.replace(mask=masks()[0])
 
 
@@ -45,7 +47,7 @@ def fit(task, **options):
 
 def audit(task):
     shared, rows = dv.load_map(sys.argv[1]), dv.load_task(task)
-    return lambda: len(interp.audit(model, shared, rows, limit=30).notes)
+    return lambda: len(interp.audit(model, shared, rows, limit=50).notes)
 
 
 def scorer(task, **options):
