@@ -25,10 +25,8 @@ def shots_of(task: str, n: int = 8) -> dv.Shots:
 @cache
 def quick_vector(task: str, n: int = 8) -> dv.DyVec:
     """Real latents, under a mask that is the same in every release."""
-    search = dv.search.Reinforce(steps=1, samples=2)
-    vector = dv.fit(
-        model, shots_of(task, n), search=search, strategies=[(1, 2)], segments=model.cfg.n_heads
-    )
+    how = {"search": dv.search.Reinforce(steps=1, samples=2), "segments": model.cfg.n_heads}
+    vector = dv.fit(model, shots_of(task, n), strategies=[(1, 2)], **how)
     return vector.replace(mask=masks()[0])
 
 

@@ -14,7 +14,7 @@ from interp.analyses import arms
 
 RivalOption = Callable[[str], str] | dv.Task | str | None
 
-_ENOUGH = 0.8  # The share of rows on which a rival has to differ, and that ICL should get right.
+_DIFFERENT, _DONE_WELL = 0.8, 0.65  # Shares of the rows.
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,10 @@ def choose_rival(
     """The first rule that differs from the task and that the model does well, or else the best."""
     differences, accuracies = {one: one.differs([*shots, *rows]) for one in _RULES.values()}, {}
     for rival, share in differences.items():
-        if share >= min(_ENOUGH, max(differences.values())):
+        if share >= min(_DIFFERENT, max(differences.values())):
             icl = dv.Prompted(template, None, tuple(rival.of(shots)))
             accuracies[rival] = arms.score(adapter, {"": [icl]}, rival.of(rows))[""][0].accuracy
-            if accuracies[rival] >= _ENOUGH:
+            if accuracies[rival] >= _DONE_WELL:
                 break
     return max(accuracies, key=accuracies.__getitem__)
 

@@ -28,6 +28,7 @@ RECOVERED = 0.9
 
 _STEPS = 4
 _GROWTH = 1.2  # Each size that may be tried is this many times the last.
+_WORTH_GROWING = 0.02  # As a share of the gap.
 
 
 class Direction(NamedTuple):
@@ -77,7 +78,7 @@ def choose_size(
     """The fewest of the best heads that recover the gap both ways, and each size that was tried.
 
     The gap is how much of ICL's probability for the right answer is lost with no heads. A gain on
-    one row doesn't make up for a loss on another.
+    some rows can hide a loss on others, so the size then grows for as long as that loss shrinks.
     """
     total, asked = scores.numel(), [one.asked(adapter) for one in directions]
     curve: list[dict[str, float]] = []
@@ -89,16 +90,18 @@ def choose_size(
         curve.append({"size": size} | accuracy_columns(_accuracy(x[:, 1] == 0) for x in found))
         return [(-one[:, 0]).exp() for one in found]
 
-    def lost(size: int) -> Float[Tensor, " direction"]:
+    def lost(size: int, least: float = -1.0) -> Float[Tensor, " direction"]:
         pairs = zip(probabilities(total), probabilities(size), strict=True)
-        return torch.stack([(icl - own).relu().mean() for icl, own in pairs])
+        return torch.stack([(icl - own).clamp(min=least).mean() for icl, own in pairs])
 
     def is_enough(size: int) -> bool:
-        return bool((lost(size) <= (1 - RECOVERED) * lost(0)).all())
+        return bool((lost(size) <= (1 - RECOVERED) * gap).all())
 
-    powers = range(math.ceil(math.log(total, _GROWTH)))
+    gap, powers = lost(0).clamp(min=0), range(math.ceil(math.log(total, _GROWTH)))
     sizes = sorted({round(_GROWTH**power) for power in powers} | {total})
-    size = sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough)]
+    size, *larger = sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough) :]
+    while larger and (lost(size, 0) - lost(larger[0], 0) > _WORTH_GROWING * gap).any():
+        size = larger.pop(0)
     return size, pd.DataFrame(curve).sort_values("size", ignore_index=True)
 
 
