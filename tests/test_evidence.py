@@ -107,7 +107,8 @@ def test_whole_layers_are_set_against_other_layers(model, right):
     layer = right.replace(mask=torch.tensor([[0.0], [1], [0]]))
     found = accuracies(interp.necessity(model, layer, ROWS, OTHERS))
     # Of the other two layers, one holds the head that copies the input.
-    assert found == {"intact": 1, "chosen": 0, "shuffled": 0, "other-layers": 0.5}
+    floors = {"all": 0, "no-demonstrations": 0}
+    assert found == {"intact": 1, "chosen": 0, "shuffled": 0, "other-layers": 0.5} | floors
 
 
 def test_controls_change_only_the_latents(model, right):

@@ -214,7 +214,8 @@ def test_decompose_shows_that_the_planted_task_is_a_vector(planted_model, reader
 def test_the_analyses_tell_the_reading_head_from_another(planted_model, readers):
     method = readers.top(1).masked_icl(planted_model, TASK.sample(4))
     table = interp.necessity(planted_model, method, TASK.test).set_index("arm")
-    assert table["accuracy"].to_dict() == {"intact": 1, "chosen": 0, "shuffled": 1}
+    floors = {"all": 0, "no-demonstrations": 0}
+    assert table["accuracy"].to_dict() == {"intact": 1, "chosen": 0, "shuffled": 1} | floors
     curve = interp.faithfulness(planted_model, method, TASK.test, [0, 1, 24], draws=2)
     assert curve[curve["ranking"] == "own"]["accuracy"].tolist() == [0, 1, 1]
     assert interp.stability(planted_model, readers, TASK).accuracies["accuracy"].tolist() == [1, 1]

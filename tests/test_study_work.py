@@ -16,7 +16,7 @@ import interp
 from dyvec_tl.baselines.probe import Probe
 from dyvec_tl.evaluation.rows import sampled
 from interp.cli import main
-from interp.studies import figures, tables
+from interp.studies import cells, figures, tables
 from interp.studies.protocol import with_papers_rows
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -177,7 +177,7 @@ def test_what_fails_loses_nothing_else_and_is_tried_again(monkeypatch, fits):
     arms = MORE | {"bad": {"segments": 7}, "probe": {"baseline": "probe"}}
     with monkeypatch.context() as patch:
         patch.setattr(Probe, "answer", broken)
-        patch.setattr(interp, "controls", broken, raising=False)
+        patch.setitem(cells._ANALYSES, "controls", broken)
         results = run(arms=arms, analyses=["controls", "necessity"])
     assert (list(results.cells()["arm"]), results.pending) == (list(MORE), 1)
     assert list(results.problems()["arm"]) == ["bad", "probe", "(controls)"]

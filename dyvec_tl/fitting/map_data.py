@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,11 +14,13 @@ from torch import Tensor
 from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.engine.predictions import Teacher
 from dyvec_tl.engine.scoring import RowScorer, ScoredRows
+from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.fitting.batches import Batch, BatchBuilder, Gates, Runs
 from dyvec_tl.methods.latents import Extractor, mean_latents
 from dyvec_tl.methods.shared_map import SharedMap
 from dyvec_tl.methods.sinks import find_sinks
 from dyvec_tl.progress import track
+from dyvec_tl.prompts import Encoder
 from dyvec_tl.prompts.question import Masking, Question
 from dyvec_tl.prompts.reachability import check_reachable
 from dyvec_tl.search.objectives import Objective, node_loss
@@ -104,6 +107,7 @@ def draw_from(
             raise ValueError(f"{task.name} has no training input besides its shots' to learn from.")
         used = Shots([*chosen, *others[:count]], variant.labels)
         check_reachable(extractor.encoder, used, f"rows of {task.name}")
+        chosen = _within_context(extractor.encoder, chosen, used)
         latents: Tensor | None
         masking = None
         if blank.kind == "vector":
@@ -119,6 +123,16 @@ def draw_from(
             )
         found.append(Draw(chosen, latents, others[:count], masking, originals))
     return found
+
+
+def _within_context(encoder: Encoder, shots: Shots, rows: Shots) -> Shots:
+    """As many of the shots as fit the model's context before each row, and at least two."""
+    for count in range(len(shots), 2, -1):
+        with suppress(NotApplicableError):
+            for row in rows:
+                encoder.prompt(row.input, shots[:count], len(encoder.answer(*row, ended=True)) - 1)
+            return Shots(shots[:count], shots.labels)
+    return Shots(shots[:2], shots.labels)
 
 
 def vector_steps(

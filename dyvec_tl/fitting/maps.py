@@ -92,8 +92,8 @@ def fit_map(
         steps: The search's number of steps.
         strategy: The ``(alpha, beta)`` to inject with. The default adds the latents, which did
             better on tasks left out than ``(0, 1)``, which replaces the activations.
-        shots: How many examples each draw of shots has. A small task gives at most half of its
-            rows.
+        shots: How many examples each draw of shots has. A task gives at most half of its rows, and
+            no more than fit the model's context.
         draws: How many sets of shots to draw from each task.
         rows: How many other rows of each task to train on.
         whole_answers: Score every token of an answer, not only its first.

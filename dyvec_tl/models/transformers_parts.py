@@ -72,13 +72,26 @@ def _read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
 
 def _gpt2_block(block: Any) -> Block:
     attention, mlp = block.attn, unwrapped(block.mlp)
-    if "q" in attention._modules:  # The Bridge runs a split copy of the three projections.
+    if "q" in attention._modules:  # The Bridge runs the three projections apart.
         qkv, out = (attention.q, attention.k, attention.v), attention.o
         *qkv_layers, out_layer = map(linear_of, (*qkv, out))
+        if _is_cut_into(whole := linear_of(attention.qkv), qkv_layers):
+            qkv_layers = [whole]  # Products with slices of a matrix are half as fast.
     else:
         *qkv_layers, out_layer = map(linear_of, (attention.c_attn, attention.c_proj))
     up, down = linear_of(mlp.c_fc), linear_of(mlp.c_proj)
     return Block(_norm(block.ln_1), tuple(qkv_layers), out_layer, _norm(block.ln_2), (up,), down)
+
+
+def _is_cut_into(whole: Linear, parts: list[Linear]) -> bool:
+    """Whether the parts are views of the whole, as they are until the Bridge moves or is edited."""
+    if not whole.weight.is_cpu or whole.bias is None:
+        return False
+    slices = zip(parts, whole.weight.chunk(3), whole.bias.chunk(3), strict=True)
+    return all(
+        part.weight.is_set_to(weight) and part.bias is not None and part.bias.is_set_to(bias)
+        for part, weight, bias in slices
+    )
 
 
 def _llama_block(block: Any) -> Block:

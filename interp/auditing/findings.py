@@ -151,7 +151,8 @@ class Findings:
         if self._decide([(table.loc["all"], 1)], "ICL") == SHOWN:
             everything = self._against("ICL with all ablated", ablated, table.loc["all"], table)
             return NOT_SHOWN, f"{evidence} {everything} A fall below that is damage."
-        if verdict == SHOWN and leniently(results["zero-shot"]).accuracy >= results["ICL"].accuracy:
+        unprompted = leniently(results["zero-shot"]).accuracy
+        if verdict == SHOWN and unprompted and unprompted >= results["ICL"].accuracy:
             return NOT_SHOWN, f"{evidence} But as many answers begin rightly with no shots at all."
         return verdict, evidence
 

@@ -100,7 +100,7 @@ def circuit(
                 only = swap(side.fresh, other.fresh, roles=[role])
                 methods[f"{role} tokens only"] = [only.replace(mask=mask)]
             results |= arms.score(adapter, methods, side.test)
-        if not (reason := verdict.why_no_circuit(tested, against.name, size, mask.numel())):
+        if not (reason := verdict.why_no_circuit(tested, against.name, size)):
             method = method.replace(mask=mask)
 
     evidence = [

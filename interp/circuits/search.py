@@ -1,9 +1,10 @@
 """Ranking the heads and choosing how many to keep. Both use only training rows."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import pandas as pd
@@ -28,6 +29,7 @@ RECOVERED = 0.9
 
 _STEPS = 4
 _GROWTH = 1.2  # Each size that may be tried is this many times the last.
+_FIRST_SEARCHED = (0.05, 0.1, 0.2, 0.5)  # As shares of all the heads.
 _WORTH_GROWING = 0.02  # As a share of the gap.
 
 
@@ -79,6 +81,7 @@ def choose_size(
 
     The gap is how much of ICL's probability for the right answer is lost with no heads. A gain on
     some rows can hide a loss on others, so the size then grows for as long as that loss shrinks.
+    If even half of all the heads fall short, the aim is to come as near to them as to ICL.
     """
     total, asked = scores.numel(), [one.asked(adapter) for one in directions]
     curve: list[dict[str, float]] = []
@@ -94,12 +97,21 @@ def choose_size(
         pairs = zip(probabilities(total), probabilities(size), strict=True)
         return torch.stack([(icl - own).clamp(min=least).mean() for icl, own in pairs])
 
-    def is_enough(size: int) -> bool:
-        return bool((lost(size) <= (1 - RECOVERED) * gap).all())
+    def enough(allowed: Float[Tensor, " direction"]) -> list[int]:
+        """More heads aren't always better, so the small sizes are searched first."""
 
-    gap, powers = lost(0).clamp(min=0), range(math.ceil(math.log(total, _GROWTH)))
-    sizes = sorted({round(_GROWTH**power) for power in powers} | {total})
-    size, *larger = sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough) :]
+        def is_enough(size: int) -> bool:
+            return bool((lost(size) <= allowed).all())
+
+        ends = [bisect_right(sizes, max(1, share * total)) for share in _FIRST_SEARCHED]
+        for start, end in pairwise([0, *ends]):
+            if is_enough(sizes[end - 1]):
+                return sizes[bisect_left(sizes, True, start, end - 1, key=is_enough) :]
+        return []
+
+    gap, powers = lost(0).clamp(min=0), range(1 + int(math.log(max(1, total / 2), _GROWTH)))
+    sizes, allowed = sorted({round(_GROWTH**power) for power in powers}), (1 - RECOVERED) * gap
+    size, *larger = enough(allowed) or enough(allowed + lost(sizes[-1]).clamp(min=0)) or sizes[-1:]
     while larger and (lost(size, 0) - lost(larger[0], 0) > _WORTH_GROWING * gap).any():
         size = larger.pop(0)
     return size, pd.DataFrame(curve).sort_values("size", ignore_index=True)

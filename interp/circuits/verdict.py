@@ -49,7 +49,7 @@ def why_no_search(results: Mapping[str, arms.Results]) -> str | None:
     return None
 
 
-def why_no_circuit(tested: Tested, rival: str, size: int, total: int) -> str | None:
+def why_no_circuit(tested: Tested, rival: str, size: int) -> str | None:
     """Why the chosen heads aren't shown to decide, if they aren't."""
     for whose, results in zip(("the task", "the rival"), tested, strict=True):
         if not beats(results["ICL"][0], results["no heads"]):
@@ -58,8 +58,6 @@ def why_no_circuit(tested: Tested, rival: str, size: int, total: int) -> str | N
                 f"{rival}. The model scores {percent(results['ICL'])} on {whose} with its own, and "
                 f"{percent(results['no heads'])} with the other's. Try another rival."
             )
-    if size > total / 2:
-        return f"No few heads decide between the task and {rival}: it takes {size} of {total}."
     for whose, results in zip(("the task", "the rival"), tested, strict=True):
         for control in ("no heads", "other heads"):
             if not beats(results["chosen heads"][0], results[control]):
@@ -68,6 +66,13 @@ def why_no_circuit(tested: Tested, rival: str, size: int, total: int) -> str | N
                     f"rows. They score {percent(results['chosen heads'])} on {whose}, against "
                     f"{percent(results[control])} for {control}. The rival was {rival}."
                 )
+        none, chosen, icl = (results[arm] for arm in ("no heads", "chosen heads", "ICL"))
+        if chosen[0].accuracy < (none[0].accuracy + icl[0].accuracy) / 2:
+            return (
+                f"No few heads decide between the task and {rival}. The best {size} score "
+                f"{percent(chosen)} on {whose}, which is less than half way from {percent(none)} "
+                f"for no heads to {percent(icl)} for ICL."
+            )
     return None
 
 
