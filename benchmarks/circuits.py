@@ -7,6 +7,7 @@ import argparse
 import json
 import random
 import resource
+import shutil
 import time
 import warnings
 from contextlib import suppress
@@ -118,14 +119,26 @@ def flips(model: dv.Adapter, options: argparse.Namespace) -> None:
         print(f"{task.name}: {lowest}, and a mean rank of {fmean(ranks):.1f} of 8")
 
 
+def picture(model: dv.Adapter, options: argparse.Namespace) -> None:
+    """The page for the first task, as the README shows it. It needs Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    found = interp.circuit(model, tasks.load(options.tasks[0]))
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1180, "height": 630})
+        page.set_content(found.to_html())
+        page.screenshot(path=options.out)
+
+
 def main() -> None:
-    jobs = {"find": find, "time": timing, "flips": flips}
+    jobs = {"find": find, "time": timing, "flips": flips, "picture": picture}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.circuits", description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--model", default="gpt2")
     parser.add_argument("--tasks", nargs="+", required=True)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--out", type=Path, help="JSON Lines, for find on one model")
+    parser.add_argument("--out", type=Path, help="JSON Lines for find on one model, or a PNG")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     jobs[options.job](dv.adapt(dv.load_model(options.model)), options)

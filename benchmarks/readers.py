@@ -1,4 +1,4 @@
-"""Learn a map of reading heads, time it, draw it, and compare its heads with others."""
+"""Learn a map of reading heads, time it, and compare its heads with others."""
 
 import argparse
 import resource
@@ -6,7 +6,6 @@ import warnings
 from itertools import combinations
 
 import torch
-from matplotlib.figure import Figure
 
 import dyvec_tl as dv
 import interp
@@ -65,29 +64,9 @@ def speed(model: dv.Adapter, options: argparse.Namespace) -> None:
             report(f"{task.name}, rest={rest}, over ICL's time", seconds[rest], seconds["icl"])
 
 
-def figure(model: dv.Adapter, options: argparse.Namespace) -> None:
-    """Two unseen tasks, of which the mean effect can do only the first."""
-    readers, drawing = (
-        dv.load_map(model.name, kind="readers"),
-        Figure((10, 4), layout="constrained"),
-    )
-    titles = {
-        "choose_last_of_3": "Pick the last of three words",
-        "english-french": "Translate a word",
-    }
-    for (name, title), axes in zip(titles.items(), drawing.subplots(1, 2), strict=True):
-        task = tasks.load(name)
-        table = interp.decompose(model, readers, task.sample(8), task.test[:60])
-        print(name, table[["size", "rest", "accuracy", "icl_accuracy"]].round(2), sep="\n")
-        interp.plot_decomposition(table, ax=axes)
-        axes.set_title(title)
-    drawing.axes[0].get_legend().remove()
-    drawing.savefig(options.maps[0], dpi=130)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.readers", description=__doc__)
-    parser.add_argument("job", choices=("learn", "overlap", "kinds", "speed", "figure"))
+    parser.add_argument("job", choices=("learn", "overlap", "kinds", "speed"))
     parser.add_argument("maps", nargs="*", help="the file to write, or the maps to compare")
     parser.add_argument("--model", default="gpt2")
     parser.add_argument("--rest", default="mean")

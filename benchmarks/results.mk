@@ -1,6 +1,6 @@
 # `make results` runs the command behind each figure in the docs, and keeps what it prints in
 # $(RESULTS)/NAME.txt. A name that has that file is done. The studies and `benchmarks.accuracy`
-# also resume part way. Only `speed` and `reader-costs` need an idle machine.
+# also resume part way. Only `speed`, `circuit-times` and `reader-costs` need an idle machine.
 
 RESULTS ?= runs/results
 SMOL := HuggingFaceTB/SmolLM2-360M-Instruct
@@ -15,21 +15,16 @@ verdicts = $(BIN)/python -m benchmarks.verdicts
 map_test = $(BIN)/python -m benchmarks.maps $1
 
 WORDS := antonym capitalize country-capital english-french present-past singular-plural
-twelve = recipes --rows 200 --tasks nhsd sarcasm sst2 ade ag_news trec6 $(WORDS)
-run.recipes = $(call accuracy,$(twelve) --arms icl calibrated-icl map best --against icl calibrated-icl,-gpt2) \
-	&& $(call accuracy,$(twelve) --model $(SMOL) --arms icl calibrated-icl default random-mask best --against icl calibrated-icl random-mask,-360M)
-run.more-data = $(call accuracy,$(twelve) --model $(SMOL) --arms icl best-256) \
-	&& $(call accuracy,recipes --rows 200 --tasks sst2 trec6 --model $(SMOL) --seeds 1 --arms best-256 lora-256,-lora)
+twelve = recipes --rows 100 --tasks nhsd sarcasm sst2 ade ag_news trec6 $(WORDS)
+beside_icl = --arms icl default best calibrated-icl --against icl best calibrated-icl
+run.recipes = $(call accuracy,$(twelve) $(beside_icl),-gpt2) \
+	&& $(call accuracy,$(twelve) $(beside_icl) --model $(SMOL),-360M)
+run.more-data = $(call accuracy,$(twelve) --model $(SMOL) --arms icl default-256) \
+	&& $(call accuracy,recipes --rows 100 --tasks sst2 trec6 --model $(SMOL) --seeds 1 --arms default-256 lora-256,-lora)
 run.chat = $(call accuracy,chat --model $(SMALL) --tasks demo-json --rows 50,-json) \
 	&& $(call accuracy,chat --model $(SMOL) --tasks demo-quiz --rows 50,-quiz)
-answers = answers --model $(SMALL) --arms best-without best-with icl
-run.answers = $(call accuracy,$(answers) --seeds 2 --rows 40 --tasks capitalize country-capital english-french singular-plural present-past,-words) \
-	&& $(call accuracy,$(answers) --seeds 1 --rows 30 --tasks demo-json,-json)
-settings = settings --arms soft-sar soft-aha free-0.3 free-1.0 icl --seeds 2 --rows 64 --tasks sst2 trec6 sarcasm present-past
-run.settings = $(call accuracy,$(settings) capitalize,-gpt2) \
-	&& $(call accuracy,$(settings) antonym --model $(SMALL),-135M)
-run.draft = $(call accuracy,draft --model distilbert/distilgpt2 --tasks sst2 trec6 sarcasm nhsd --seeds 4,-classes) \
-	&& $(call accuracy,draft --tasks present-past capitalize --rows 64,-words)
+defaults = defaults --seeds 2 --rows 64 --tasks sst2 trec6 sarcasm present-past capitalize singular-plural
+run.defaults = $(call accuracy,$(defaults),-gpt2) && $(call accuracy,$(defaults) --model $(SMOL),-360M)
 run.baselines = $(call accuracy,baselines --tasks sarcasm sst2 trec6 --seeds 2 --rows 64)
 all_but_mtv = aha S=1 S=H random-1 random-50 random-100 partial full other-4 other-8 other-16 \
 	zero-shot-latents shuffled-labels other-task random-mask icl tv tv-eqr fv lora probe
@@ -58,7 +53,6 @@ run.readers = $(readers) learn $(HIDDEN) --model $(SMOL) --rest hidden \
 run.reader-kinds = $(readers) kinds && $(readers) kinds --model $(SMOL)
 run.reader-costs = $(readers) learn $(RESULTS)/seed-1.safetensors --model $(SMOL) --seed 1 \
 	&& $(readers) overlap $(RESULTS)/seed-1.safetensors --model $(SMOL) && $(readers) speed --model $(SMOL)
-run.figure = $(readers) figure docs/decomposition.png --model $(SMOL)
 
 sizes = sizes --tasks english-french choose_first_of_3 fruit_v_animal_3 sst2 trec6 sarcasm --against icl readers-icl
 run.sizes = $(call accuracy,$(sizes) --model $(SMALL),-135M) && $(call accuracy,$(sizes) --model $(SMOL),-360M) \

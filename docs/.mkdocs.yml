@@ -12,8 +12,10 @@ nav:
   - Reference:
       - tasks.md
       - fitting.md
+      - circuits.md
       - maps.md
       - interventions.md
+      - models.md
       - evaluation.md
       - analysis.md
       - studies.md
@@ -45,4 +47,5 @@ plugins:
             show_source: false
             show_bases: false
             merge_init_into_class: true
+hooks: [.api.py]
 extra_css: [tables.css]

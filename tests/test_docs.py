@@ -1,16 +1,21 @@
+"""The docs' code runs. ``python tests/test_docs.py`` renews the API page's tables."""
+
 import inspect
 import re
 import warnings
 from pathlib import Path
 
+import planted
 import pytest
 import tiny
 import torch
+from conftest import assert_close
 
 import dyvec_tl as dv
 import interp
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
+API_ROW = r"^\| \[`([\w.]+)"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -26,9 +31,26 @@ def run(text, **names):
     return names
 
 
-def test_the_api_page_lists_every_public_name_once():
-    public = [f"{module.__name__}.{name}" for module in (dv, interp) for name in module.__all__]
-    assert sorted(re.findall(r"^::: (.*)", read("api"), re.M)) == sorted(public)
+def api_row(name):
+    """A name with its required arguments, a link to its source, and its docstring's first line."""
+    thing = eval(name)
+    source, call = Path(inspect.getfile(inspect.unwrap(thing))).resolve(), ""
+    if inspect.isfunction(thing):
+        given = inspect.signature(thing).parameters.values()
+        needed = [p.name for p in given if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+        call = f"({', '.join(needed + ['...'] * (len(needed) < len(given)))})"
+    summary = inspect.getdoc(thing).split("\n")[0].replace("``", "`")
+    return f"| [`{name}{call}`](../{source.relative_to(ROOT).as_posix()}) | {summary} |"
+
+
+def renewed_api():
+    return re.sub(rf"{API_ROW}.*", lambda row: api_row(row[1]), read("api"), flags=re.M)
+
+
+def test_the_api_page_lists_every_public_name_once_and_is_up_to_date():
+    public = [*(f"dv.{name}" for name in dv.__all__), *(f"interp.{n}" for n in interp.__all__)]
+    assert sorted(re.findall(API_ROW, read("api"), re.M)) == sorted(public)
+    assert read("api") == renewed_api()
 
 
 @pytest.mark.parametrize("module", [dv, dv.baselines, interp], ids=lambda module: module.__name__)
@@ -67,17 +89,45 @@ def test_the_research_questions_run(model):
     assert names["refitted"].latents.equal(names["noise"])
 
 
-def test_the_tutorial_runs(model, tmp_path, monkeypatch):
-    """On a tiny model, with maps that are learned for it."""
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2"])
+def test_a_saved_vector_runs_without_this_library(architecture, tmp_path):
+    (code,) = re.findall(r"```python\n(import json.*?)```", read("interventions"), re.S)
+    exec(code, names := {})
+    model, plain = tiny.bridge(architecture), tiny.hugging_face(architecture)
+    (vector := dv.fit(model, tiny.REVIEWS, labels=tiny.LABELS)).save(path := tmp_path / "v")
+    part = {"gpt2": "attn", "llama": "self_attn", "gemma2": "post_attention_layernorm"}
+    modules = [m for name, m in plain.named_modules() if name.endswith(f".{part[architecture]}")]
+    tokens = vector.tokens(model, "Fine")
+    with vector.apply(model):
+        wanted = model(tokens)[0, -1]
+    assert_close(names["steered_logits"](plain, modules, path, tokens), wanted, 1e-4)
+    assert not torch.allclose(plain(tokens).logits[0, -1], wanted, atol=0.1)
+
+
+def test_the_page_on_circuits_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    task = planted.TASK
+    given = {"task": task, "shots": task.sample(3), "rows": task.test[:4]}
+    names = run(read("circuits"), model=planted.able_model(0), **given)
+    assert names["answers_only"].heads == ["L1H1", "L2H3"]
+    assert Path("circuit.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("page", "made"),
+    [
+        (PAGES[0], {"circuit.html"}),
+        (ROOT / "docs" / "tutorial.md", {"my-task.safetensors", "audit.html", "circuit.html"}),
+    ],
+    ids=["README", "tutorial"],
+)
+def test_a_new_users_page_runs_on_a_tiny_model(page, made, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my-task.csv").write_text("input,output\n" + "".join(f"a{n},b{n}\n" for n in range(14)))
-    tasks = list(map(dv.load_task, ("demo-antonym", "demo-capitalize")))
-
-    def learn(name, kind="vector"):
-        return dv.fit_map(model, tasks, kind=kind, steps=1, shots=2, draws=1, rows=2, folds=0)
-
     monkeypatch.setattr(dv, "load_model", lambda _: model)
-    monkeypatch.setattr(dv, "load_map", learn)
-    run(read("tutorial"))
-    made = {"my-task.safetensors", "map.png", "audit.html", "decomposition.png"}
+    run(page.read_text("utf-8"))
     assert made <= {path.name for path in tmp_path.iterdir()}
+
+
+if __name__ == "__main__":
+    (ROOT / "docs" / "api.md").write_text(renewed_api(), "utf-8")

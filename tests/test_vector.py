@@ -47,6 +47,17 @@ def test_format_version_1_opens_whole():
     assert logits.tolist() == pytest.approx(as_released, abs=2e-5)
 
 
+def test_vector_format_4_and_map_format_3_open_whole():
+    model, stored = tiny.bridge("llama"), dv.load_vector(tiny.FIXTURES / "vector-v4.safetensors")
+    rows = dv.load_task("demo-sentiment").train[:6]
+    again = dv.fit(model, stored.shots, config=stored.config, train=rows)
+    assert (again.origin, stored.origin.seed) == (stored.origin, 2)
+    assert again.history[0].losses == pytest.approx(stored.history[0].losses, abs=1e-3)
+    shared = dv.load_map(tiny.FIXTURES / "map-v3.safetensors", kind="readers")
+    assert (shared.keeps_sinks, len(shared.inputs)) == (True, 8)
+    assert len(shared.masked_icl(model, tiny.WORDS).heads) == 3
+
+
 def test_format_version_2_opens_whole():
     fitted, total = (
         dv.load_vector(HERE / "fixtures" / f"{name}-v2.safetensors") for name in ("vector", "sum")

@@ -22,7 +22,8 @@ function drawGrid() {
       const button = (buttons[n] = add(grid, "button", chosen[n] ? "●" : ""));
       button.title = `${nameOf(n)}, score ${scores[n].toFixed(3)}${chosen[n] ? ", chosen" : ""}`;
       button.ariaLabel = button.title;
-      button.style.background = tint(scores[n] < 0 ? "rival" : "task", Math.abs(scores[n]) / largest);
+      const shade = Math.sqrt(Math.abs(scores[n]) / largest); // So that one head doesn't pale the rest.
+      button.style.background = tint(scores[n] < 0 ? "rival" : "task", shade);
       button.onclick = () => show(n, row);
     }
   }
