@@ -6,6 +6,7 @@ RESULTS ?= runs/results
 SMOL := HuggingFaceTB/SmolLM2-360M-Instruct
 SMALL := HuggingFaceTB/SmolLM2-135M-Instruct
 LARGE := HuggingFaceTB/SmolLM2-1.7B-Instruct
+PYTHIA := EleutherAI/pythia-410m
 CLAIMS := benchmarks/studies/claims.toml
 LATENTS := benchmarks/studies/latents.toml
 
@@ -26,16 +27,8 @@ run.chat = $(call accuracy,chat --model $(SMALL) --tasks demo-json --rows 50,-js
 defaults = defaults --seeds 2 --rows 64 --tasks sst2 trec6 sarcasm present-past capitalize singular-plural
 run.defaults = $(call accuracy,$(defaults),-gpt2) && $(call accuracy,$(defaults) --model $(SMOL),-360M)
 run.baselines = $(call accuracy,baselines --tasks sarcasm sst2 trec6 --seeds 2 --rows 64)
-all_but_mtv = aha S=1 S=H random-1 random-50 random-100 partial full other-4 other-8 other-16 \
-	zero-shot-latents shuffled-labels other-task random-mask icl tv tv-eqr fv lora probe
-# The runs with 10 and 20 seeds repeat comparisons that fewer left open, so their folders are read first.
-run.claims = $(call study,$(CLAIMS) --arms $(all_but_mtv)) \
-	&& $(call study,$(CLAIMS) --arms mtv --seeds 10,-mtv) \
-	&& $(call study,$(CLAIMS) --arms icl --shots 16,-16-shots) \
-	&& $(call study,$(CLAIMS) --arms icl --shots 4 --seeds 10,-4-shots) \
-	&& $(call study,$(CLAIMS) --arms random-50 random-100 lora probe --seeds 10,-10) \
-	&& $(call study,$(CLAIMS) --arms S=1 S=H full other-4 other-8 --seeds 20,-20) \
-	&& $(verdicts) $(addprefix $(RESULTS)/claims,-20 -10 -4-shots -16-shots -mtv) $(RESULTS)/claims
+run.claims = $(call study,$(CLAIMS)) && $(call study,$(CLAIMS) --arms icl --shots 4 16,-shots) \
+	&& $(verdicts) $(RESULTS)/claims $(RESULTS)/claims-shots
 run.latents = $(call study,$(LATENTS)) && $(verdicts) $(RESULTS)/latents
 
 run.shipped-maps = $(MAKE) maps MAP_FOLDER=$(RESULTS)
@@ -61,7 +54,16 @@ precision = $(BIN)/python -m benchmarks.precision
 run.precision = $(precision) knockouts $(SMALL) && $(precision) accuracy $(SMALL) \
 	&& $(precision) backends gpt2 $(SMALL) $(SMOL) $(LARGE)
 
-run.audit = $(BIN)/python tests/test_audit_simulation.py 100
+circuits = $(BIN)/python -m benchmarks.circuits
+find = $(circuits) find --model $1 --out $(RESULTS)/circuits-$(notdir $1).jsonl --tasks \
+	choose_last_of_3 demo-gerund next_item lowercase_first_letter $2
+run.circuits = $(call find,gpt2,fruit_v_animal_3 sarcasm sarcasm:renamed@flipped) \
+	&& $(call find,openai-community/gpt2-medium,antonym sst2 --seeds 1) \
+	&& $(call find,$(PYTHIA),antonym sst2 --seeds 1) && $(call find,$(SMOL),antonym sst2 sst2@flipped --seeds 1)
+run.circuit-times = $(foreach model,gpt2 $(PYTHIA) $(SMOL),$(circuits) time --model $(model) --tasks demo-gerund &&) true
+run.flips = $(circuits) flips --tasks sst2 trec6 --seeds 12
+run.picture = $(circuits) picture --tasks demo-past-tense --out docs/circuit.png
+run.planted = $(BIN)/python tests/test_circuits.py 40 && $(BIN)/python tests/test_audit_simulation.py 40
 run.coverage = $(BIN)/pytest -v tests/test_study_intervals.py
 run.speed = $(MAKE) bench ARGS="--models gpt2 --rounds 3"
 

@@ -114,15 +114,15 @@ def test_unrelated_fits_with_one_seed_share_no_noise(model):
     assert (first == second).float().mean() == pytest.approx(0.5, abs=0.15)
 
 
-def test_only_the_best_recipe_on_long_answers_has_answer_latents():
+def test_only_fine_gates_on_long_answers_have_answer_latents():
     long = [(f"input {n}", "an answer that runs on for a whole sentence or so") for n in range(3)]
 
     def chosen(shots, **given):
         config = dv.FitConfig.resolve(None, shots, **given)
         return config.answer_latents, config.steer
 
-    assert chosen(long, recipe="best") == (True, "all")
+    assert chosen(long) == chosen(long, recipe="best") == (True, "all")
     assert chosen(long, recipe="best", answer_latents=False) == (False, "prompt")
     assert chosen(long, recipe="best", steer="prompt") == (False, "prompt")
-    assert chosen(long, recipe="map") == chosen(long) == (False, "prompt")
+    assert chosen(long, recipe="map") == chosen(long, search="paper") == (False, "prompt")
     assert chosen(tiny.WORDS, recipe="best") == (False, "prompt")

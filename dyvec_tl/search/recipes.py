@@ -19,7 +19,7 @@ _RECIPES: dict[str, Settings] = {
 }
 _OPEN_ANSWERS = Objective("kl+ce", leave_one_out=True, whole_answers=True, sampled_queries=40)
 # A long answer has many tokens to learn from, and costs that many times more to score.
-_BEST_FOR_LONG_ANSWERS = {"strategies": [(0, 1)], "answer_latents": True}
+_FOR_LONG_ANSWERS = {"strategies": [(0, 1)], "answer_latents": True}
 _LONG_ANSWER_CHARACTERS, _QUERIES_FOR_LONG_ANSWERS = 40, 24
 
 
@@ -34,8 +34,9 @@ def completed(
     Args:
         more: How many rows the fit has as ``train`` and as ``unlabelled``.
     """
-    is_long = config.recipe == "best" and _has_long_answers(shots)
-    chosen = _RECIPES.get(config.recipe, {}) | (_BEST_FOR_LONG_ANSWERS if is_long else {})
+    is_default = (config.recipe, config.search, config.budget) == (None, "reinforce", None)
+    is_long = (is_default or config.recipe == "best") and _has_long_answers(shots)
+    chosen = _RECIPES.get(config.recipe, {}) | (_FOR_LONG_ANSWERS if is_long else {})
     if start is not None:
         names = ("site", "segments", "template", "steer", "answer_latents")
         chosen |= {name: getattr(start, name) for name in names}
