@@ -16,6 +16,7 @@ from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.methods.sinks import find_sinks
 from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.models.products import precise_products
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Prompt, Template, Tokens, in_groups
 from dyvec_tl.prompts.question import Masking, Question
@@ -189,7 +190,9 @@ def _run(adapter: Adapter, asked: list[_Asked]) -> list[dict[str, Tensor]]:
         scored = [answer_nodes(row, asked[n].scored) for row, n in enumerate(batch)]
         read = [answer_nodes(row, (*asked[n].answer, 0)) for row, n in enumerate(batch)]
         backend, recorder = engine.prepare(batch, chain(*scored, *read)), Recorder(site)
-        predictions, found = backend.predict(recorder), [dict[str, Tensor]() for _ in batch]
+        with precise_products():  # This pass is short, and its activations are the ones we keep.
+            predictions = backend.predict(recorder)
+        found = [dict[str, Tensor]() for _ in batch]
         if wanted := [backend.nodes[node] for path in scored for node in path]:
             logits = predictions.logits_at(wanted)[0].split(list(map(len, scored)))
             found = [{"logits": own} for own in logits]

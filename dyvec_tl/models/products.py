@@ -7,7 +7,9 @@ fit repeats on one machine.
 """
 
 import platform
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 4, 2**16  # Below these, setting oneDNN up costs what it saves.
+_is_precise = ContextVar("is_precise", default=False)
 
 
 @cache
@@ -38,7 +41,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """A strided slice of a weight would take a kernel that is a hundred times slower."""
-    if not (prefers_onednn() and torch.backends.mkldnn.enabled and weight.ndim == 2):
+    is_allowed = prefers_onednn() and torch.backends.mkldnn.enabled and not _is_precise.get()
+    if not is_allowed or weight.ndim != 2:
         return False
     parts = [x, weight] if bias is None else [x, weight, bias]
     is_plain = all(type(p) in (Tensor, nn.Parameter) and p.is_cpu for p in parts)
@@ -53,6 +57,16 @@ def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def quick_products() -> AbstractContextManager[Any]:
     """Send a model's own linear layers through ``linear``, in this thread and inside the block."""
     return _QuickProducts() if prefers_onednn() else nullcontext()
+
+
+@contextmanager
+def precise_products() -> Iterator[None]:
+    """Use torch's own product inside the block. oneDNN's rounding errors are twice as large."""
+    before = _is_precise.set(True)
+    try:
+        yield
+    finally:
+        _is_precise.reset(before)
 
 
 class _OneDnnLinear(torch.autograd.Function):
