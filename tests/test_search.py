@@ -197,3 +197,15 @@ def test_a_budget_goes_to_the_positions_that_matter(search):
 def test_bad_settings_are_refused(make):
     with pytest.raises(ValueError, match="must be"):
         make()
+
+
+@pytest.mark.parametrize("rescue", [False, True])
+def test_a_rounded_mask_that_overshoots_gives_way_to_a_sampled_one(rescue):
+    def loss(masks, runs):
+        """Only masks with as many positions in their second half as in their first do well."""
+        return (masks[:, 0].mean(1) - masks[:, 1].mean(1)).abs() * 5
+
+    search = Reinforce(steps=2, samples=4, rescue=rescue)
+    step = next(search(Problem(loss, (2, 200)), torch.Generator().manual_seed(0)))
+    assert step.losses.equal(loss(step.masks, step.runs))
+    assert (float(step.losses) < 0.5) == rescue

@@ -1,5 +1,6 @@
 """REINFORCE (Williams, 1992) with many masks a step, and variance reduction."""
 
+import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -45,6 +46,8 @@ class Reinforce(Tuning):
             below 1 is a share of the steps. REINFORCE goes on from there, and the search ends on
             one of its steps.
         warm_up_rate: Adam's learning rate in the warm-up.
+        rescue: Rounding thousands of gates at once can overshoot, and give every input one label.
+            So if the rounded mask's loss is above a coin toss's, offer the step's best mask.
     """
 
     steps: int = 28
@@ -55,6 +58,7 @@ class Reinforce(Tuning):
     decay: bool = False
     warm_up: float = 0.0
     warm_up_rate: float = 1.5
+    rescue: bool = False
 
     def __post_init__(self) -> None:
         check_positive(self, "steps", "samples", "rate", "warm_up_rate")
@@ -75,7 +79,8 @@ class Reinforce(Tuning):
             longer = cls(40, 8, 0.6, per_example=True, decay=True) if is_open else cls()
             return replace(longer, warm_up=0.75 * fit.has_gradient)
         steps = cls.steps_for(fit.rows) if fit.rows else 24 if is_open else 15
-        return cls(steps, 4, 0.3, per_example=is_open, warm_up=0.88, warm_up_rate=0.8)
+        quick = cls(steps, 4, 0.3, per_example=is_open, warm_up=0.88, warm_up_rate=0.8)
+        return replace(quick, rescue=not (is_open or fit.rows))
 
     def fit_defaults(self, fit: Circumstances) -> dict[str, Any]:
         """Sampling alone can't tell many gates apart, and a budget is for a mask to be read."""
@@ -112,7 +117,10 @@ class Reinforce(Tuning):
             losses = batch.losses(dealt, runs.repeat_interleave(len(dealt) // len(runs)))
             losses = losses.view(len(runs), -1, batch.size)
             sampled = losses[:, -self.samples :]
-            yield Step(runs, probs, mask, losses[:, 0].mean(1))
+            if self.rescue and batch.size == 1 and problem.budget is None:
+                yield Step(runs, probs, *_rescued(masks, losses[..., 0]))
+            else:
+                yield Step(runs, probs, mask, losses[:, 0].mean(1))
             spread = sampled.var(1).mean(1).sqrt()[:, None, None] + 1e-8
             logits.grad = torch.zeros_like(logits)
             logits.grad[runs] = estimate_gradient(probs, drawn, sampled.flatten(1)) / spread
@@ -168,6 +176,15 @@ def estimate_gradient(
     (first, second), (first_loss, second_loss) = masks.chunk(2, 1), losses.chunk(2, 1)
     contrast = (first_loss - second_loss)[..., None, None] * (first - second) / 2
     return contrast.mean(1) * torch.maximum(probs, 1 - probs)
+
+
+def _rescued(
+    masks: Float[Tensor, "run sample layer segment"], losses: Float[Tensor, "run sample"]
+) -> tuple[Tensor, Tensor]:
+    """Each run's first mask and its loss or, if that one fails, its best."""
+    chosen = losses.argmin(1) * (losses[:, 0] > math.log(2))
+    runs = torch.arange(len(masks), device=masks.device)
+    return masks[runs, chosen], losses[runs, chosen]
 
 
 def _within_budget(logits: Tensor, runs: Tensor, budget: int | None) -> tuple[Tensor, Tensor]:
