@@ -1,4 +1,4 @@
-"""How small, faithful and stable circuits are, on tasks that no default was chosen on.
+"""How small, faithful and stable circuits are.
 
 ``find`` resumes from its file. ``TASK@RIVAL`` names a rival. ``time`` needs an idle machine.
 """
