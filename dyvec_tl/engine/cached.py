@@ -23,6 +23,7 @@ from dyvec_tl.prompts import Tokens
 from dyvec_tl.prompts.question import BOTH, CHOSEN, OTHERS, View
 
 _MOST_IN_A_ROW = 16
+_LONG_PREFIX = 16  # Tokens. Copying fewer costs less than finding each prompt's place in a row.
 
 
 class SharedPrefix:
@@ -50,7 +51,8 @@ class CachedBackend(Backend):
         self._budget, lane = token_budget(adapter), self._lane()
         # Each row gets a copy of the shared tokens, so prompts that add few to them share a row.
         own = len(lane) + sum(view.stop for view in self.views) - sum(self._reach)
-        rows = pack(lane, min(_MOST_IN_A_ROW, 2 * sum(self._reach) // own))
+        most = _MOST_IN_A_ROW if max(self._reach) >= _LONG_PREFIX else 1
+        rows = pack(lane, min(most, 2 * sum(self._reach) // own))
         self._lay_out(lane, rows)
         self._sides = None
         if any(view.sides for view in self.views):

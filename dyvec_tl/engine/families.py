@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from dyvec_tl.models.products import suits_onednn
 from dyvec_tl.models.sites import Site
 from dyvec_tl.models.weights import Block, Layer, Linear, Weights
 
@@ -63,8 +64,8 @@ def _visit(visits: Visits, site: Site, act: Tensor) -> Tensor:
 
 
 def _join(x: Tensor, projection: Linear, inner: Tensor, visit: Layer | None) -> Tensor:
-    """Add a sublayer's output to the stream, on a GPU in one operation if nothing comes between."""
-    if visit is None and projection.bias is None and not x.is_cpu:
+    """Add a sublayer's output to the stream, in one operation if nothing comes between."""
+    if visit is None and projection.bias is None and not suits_onednn(inner, projection.weight):
         return torch.addmm(x, inner, projection.weight.T)
     return x + (visit(projection(inner)) if visit else projection(inner))
 

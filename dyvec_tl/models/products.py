@@ -39,7 +39,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _OneDnnLinear.apply(x, weight, bias)
 
 
-def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """A strided slice of a weight would take a kernel that is a hundred times slower."""
     is_allowed = prefers_onednn() and torch.backends.mkldnn.enabled and not _is_precise.get()
     if not is_allowed or weight.ndim != 2:
