@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import nullcontext
 
@@ -33,6 +34,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--device") == "cpu":  # Or load_model would take a GPU, in bfloat16.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every garbage collection walks all of the imported libraries.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -104,7 +104,7 @@ def test_a_model_that_must_be_slow_says_why():
 
 
 def test_a_bug_of_ours_isnt_reported_as_a_slow_model(monkeypatch):
-    monkeypatch.setattr(cached, "_MOST_IN_A_ROW", "sixteen")
+    monkeypatch.setattr(cached, "_LONG_PREFIX", "sixteen")
     with pytest.raises(TypeError):
         dv.extract_latents(tiny.bridge("gptj"), tiny.WORDS)
 
