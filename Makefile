@@ -4,9 +4,10 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 tests = $(addprefix tests/test_,$(addsuffix .py,$1))
-ADAPTER_TESTS := $(call tests,exactness engine scoring injection calls masked_icl staleness)
-METHOD_TESTS := $(call tests,algebra store vector fitting evaluation baselines analysis answer_latents swaps)
-COMMAND_TESTS := $(call tests,notebooks studies study_guards study_work)
+ADAPTER_TESTS := $(call tests,exactness injection calls)
+METHOD_TESTS := $(call tests,engine scoring staleness masked_icl swaps algebra store vector fitting \
+	evaluation baselines analysis answer_latents)
+COMMAND_TESTS := $(call tests,notebooks docs release cli circuits circuit_page studies study_guards study_work)
 DEVICE_TESTS := $(call tests,devices exactness engine masked_icl)
 MAP_FOLDER := dyvec_tl/methods/maps
 MAP_MODELS := gpt2 HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
