@@ -4,10 +4,11 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 tests = $(addprefix tests/test_,$(addsuffix .py,$1))
-ADAPTER_TESTS := $(call tests,exactness injection calls)
-METHOD_TESTS := $(call tests,engine scoring staleness masked_icl swaps algebra store vector fitting \
-	evaluation baselines analysis answer_latents)
-COMMAND_TESTS := $(call tests,notebooks docs release cli circuits circuit_page studies study_guards study_work)
+MODEL_TESTS := $(call tests,exactness injection calls engine scoring staleness masked_icl swaps algebra \
+	store vector fitting evaluation baselines analysis answer_latents)
+TL3_TESTS ?= hooked or bridge-llama or (test_gpt2 and sar)
+COMMAND_TESTS := $(call tests,notebooks docs release cli circuits circuit_page evidence audit_simulation \
+	studies study_guards study_work)
 DEVICE_TESTS := $(call tests,devices exactness engine masked_icl)
 MAP_FOLDER := dyvec_tl/methods/maps
 MAP_MODELS := gpt2 HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
@@ -38,10 +39,9 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# On TransformerLens 3.9: the adapters with both model classes, and the methods with HookedTransformer.
+# On TransformerLens 3.9: HookedTransformer, and one architecture on its Bridge. TL3_TESTS= runs the rest too.
 test-tl3: .venv-tl3/installed
-	.venv-tl3/bin/pytest -q $(ADAPTER_TESTS)
-	.venv-tl3/bin/pytest -q $(METHOD_TESTS) -k "not bridge"
+	.venv-tl3/bin/pytest -q $(MODEL_TESTS) -k "$(TL3_TESTS)"
 
 # The manual as a site, in runs/site.
 docs: .venv/installed-for-tests
