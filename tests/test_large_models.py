@@ -23,6 +23,7 @@ def llama(width, heads, mlp, key_heads=None):
 
 SHAPES = {
     "LLaMA-2-7B and DeepSeek-7B": ("llama", llama(4096, 32, 11008)),
+    "LLaMA-2-13B": ("llama", llama(5120, 40, 13824)),
     "Qwen2-7B": ("qwen2", llama(3584, 28, 18944, 4)),
     "GPT-J-6B": ("gptj", {"n_embd": 4096, "n_head": 16, "n_layer": 2, "rotary_dim": 64}),
 }
