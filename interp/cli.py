@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dyvec_tl.cli.terminal import Parser, run
-from interp import page_commands, study_commands
+from interp import circuit_command, page_commands, study_commands
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         chosen.set_defaults(handler=handler)
         return chosen
 
-    page_commands.configure_circuit(command("circuit", page_commands.find_circuit))
+    circuit_command.configure_circuit(command("circuit", circuit_command.find_circuit))
     page_commands.configure_map(command("map", page_commands.draw_map))
     page_commands.configure_audit(command("audit", page_commands.run_audit))
     study_commands.configure_study(command("study", study_commands.run_study))

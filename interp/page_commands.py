@@ -1,4 +1,4 @@
-"""The commands that each write one picture or page: ``circuit``, ``map`` and ``audit``."""
+"""The commands that each write one picture or page: ``map`` and ``audit``."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -8,45 +8,11 @@ from typing import Any
 import dyvec_tl as dv
 import interp
 from dyvec_tl.cli import flags
-from dyvec_tl.cli.terminal import print_table, printable
+from dyvec_tl.cli.terminal import printable
 from dyvec_tl.files import atomic_write, check_distinct, check_writable
 
 _FORMATS = ("png", "svg", "pdf", "html")
 _SOURCE = "the file or hub id of a vector or a shared map, or a model whose map ships"
-
-
-def configure_circuit(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--out", metavar="FILE", type=Path, required=True, help="the page, as .html")
-    rival = parser.add_mutually_exclusive_group().add_argument
-    rival("--rival", choices=("first word", "last word", "constant", "flipped"), help="a rule")
-    rival("--rival-task", metavar="TASK", help="another task, as the rival")
-    add("--shots", metavar="N", type=flags.positive, help="default: 8, or fewer for a small task")
-    add("--limit", metavar="N", type=flags.positive, default=50, help="test rows (default: 50)")
-    add("--seed", metavar="N", type=int, default=0)
-    flags.add_model(parser, for_vector=False)
-    flags.add_task(parser)
-    flags.add_template(parser)
-
-
-def find_circuit(options: Namespace) -> None:
-    """Find the few heads that decide a task, and write a page that shows them."""
-    _check_page(options, options.rival_task)
-    task, template, rival = flags.task_from(options), flags.template_from(options), options.rival
-    if options.rival_task:
-        rival = dv.load_task(options.rival_task, data_dir=options.data_dir)
-    model = flags.model_from(options)
-    with dv.show_progress():
-        how = {key: vars(options)[key] for key in ("shots", "limit", "seed")}
-        found = interp.circuit(model, task, rival=rival, template=template, **how)
-    print(found, end="\n\n")
-    cells = [
-        [arm, *("{:.0%} [{:.0%}, {:.0%}]".format(*part) for part in (numbers[:3], numbers[3:]))]
-        for arm, *numbers in found.evidence.itertuples(index=False)
-    ]
-    print_table(cells, ["arm", "on the task", "on the rival"])
-    found.save(options.out)
-    print(printable(options.out))
 
 
 def configure_map(parser: ArgumentParser) -> None:
@@ -104,13 +70,13 @@ def configure_audit(parser: ArgumentParser) -> None:
 
 def run_audit(options: Namespace) -> None:
     """Test a vector or a shared map on a task, and write one page of what is and isn't shown."""
-    _check_page(options, options.vector, *(options.others or ()))
+    check_page(options, options.vector, *(options.others or ()))
     vector, task = _load(options), flags.task_from(options)
     others = options.others and [
         dv.load_task(name, data_dir=options.data_dir) for name in options.others
     ]
     found = interp.audit(
-        flags.model_from(options, vector.fingerprint.name, vector.fingerprint.processed),
+        flags.model_from(options, vector.fingerprint),
         vector,
         task,
         others=others,
@@ -135,7 +101,7 @@ def _load(options: Namespace) -> Any:
             raise (as_map if "is a shared map" in str(as_vector) else as_vector) from None
 
 
-def _check_page(options: Namespace, *inputs: str | None) -> None:
+def check_page(options: Namespace, *inputs: str | None) -> None:
     """No input that is found in a folder ends with .html, but a link with that name may be one."""
     if options.out.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out {options.out} must end with .html.")

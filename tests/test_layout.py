@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-RELEASED = (0, 3, 0)
+RELEASED = (0, 4, 0)
 """The release that the fixtures in ``released-*.json`` record."""
 
 

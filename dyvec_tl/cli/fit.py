@@ -52,7 +52,7 @@ def execute(options: Namespace) -> None:
 
     start = load_map(options.map) if options.map else None
     FitConfig.resolve(None, shots, start=start, **settings)  # A mistake is refused before loading.
-    model = flags.model_from(options, processed=bool(start and start.fingerprint.processed))
+    model = flags.model_from(options, start and start.fingerprint)
     common = {"template": None if template == Template() else template, "store": options.store}
     with show_progress():
         if start is not None and not settings:

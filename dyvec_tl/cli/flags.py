@@ -19,6 +19,7 @@ from dyvec_tl.tasks.task import Task
 
 if TYPE_CHECKING:
     from dyvec_tl.methods.intervention import Intervention
+    from dyvec_tl.models.fingerprint import Fingerprint
 
 
 _READING = ["data_dir", "input_column", "output_column", "label_map", "classification"]
@@ -140,15 +141,15 @@ def add_model(parser: ArgumentParser, *, for_vector: bool, adjusts: bool = True)
     add("--device-map", help="'auto' spreads the layers over all devices")
 
 
-def model_from(options: Namespace, name: str = "", processed: bool = False) -> Any:
+def model_from(options: Namespace, stored: "Fingerprint | None" = None) -> Any:
     """Load the model that the parsed ``options`` of ``add_model`` give.
 
     Args:
-        name: The model to load if ``--model`` wasn't given.
-        processed: Whether to process its weights, if no flag says.
+        stored: The model that a file names, which supplies whatever the flags leave out.
     """
     from dyvec_tl.models.loading import load_model
 
+    name, processed = (stored.name, stored.processed) if stored else ("", False)
     return load_model(
         options.model or name,
         dtype=options.dtype,
@@ -159,7 +160,7 @@ def model_from(options: Namespace, name: str = "", processed: bool = False) -> A
 
 
 def model_for(vector: "Intervention", options: Namespace) -> tuple[Any, "Intervention"]:
-    model = model_from(options, vector.fingerprint.name, vector.fingerprint.processed)
+    model = model_from(options, vector.fingerprint)
     vector = vector.rebind(model) if options.rebind else vector
     return model, options.strength * vector
 

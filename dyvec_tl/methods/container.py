@@ -32,6 +32,7 @@ class Format(NamedTuple):
 
 VECTOR = Format("dyvec", "DyVec vector", "load_vector", migrations.VECTORS)
 MAP = Format("dyvec-map", "shared map", "load_map", migrations.MAPS)
+CIRCUIT = Format("dyvec-circuit", "circuit", "interp.load_circuit", [])
 
 
 class OtherKindError(ValueError):
@@ -82,7 +83,7 @@ def opening(path: Path, kind: Format) -> Iterator[tuple[dict[str, Any], dict[str
 
 
 def _version(path: Path, metadata: Mapping[str, str], kind: Format) -> int:
-    found = {one.key: one for one in (VECTOR, MAP)}.get(metadata.get("format", ""))
+    found = {one.key: one for one in (VECTOR, MAP, CIRCUIT)}.get(metadata.get("format", ""))
     if found is None:
         raise ValueError(f"{path} is a safetensors file, but not a {kind.name}.")
     if found != kind:

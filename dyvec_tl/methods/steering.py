@@ -196,3 +196,8 @@ class Steering(ABC):
         """``check``, for calls on tokens, which need no tokenizer loaded for a plain model."""
         found = Fingerprint.of(adapter, with_tokenizer=hasattr(adapter.model, "tokenizer"))
         found.require(self.fingerprint, chat=self.template.chat)
+
+
+def swap_or_itself(given: Any) -> Any:
+    """A circuit stands for its swap wherever a method is taken."""
+    return getattr(given, "swap", given)

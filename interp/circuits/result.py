@@ -40,6 +40,11 @@ class Circuit(dv.MaskedICL):
     _reading: Reading
 
     @property
+    def swap(self) -> dv.MaskedICL:
+        """The swap that was tested."""
+        return self._copy(self.edits)
+
+    @property
     def rival(self) -> str:
         """What the rival was, in words."""
         return self._rival.name
