@@ -21,7 +21,7 @@ from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
 from dyvec_tl.evaluation.rows import LEARNED, rows_to_score
 from dyvec_tl.evaluation.scores import Score, named_scores
 from dyvec_tl.files import StrPath, atomic_write, check_writable, write_csv
-from dyvec_tl.methods.steering import Steering
+from dyvec_tl.methods.steering import Steering, swap_or_itself
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.tasks.examples import Example, Pairs
 from dyvec_tl.tasks.task import Task, input_hash
@@ -180,11 +180,12 @@ def compare(
             as ``tv-oracle`` and so on. This chooses on test rows, so it is an upper bound.
     """
     rivals, adapter = named_rivals(against), adapt(model, tokenizer)
+    vector = swap_or_itself(vector)
     given_methods = [rival for rival in rivals.values() if not isinstance(rival, str)]
     test, left_out = rows_to_score(adapter, rows, [vector, *given_methods])
     named_scores(score)
     vector.check(adapter)
-    own = "masked-icl" if vector.demonstrations else "dyvec"
+    own = "dyvec" if vector.question.masking is None else "masked-icl"
     if own in rivals:
         raise ValueError(f"The name {own!r} is that of the method under test; choose another.")
     train, text = (rows.train, rows.instruction) if isinstance(rows, Task) else (None, "")
@@ -213,7 +214,7 @@ def compare(
             add(f"{name}-oracle", partial(baselines.oracle, adapter, methods[name], test))
 
     results = score_methods(
-        adapter, methods, test, score=score, shots=vector.prompt_shots, skipped=skipped
+        adapter, methods, test, score=score, leader=vector, skipped=skipped
     )
     for name, result in results.items():
         if rivals.get(name) != "majority":
@@ -255,6 +256,7 @@ def named_rivals(against: Rivals) -> dict[str, str | Method]:
         rivals |= {
             "other" if len(others) == 1 else f"other-{n}": m for n, m in enumerate(others, 1)
         }
+    rivals = {name: swap_or_itself(rival) for name, rival in rivals.items()}
     for rival in rivals.values():
         if isinstance(rival, str):
             check_name(rival)

@@ -16,7 +16,7 @@ from dyvec_tl.baselines.task_vector import task_vector
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Method
-from dyvec_tl.methods.steering import Steering
+from dyvec_tl.methods.steering import Steering, swap_or_itself
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.tasks.examples import Pairs, Shots
 
@@ -69,6 +69,7 @@ def by_name(
         text: The task in words, for ``"instruction"``.
     """
     check_name(name)
+    vector = swap_or_itself(vector)
     seed = vector.seed
     if name == "instruction":
         return instruction(model, vector.shots, text, template=vector.template)

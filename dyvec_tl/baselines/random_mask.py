@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from dyvec_tl.methods.steering import Steering
+from dyvec_tl.methods.steering import Steering, swap_or_itself
 
 V = TypeVar("V", bound=Steering)
 
@@ -15,7 +15,7 @@ def random_mask(vector: V, *, seed: int = 0) -> V:
 
     In a sum, masks of one shape get the same shuffle, so edits that shared positions still do.
     """
-    edits = []
+    vector, edits = swap_or_itself(vector), []
     for edit in vector.edits:
         generator = torch.Generator().manual_seed(seed)
         order = torch.randperm(edit.mask.numel(), generator=generator, device="cpu")

@@ -77,7 +77,7 @@ class ScoredRows:
         encoder = adapter.encoder(question.template)
         answers = scored_tokens(encoder, rows, whole_answers)
         inputs, rooms = [row.input for row in rows], [len(answer) - 1 for answer in answers]
-        if contexts and not question.demonstrations:
+        if contexts and not question.demonstrations and question.masking is None:
             prompts = [encoder.prompt(*one) for one in zip(inputs, contexts, rooms, strict=True)]
             return cls(Engine(adapter, prompts, max(rooms), sites, backend), answers)
         prompts, views = question.prompts(encoder, inputs, rooms)

@@ -16,7 +16,7 @@ from dyvec_tl.evaluation.methods import Method, Prompted, model_for
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
 from dyvec_tl.evaluation.rows import rows_to_score
 from dyvec_tl.evaluation.scores import Score
-from dyvec_tl.methods.steering import Steering
+from dyvec_tl.methods.steering import Steering, swap_or_itself
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.prompts import Encoder, Tokens
@@ -38,7 +38,7 @@ def evaluate(
     decoded greedily to the end of its line, and has to match exactly.
 
     Args:
-        method: An intervention, masked ICL, a baseline, or any other ``Method``.
+        method: An intervention, a swap, a circuit, a baseline, or any other ``Method``.
         rows: Rows to score as they are given, or a task. A task's test rows that the method learned
             from are left out, and counted in the result's ``left_out``.
         score: A score to report beside accuracy, or a list of them. ``"token-f1"``, ``"json"`` and
@@ -71,6 +71,7 @@ def evaluate_each(
         score: As in ``evaluate``.
     """
     adapter = adapt(model, tokenizer)
+    methods = {name: swap_or_itself(method) for name, method in methods.items()}
     examples, left_out = rows_to_score(adapter, rows, methods.values())
     results = score_methods(adapter, methods, examples, stop_when_wrong, score)
     return {name: replace(result, left_out=left_out) for name, result in results.items()}
@@ -83,18 +84,18 @@ def score_methods(
     stop_when_wrong: bool = False,
     score: Score | Sequence[Score] | None = None,
     *,
-    shots: Sequence[Example] | None = None,
+    leader: Steering | None = None,
     skipped: dict[Any, str] | None = None,
 ) -> dict[Any, Evaluation]:
     """Each method's result. Methods that put the same prompts to the model run together.
 
     Args:
-        shots: For ``"kl"``, the ICL that a method with no shots of its own is compared with.
+        leader: For ``"kl"``, the method whose shots serve for those that have none.
         skipped: Collects why a method doesn't apply, unless that is the first method.
     """
     wanted = scores.named_scores(score)
     stop_when_wrong &= not any(callable(s) or s in scores.OF_TEXT for s in wanted.values())
-    teachers = scores.icl_shots(methods, shots) if "kl" in wanted else {}
+    teachers = scores.icl_shots(methods, leader) if "kl" in wanted else {}
     groups: dict[Any, dict[Any, Any]] = defaultdict(dict)
     fingerprint = cache(partial(Fingerprint.of, adapter))
     for name, method in methods.items():

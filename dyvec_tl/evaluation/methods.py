@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from dyvec_tl.edits.edit import Change
 from dyvec_tl.engine.answering import Answer, answer_each
-from dyvec_tl.methods.steering import Steering
+from dyvec_tl.methods.steering import Steering, swap_or_itself
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.prompts import Template
 from dyvec_tl.prompts.question import Question
@@ -48,6 +48,9 @@ class Prompted:
     intervention: Steering | None = None
     label_prior: tuple[float, ...] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "intervention", swap_or_itself(self.intervention))
 
     def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
         """Return an ``Answer`` for each of the ``inputs``, of at most ``max_new_tokens`` tokens."""

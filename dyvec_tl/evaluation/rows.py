@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from dyvec_tl.checks import check_count
+from dyvec_tl.methods.steering import swap_or_itself
 from dyvec_tl.models import Adapter
 from dyvec_tl.prompts.reachability import check_reachable
 from dyvec_tl.tasks.examples import Example, Pairs, Shots, as_examples
@@ -87,7 +88,7 @@ def _check_labels(rows: list[Example], labels: tuple[str, ...] | None) -> None:
 
 def _learned_inputs(methods: Iterable[Any]) -> set[str]:
     known: set[str] = set()
-    for method in methods:
+    for method in map(swap_or_itself, methods):
         shown = [*getattr(method, "shots", ()), *getattr(method, "demonstrations", ())]
         known |= {input_hash(text) for text, _ in shown}
         known |= getattr(getattr(method, "origin", None), "hashes", set())

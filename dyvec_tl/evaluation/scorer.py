@@ -17,7 +17,7 @@ from dyvec_tl.engine.backend import BackendName
 from dyvec_tl.engine.core import check_not_applied
 from dyvec_tl.engine.predictions import Predictions
 from dyvec_tl.engine.scoring import RowScorer, ScoredRows
-from dyvec_tl.methods.steering import Steering
+from dyvec_tl.methods.steering import Steering, swap_or_itself
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.sites import SITES, Site
@@ -80,6 +80,7 @@ class Scorer:
     ) -> Float[Tensor, "intervention row"]:
         """The losses, with gradients for hand-made and ``gated`` ones. ``None`` is unsteered."""
         adapter, found = self._adapter, Fingerprint.of(self._adapter)
+        interventions = list(map(swap_or_itself, interventions))
         given = [one for one in interventions if one is not None]
         for one in given:
             found.require(one.fingerprint)
@@ -96,7 +97,7 @@ class Scorer:
     def _question(self, given: list[Steering], one: Steering | None) -> Question:
         """The unsteered model is asked in the first intervention's template."""
         template = self._template or next((x.template for x in (one, *given) if x), Template())
-        if one is None or not one.demonstrations:
+        if one is None or one.question.masking is None:
             return Question(template)
         if template != one.template:
             raise ValueError("Masked ICL was made for another template. Leave the scorer's out.")

@@ -18,7 +18,9 @@ from torch import Tensor
 from dyvec_tl.engine.answering import Answer, Forcing
 from dyvec_tl.engine.scoring import scored_tokens
 from dyvec_tl.errors import NotApplicableError
+from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.methods.latents import Extractor
+from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter
 from dyvec_tl.prompts import Encoder
 from dyvec_tl.tasks.examples import Example, Shots, as_examples
@@ -156,17 +158,26 @@ class Probabilities:
 
 
 def icl_shots(
-    methods: Mapping[Any, Any], fallback: Sequence[Example] | None
+    methods: Mapping[Any, Any], leader: Steering | None
 ) -> dict[Any, tuple[Example, ...]]:
-    """The shots of the ICL that each method's ``"kl"`` is from: its own, or else the others'."""
-    own = {
-        name: tuple(as_examples(getattr(m, "prompt_shots", getattr(m, "demonstrations", ()))))
-        for name, m in methods.items()
-    }
-    others = {tuple(fallback)} if fallback else set(filter(None, own.values()))
-    if not all(own.values()) and len(others) != 1:
+    """The shots of the ICL that each method's ``"kl"`` is from: its own, or else the others'.
+
+    Args:
+        leader: The method whose shots serve for all those that have none.
+    """
+    own = {name: _shots_for_icl(method) for name, method in methods.items()}
+    others = {_shots_for_icl(leader)} - {None} or set(own.values()) - {None}
+    if None in own.values() and len(others) != 1:
         raise NotApplicableError(
             "The 'kl' score is from ICL on a method's shots. A method that has none must be "
             "evaluated beside methods that all have the same shots."
         )
-    return {name: shots or next(iter(others)) for name, shots in own.items()}
+    shared = next(iter(others), None) or ()
+    return {name: shared if shots is None else shots for name, shots in own.items()}
+
+
+def _shots_for_icl(method: Any) -> tuple[Example, ...] | None:
+    """A swap with no shots is compared with its own template's prompt, so its shots are empty."""
+    shots = getattr(method, "prompt_shots", getattr(method, "demonstrations", ()))
+    is_swap = isinstance(method, Steering | Prompted) and method.question.masking is not None
+    return tuple(as_examples(shots)) if shots or is_swap else None
