@@ -1,6 +1,5 @@
 from .analyses.attribution import attribution_map as attribution_map
 from .analyses.controls import controls as controls
-from .analyses.decomposition import decompose as decompose
 from .analyses.faithfulness import faithfulness as faithfulness
 from .analyses.heads import compare_heads as compare_heads
 from .analyses.heads import head_scores as head_scores
@@ -28,7 +27,6 @@ from .circuits.finding import circuit as circuit
 from .circuits.result import Circuit as Circuit
 from .plots.evidence import plot_circuit as plot_circuit
 from .plots.evidence import plot_controls as plot_controls
-from .plots.evidence import plot_decomposition as plot_decomposition
 from .plots.evidence import plot_faithfulness as plot_faithfulness
 from .plots.evidence import plot_necessity as plot_necessity
 from .plots.evidence import plot_portability as plot_portability

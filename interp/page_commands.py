@@ -12,13 +12,12 @@ from dyvec_tl.cli.terminal import printable
 from dyvec_tl.files import atomic_write, check_distinct, check_writable
 
 _FORMATS = ("png", "svg", "pdf", "html")
-_SOURCE = "the file or hub id of a vector or a shared map, or a model whose map ships"
+_SOURCE = "the file or hub id of a vector, or of a stored map"
 
 
 def configure_map(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("vector", help=_SOURCE)
-    add("--readers", action="store_true", help="take the model's map of reading heads")
     add("--out", metavar="FILE", type=Path, required=True, help=".png, .svg, .pdf or .html")
     add("--kind", choices=("mask", "probs", "norms"), default="mask")
     add("--site", help="which one to draw, for a sum over several sites")
@@ -57,7 +56,6 @@ def draw_map(options: Namespace) -> None:
 def configure_audit(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("vector", help=_SOURCE)
-    add("--readers", action="store_true", help="take the model's map of reading heads")
     add("--out", metavar="FILE", type=Path, required=True, help="the page, as .html")
     add("--limit", metavar="N", type=int, help="use a seeded sample of N test rows")
     add("--others", action="extend", nargs="+", metavar="TASK", help="default: the demo tasks")
@@ -90,8 +88,6 @@ def run_audit(options: Namespace) -> None:
 
 def _load(options: Namespace) -> Any:
     source = options.vector
-    if options.readers:
-        return dv.load_map(source, kind="readers")
     try:
         return dv.load_vector(source)
     except ValueError as as_vector:

@@ -16,7 +16,6 @@ SHOWS = {
     "2-reading-the-maps": "image/png",
     "3-your-own-study": "<td>sparse</td>",
     "4-from-a-csv-to-a-circuit": "which task the model does",
-    "5-how-much-is-a-vector": "induction heads",
 }
 
 

@@ -17,7 +17,6 @@ from interp.analyses.positions import (
     moved_to_unused,
     sites_of,
 )
-from interp.circuits.rivals import swap_for
 
 Ablating = Callable[[Mapping[str, Map]], Any]
 """From a mask for each site to few-shot ICL with those positions ablated."""
@@ -60,7 +59,7 @@ def necessity(
     masks = {site: mask_of(vector.at(site)) for site in sites_of(vector)}
     generator = torch.Generator().manual_seed(seed)
     if isinstance(vector, dv.MaskedICL):
-        ablating = _swapping(adapter, vector)
+        ablating = _swapping(vector)
     else:
         tasks = sources.other_tasks(reference, [*vector.shots, *rows], "reference")
         ablating = _setting_to_mean(adapter, vector, tasks, seed)
@@ -85,10 +84,8 @@ def necessity(
     return arms.arm_table(results, against, rivals=["shuffled", "other-layers"])
 
 
-def _swapping(adapter: dv.Adapter, method: dv.MaskedICL) -> Ablating:
-    if not method.masking.rival:
-        method = swap_for(adapter, method.shots, mask_of(method), method.template)
-    return lambda chosen: method.replace(mask=1 - chosen["aha"])
+def _swapping(swap: dv.MaskedICL) -> Ablating:
+    return lambda chosen: swap.replace(mask=1 - chosen["aha"])
 
 
 def _setting_to_mean(

@@ -10,11 +10,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
+import interp
 from dyvec_tl.edits.segments import widen
 from dyvec_tl.methods.latents import mean_latents
 from dyvec_tl.prompts import shuffle_outputs
 from interp.analyses.positions import noise_like, plain, sites_of
-from interp.circuits.rivals import swap_for
 
 Latents = Mapping[str, Float[Tensor, "part layer d"]]
 """For each site: the latents, and then the answer latents if the vector has any there."""
@@ -165,10 +165,10 @@ def is_same_task(task: dv.Task, own: Sequence[dv.Example]) -> bool:
 
 
 def for_task(adapter: dv.Adapter, given: Any, task: dv.Task, seed: int) -> Any:
-    """A shared map, or a list of heads, gets 8 of the task's training rows as its shots."""
-    if not isinstance(given, dv.SharedMap | list | tuple | set):
-        return given
-    shots = task.sample(min(8, len(task.train)), seed)
-    if not isinstance(given, dv.SharedMap):
-        return swap_for(adapter, shots, given, dv.Template())
-    return (given.vector if given.kind == "vector" else given.masked_icl)(adapter, shots)
+    """Make a method for the task out of a stored map or a list of heads, which have no shots."""
+    is_stored = isinstance(given, dv.SharedMap)
+    if is_stored and given.kind == "vector":
+        return given.vector(adapter, task.sample(min(8, len(task.train)), seed))
+    if is_stored or isinstance(given, list | tuple | set):
+        return interp.circuit(adapter, task, heads=given, seed=seed).swap.replace(mask=given)
+    return given

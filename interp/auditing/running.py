@@ -3,9 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
@@ -180,18 +178,8 @@ def _steps(
         "stability": lambda: stability(adapter, vector, task, refits=refits, **how),
     }
     if isinstance(vector, dv.MaskedICL):
-        steps["compare_heads"] = lambda: compare_heads(
-            adapter, vector, _shipped(adapter), seed=seed
-        )
+        steps["compare_heads"] = lambda: compare_heads(adapter, vector, seed=seed)
     return steps
-
-
-def _shipped(adapter: dv.Adapter) -> dv.SharedMap | None:
-    """The model's map for vectors, if one ships."""
-    with suppress(ValueError):
-        (found := dv.load_map(PurePath(adapter.name).name, kind="vector")).check(adapter)
-        return found
-    return None
 
 
 def _sizes(vector: arms.Steered) -> list[int]:

@@ -9,7 +9,6 @@ from matplotlib.ticker import NullLocator
 
 from interp.analyses.stability import Stability
 from interp.circuits.result import Circuit
-from interp.circuits.search import DIRECTIONS
 from interp.plots.grid import Grid
 from interp.plots.intervals import (
     ACCURACY,
@@ -42,7 +41,6 @@ _NAMES = {
     "unsteered": "no vector",
     "other-shots": "other shots, same gates",
 }
-_RESTS = {"hidden": "other heads get nothing", "mean": "other heads get the mean effect"}
 _LEVELS = {"zero_shot": ("zero-shot", ":"), "icl": ("ICL", "--")}
 
 
@@ -58,7 +56,7 @@ def plot_circuit(found: Circuit, *, ax: Ax = None) -> Figure:
     for axes in others:
         curves = {
             f"on the {name}": found.curve.rename(columns=lambda c, n=name: c.removeprefix(f"{n}_"))
-            for name in DIRECTIONS
+            for name in ("task", "rival")
         }
         _draw_by_size(axes, found.curve, curves, ACCURACY)
         if names:
@@ -82,22 +80,6 @@ def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
         figure.legend(*accuracy.get_legend_handles_labels(), loc="outside upper center", ncols=5)
     else:
         accuracy.legend(fontsize="small")
-    return figure
-
-
-def plot_decomposition(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """Draw the ``table`` from ``decompose``: accuracy against the number of reading heads."""
-    label = metric_label(table)
-    figure, all_axes = panels(ax, 10 if label else 6.4, 4, 2 if label else 1)
-    curves = {_RESTS[rest]: curve for rest, curve in table.groupby("rest", sort=False)}
-    for axes, columns in zip(all_axes, (ACCURACY, VALUE), strict=False):
-        _draw_by_size(axes, table, curves, columns)
-        axes.set(xlabel="heads that read the demonstrations", ylabel=label)
-    accuracy_upwards(all_axes[0])
-    if ax is None:
-        figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
-    else:
-        all_axes[0].legend(fontsize="small")
     return figure
 
 
