@@ -6,11 +6,10 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from dyvec_tl.checks import check_choice
 from dyvec_tl.edits.applying import applied_edits
-from dyvec_tl.edits.edit import Edit, HeadMask
+from dyvec_tl.edits.edit import Change
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import Backend, BackendName, Node, views_or_plain
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
@@ -64,7 +63,7 @@ class Engine:
         view = next(view for prompt, view in pairs if prompt[: len(shared)] == shared)
         self._shared = SharedPrefix(shared, view)
         if self._is_masked:
-            check_can_mask(adapter, swaps=bool(view.rival))
+            check_masking(adapter, bool(view.rival))
         # An apply block knows where a prompt ends only in a whole pass.
         self._is_plain = backend == "plain" or (backend is None and bool(applied_edits(adapter)))
 
@@ -179,20 +178,20 @@ class Engine:
             warnings.warn(message, SlowPathWarning, stacklevel=6)
 
 
-def check_can_mask(adapter: Adapter, swaps: bool = False) -> None:
-    """Refuse to mask heads that are masked already, or that can't be masked exactly."""
-    if any(isinstance(edit, HeadMask) for edit in applied_edits(adapter)):
-        raise ValueError("Masked ICL is already applied to the model. Call this outside its apply.")
+def check_can_mask(adapter: Adapter, swaps: bool = True) -> None:
+    """Refuse a model on which a swap wouldn't be exact."""
     check_masking(adapter, swaps)
 
 
-def check_not_applied(adapter: Adapter, latents: Iterable[Tensor]) -> None:
-    """Refuse to inject latents that an open ``apply`` block injects already."""
-    edits = [edit for edit in applied_edits(adapter) if isinstance(edit, Edit)]
-    applied = [edit.latents.detach().cpu().float() for edit in edits]
-    for given in latents if applied else ():
-        if any(torch.equal(given.detach().cpu().float(), other) for other in applied):
-            raise ValueError(
-                "This vector is already applied to the model, and would be injected twice. "
-                "Call this outside vector.apply."
-            )
+def check_not_applied(adapter: Adapter, edits: Iterable[Change]) -> None:
+    """Refuse an edit that an open ``apply`` block makes already.
+
+    Two edits are the same only if their sites, masks, latents, strengths and steered tokens all
+    are. ``edits`` is read only inside such a block, so a generator costs nothing outside one.
+    """
+    applied = applied_edits(adapter)
+    if applied and any(edit in applied for edit in edits):
+        raise ValueError(
+            "This vector is already applied to the model, and would be injected twice. "
+            "Call this outside vector.apply."
+        )

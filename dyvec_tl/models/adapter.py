@@ -19,7 +19,7 @@ from dyvec_tl.models.products import quick_products
 from dyvec_tl.models.sites import SITES, Site, check_site, site_width
 from dyvec_tl.models.state import digest, has_foreign_attention, is_foreign, state_of
 from dyvec_tl.models.weights import Linear, Weights, unembed_in_float32
-from dyvec_tl.prompts import Encoder, Template
+from dyvec_tl.prompts import Encoder, Template, as_template
 
 Model = Any
 """Anything that ``adapt`` takes."""
@@ -83,6 +83,8 @@ class Adapter(ABC):
 
     def __init__(self, model: Model, tokenizer: Any, roots: list[nn.Module]) -> None:
         self.model, self.roots, self._tokenizer = model, roots, tokenizer
+        noted = (vars(root).get("revision") for root in roots)
+        self.revision: str | None = next(filter(None, noted), None)
         self.warned_slow = False
         self._state: str | None = None
         self.refresh()
@@ -275,7 +277,7 @@ class Adapter(ABC):
 
     def encoder(self, template: Template | None = None) -> Encoder:
         """The template, bound to the model's tokenizer and context length."""
-        return Encoder(self.tokenizer, template or Template(), self.context)
+        return Encoder(self.tokenizer, as_template(template), self.context)
 
     def width(self, site: Site) -> int:
         """The length of a latent at ``site``. A site that the model lacks is refused."""

@@ -24,7 +24,9 @@ class Fingerprint:
     its weights over their norm, and the norm's logarithm. ``behaviour`` holds a few logits on
     fixed tokens, which show what the weights don't: the configuration, and adapters.
 
-    The last three fields are ``None`` where they aren't known, and then aren't compared.
+    The last four fields are ``None`` where they aren't known, and then aren't compared.
+    ``revision`` is the hub's branch, tag or commit that the model was loaded from. Like ``name``,
+    it only says where to find the model, and is never compared.
     """
 
     name: str
@@ -38,6 +40,7 @@ class Fingerprint:
     behaviour: tuple[float, ...] | None = None
     tokenizer: str | None = None
     chat_template: str | None = None
+    revision: str | None = None
 
     @staticmethod
     def of(adapter: Adapter, *, with_tokenizer: bool = True) -> "Fingerprint":
@@ -55,6 +58,7 @@ class Fingerprint:
                 adapter.d_model,
                 _sketch(adapter),
                 behaviour if math.isfinite(sum(behaviour)) else None,
+                revision=adapter.revision,
             )
             _remembered[adapter.model] = state, found
         tokenizer = adapter.known_tokenizer() if with_tokenizer else None
@@ -62,6 +66,11 @@ class Fingerprint:
             return found
         chat_template = digest([], repr(tokenizer.chat_template))
         return replace(found, tokenizer=tokenizer_digest(tokenizer), chat_template=chat_template)
+
+    @property
+    def full_name(self) -> str:
+        """The name, with the revision if there is one."""
+        return f"{self.name} at {self.revision}" if self.revision else self.name
 
     def width(self, site: Site) -> int:
         return site_width(site, self.n_heads, self.d_head, self.d_model)
@@ -71,8 +80,9 @@ class Fingerprint:
         if reason := wanted.mismatch(self, chat=chat):
             flag = " or pass --rebind" if what == "vector" else ""
             raise ValueError(
-                f"The {what} was fitted on another model ({wanted.name}) than this one "
-                f"({self.name}): {reason}. To use it all the same, call its rebind(model){flag}."
+                f"The {what} was fitted on another model ({wanted.full_name}) than this one "
+                f"({self.full_name}): {reason}. To use it all the same, call its "
+                f"rebind(model){flag}."
             )
 
     def mismatch(self, other: "Fingerprint", *, chat: bool = False) -> str | None:

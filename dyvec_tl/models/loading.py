@@ -18,6 +18,7 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 def load_model(
     name: str | Path,
     *,
+    revision: str | None = None,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     process_weights: bool = False,
@@ -27,6 +28,7 @@ def load_model(
 
     Args:
         name: A hub id or a folder.
+        revision: A branch, tag or commit of the hub's repository, such as Pythia's ``"step1000"``.
         dtype: The weights are read straight into this type. The default is bfloat16 on a CUDA
             device that has it, and float32 elsewhere.
         device: The default is CUDA if there is one, else the CPU.
@@ -46,10 +48,14 @@ def load_model(
     precision = _DTYPES[dtype] if isinstance(dtype, str) else dtype
     folder = Path(name).expanduser()
     source = str(folder.resolve()) if (folder / "config.json").is_file() else str(name)
+    if revision is not None and Path(source).is_dir():
+        raise ValueError(f"{str(name)!r} is a folder, so it has no revision {revision!r}.")
     where = {"device": place} if device_map is None else {"device_map": device_map}
     try:
         with _no_installs():
-            model = TransformerBridge.boot_transformers(source, dtype=precision, **where)
+            model = TransformerBridge.boot_transformers(
+                source, revision=revision, dtype=precision, **where
+            )
     except (OSError, ValueError) as error:
         reason = textwrap.shorten(str(error), 600)
         raise ValueError(
@@ -61,6 +67,7 @@ def load_model(
         for weight in model.parameters():
             if weight.dtype == torch.float32:
                 weight.data = weight.data.to(precision)
+    vars(model)["revision"] = revision  # Neither transformers nor TransformerLens keeps it.
     return model.eval()
 
 

@@ -18,7 +18,7 @@ _INCIDENTAL = frozenset(
     [
         *vars(nn.Module()),
         *("context_level", "is_caching", "device", "n_devices", "use_cache", "name_or_path"),
-        *("_name_or_path", "transformers_version", "gradient_checkpointing"),
+        *("_name_or_path", "revision", "transformers_version", "gradient_checkpointing"),
         *("_output_capturing_hooks_installed", "_adapters_disabled"),
     ]
 )

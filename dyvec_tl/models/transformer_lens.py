@@ -26,6 +26,10 @@ class TransformerLensAdapter(Adapter):
             raise ValueError(f"The model has no hook {_FINAL}; is it a causal transformer?")
         self.blocks = model.blocks
         super().__init__(model, tokenizer, roots)
+        if (step := getattr(cfg, "checkpoint_value", None)) is not None:
+            family = str(cfg.tokenizer_name or cfg.model_name)
+            if "pythia" in family or "stanford" in family:  # These keep each step on a branch.
+                self.revision = f"step{step}" if "pythia" in family else f"checkpoint-{step}"
 
     @property
     def tokenizer(self) -> Any:

@@ -74,3 +74,16 @@ class Template:
     def ending(self) -> str:
         """What stands between an output and the next example."""
         return self.format.split("{output}")[1] + self.separator
+
+
+def as_template(given: object) -> Template:
+    """The template that a user gave, or the default one for ``None``."""
+    if given is None:
+        return Template()
+    if not isinstance(given, Template):
+        raise ValueError(
+            f"template={given!r:.60} must be a Template. Write a format as "
+            r'dv.Template("Q: {input}\nA: {output}"), or a system message as '
+            "dv.Template.turns(text)."
+        )
+    return given
