@@ -16,7 +16,6 @@ from .evaluation.results import Evaluation as Evaluation
 from .evaluation.scorer import MaskScorer as MaskScorer
 from .evaluation.scorer import Scorer as Scorer
 from .fitting.fit import fit as fit
-from .fitting.maps import fit_map as fit_map
 from .methods.by_hand import apply_each as apply_each
 from .methods.by_hand import contrast as contrast
 from .methods.by_hand import intervention as intervention

@@ -10,15 +10,14 @@ import torch
 
 import dyvec_tl as dv
 
-NAMES = ("demo-antonym", "demo-capitalize", "demo-present-past")
-
 
 def fits(model):
     """A call for each path through the fitting code."""
     words, reviews = dv.Shots(tiny.WORDS), dv.Shots(tiny.REVIEWS, tiny.LABELS)
-    tasks, rows = list(map(dv.load_task, NAMES)), dv.load_task("demo-sentiment").train[:30]
+    rows, opposites = (dv.load_task(name).train[:30] for name in ("demo-sentiment", "demo-antonym"))
+    long = dv.Shots([(x, y + " and then a great many more words follow it here") for x, y in words])
+    soft = {"site": "aha", "search": "soft"}
     fit = partial(dv.fit, model, steps=6, seed=3)
-    fit_map = partial(dv.fit_map, model, tasks, steps=6, shots=3, draws=2, rows=4, budget=3)
 
     def earlier_default(shots, **more):
         """As the changelog says to get it."""
@@ -29,20 +28,20 @@ def fits(model):
         return fit(shots, segments=model.cfg.n_heads, search=search, strategies=strategies, **more)
 
     return {
+        "labels": partial(dv.fit, model, reviews, seed=3),
+        "open answers": partial(dv.fit, model, words, seed=3),
+        "long answers": partial(fit, long),
+        "default, more rows": partial(fit, words, train=opposites, steps=10),
         "default, labels": partial(earlier_default, reviews),
         "default, open answers": partial(earlier_default, words),
         "paper": partial(fit, words, search="paper"),
         "gradient, budget": partial(fit, reviews, search="gradient", segments=8, budget=6),
         "soft, kl": partial(fit, words, "aha", 8, "soft", objective="kl", steer="all"),
-        "best, answer latents": partial(fit, words, recipe="best", answer_latents=True),
-        "unlabelled": partial(fit, words, recipe="best", unlabelled=[row.input for row in rows]),
+        "best, answer latents": partial(fit, words, answer_latents=True, **soft),
+        "unlabelled": partial(fit, words, unlabelled=[row.input for row in rows], **soft),
         "more rows": partial(fit, reviews, segments=4, search="soft", train=rows),
         "groups": partial(earlier_default, dv.Shots(rows[:12], tiny.LABELS), shots_per_prompt=4),
-        "refined": lambda: fit(reviews, search="soft", start=fit_map(folds=0)),
         "free vector": partial(dv.baselines.free_vector, model, reviews, steps=3),
-        "map": fit_map,
-        "map, reinforce": partial(fit_map, search="reinforce", whole_answers=True, folds=2),
-        "map, answer latents": partial(fit_map, answer_latents=True, folds=0),
     }
 
 
@@ -56,7 +55,6 @@ def record(make):
         "mask": made.mask.flatten().tolist(),
         "losses": [loss for curve in history for loss in curve.losses],
         "latents": getattr(made, "latents", torch.empty(0, 0)).norm(dim=1).tolist(),
-        "held_out": [task.accuracy for task in getattr(made, "held_out", ())],
     }
     return {name: [round(value, 5) for value in values] for name, values in parts.items()}
 

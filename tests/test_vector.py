@@ -1,3 +1,4 @@
+import json
 import re
 import tomllib
 from dataclasses import replace
@@ -13,6 +14,7 @@ from conftest import quick_fit
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import dyvec_tl as dv
@@ -47,15 +49,53 @@ def test_format_version_1_opens_whole():
     assert logits.tolist() == pytest.approx(as_released, abs=2e-5)
 
 
-def test_vector_format_4_and_map_format_3_open_whole():
+def test_format_version_4_opens_whole():
     model, stored = tiny.bridge("llama"), dv.load_vector(tiny.FIXTURES / "vector-v4.safetensors")
     rows = dv.load_task("demo-sentiment").train[:6]
     again = dv.fit(model, stored.shots, config=stored.config, train=rows)
     assert (again.origin, stored.origin.seed) == (stored.origin, 2)
     assert again.history[0].losses == pytest.approx(stored.history[0].losses, abs=1e-3)
-    shared = dv.load_map(tiny.FIXTURES / "map-v3.safetensors", kind="readers")
-    assert (shared.keeps_sinks, len(shared.inputs)) == (True, 8)
-    assert len(shared.masked_icl(model, tiny.WORDS).heads) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "search", "refusal"),
+    [
+        ("best", "soft", None),
+        ("recipe-map", "reinforce", None),
+        ("start", "soft", "start="),
+        ("annealed", "annealed", "earlier release"),
+        ("from-a-map", "shared map", None),
+    ],
+)
+def test_a_vector_whose_options_are_gone_opens_whole(name, search, refusal, tmp_path):
+    path, model = tiny.FIXTURES / f"vector-v4-{name}.safetensors", tiny.bridge("llama")
+    stored = dv.load_vector(path)
+    stored.save(tmp_path / "again")
+    again = dv.load_vector(tmp_path / "again")
+    assert (again, again.config, again.search["name"]) == (stored, stored.config, search)
+    assert search in repr(again)
+    assert len(again.predict(model, ["hot"])) == 1
+    with safe_open(path, "pt") as file:
+        assert torch.equal(again.mask, file.get_tensor("edits.0.mask"))
+        config = json.loads(file.metadata()["settings"])["fit"]["config"]
+    if refusal:
+        kept = json.loads(json.dumps(again.config.to_dict()))
+        assert {key: kept[key] for key in config} == config
+        with pytest.raises(ValueError, match=refusal):
+            dv.fit(model, again.shots, config=again.config)
+    if config:
+        usable = again.config.replace(search="soft", steps=1, needs=())
+        assert dv.fit(model, again.shots, config=usable).segments == stored.segments
+
+
+def test_a_stored_config_keeps_settings_that_this_release_lacks(model, vector):
+    data = vector.config.to_dict()
+    data |= {"patience": 3, "search": data["search"] | {"momentum": 0.5}}
+    config = dv.FitConfig.from_dict(data)
+    assert (config.needs, config.to_dict()["search"]) == (("patience=3",), data["search"])
+    assert dv.FitConfig.from_dict(config.to_dict()) == config
+    with pytest.raises(ValueError, match="patience=3"):
+        dv.fit(model, vector.shots, config=config)
 
 
 def test_format_version_2_opens_whole():
@@ -188,7 +228,7 @@ def test_a_very_fine_mask_is_drawn_with_fewer_columns(vector):
     edit = dv.Edit("sar", fine, torch.zeros(3, 960))
     html = dv.Intervention([edit], vector.template, vector.shots, wide)._repr_html_()
     assert set(re.findall(r'opacity="(.*?)"', html)) == {"0.25"}
-    assert "pooled into 48" in html
+    assert "pooled into 4" in html
 
 
 def test_a_round_trip_through_a_mock_hub(vector, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from dyvec_tl.cli import contrast, data, evaluate, fit, fit_map, inspect, predict, store
+from dyvec_tl.cli import contrast, data, evaluate, fit, inspect, predict, store
 from dyvec_tl.cli.terminal import Parser, run
 
 
@@ -16,7 +16,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     modules = {
         "fit": fit,
-        "fit-map": fit_map,
         "contrast": contrast,
         "eval": evaluate,
         "predict": predict,

@@ -45,7 +45,7 @@ def _show_map(options: Namespace) -> None:
 
     shared = load_map(options.vector)
     if options.json:
-        print_json(describe(shared).model_dump(mode="json") | {"mask": shared.mask.tolist()})
+        print_json(describe(shared) | {"mask": shared.mask.tolist()})
         return
     print_table(shared.summary().items())
     _draw(shared.mask, shared.site, shared.fingerprint)
@@ -62,9 +62,9 @@ def _as_data(vector: Any) -> dict[str, Any]:
 
 
 def _draw(mask: Any, site: str, model: Any) -> None:
-    from dyvec_tl.methods.display import pooled, unit_name
+    from dyvec_tl.methods.display import gate_columns, pooled, unit_name
 
-    shown = pooled(mask, model, columns=64)
+    shown = pooled(mask, gate_columns(mask.shape[1], model))
     heading = f"{site} {unit_name(site, mask.shape[1], model)}s"
     heading += "" if shown.shape == mask.shape else f", pooled into {shown.shape[1]}"
     rows = []

@@ -1,1 +1,1 @@
-"""From shots to a vector, and from several tasks to a shared map."""
+"""From shots to a vector."""

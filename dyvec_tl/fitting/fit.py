@@ -22,7 +22,6 @@ from dyvec_tl.fitting.training import TrainingSet
 from dyvec_tl.fitting.verdict import against_icl, shortfall, warn_if_far_behind
 from dyvec_tl.methods.dyvec import DyVec, FitRecord
 from dyvec_tl.methods.latents import Extractor, rotations
-from dyvec_tl.methods.shared_map import SharedMap
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.sites import Site
@@ -49,7 +48,6 @@ def fit(
     unlabelled: Iterable[str] | None = None,
     labels: Sequence[str] | None = None,
     config: FitConfig | None = None,
-    start: SharedMap | None = None,
     latents: Float[Tensor, "*prompt layer d"] | None = None,
     store: StoreOption = True,
     tokenizer: Any = None,
@@ -69,8 +67,6 @@ def fit(
             the model would otherwise write for itself.
         labels: Makes plain pairs a classification task. ``task.sample`` carries its own.
         config: A ``FitConfig``, which supplies every setting that isn't given here.
-        start: A shared map to refine. Its site, segments, strategy and template become the
-            defaults.
         latents: Latents to inject in place of the shots' own, for controls and ablations. The fit
             then has no answer latents, unless ``answer_latents`` is true or is a tensor of them.
     """
@@ -85,13 +81,13 @@ def fit(
         given["answer_latents"] = True
     elif latents is not None:  # Or the shots' own answer latents would leak into a control.
         given.setdefault("answer_latents", False)
-    configure = partial(_configure, adapter, shots, more, base := config, start, latents)
+    configure = partial(_configure, adapter, shots, more, base := config, latents)
     config = configure(given)
     if latents is not None:
         latents = _checked(adapter, config, latents, answer_latents)
     extractor = Extractor(adapter, config.template, store)
     training = training_set(extractor, config, shots, more, latents)
-    search_with = partial(_searched, adapter, shots, more, training, start)
+    search_with = partial(_searched, adapter, shots, more, training)
     try:
         vector = search_with(config)
     except NoGradientError as error:
@@ -117,11 +113,10 @@ def _searched(
     shots: Shots,
     more: MoreData,
     training: TrainingSet,
-    start: SharedMap | None,
     config: FitConfig,
 ) -> DyVec:
     """The vector that the search ends on, with how it does on any held-out rows."""
-    found = run_search(config, shots, training, start.mask if start else None)
+    found = run_search(config, shots, training)
     trace, choice = found.trace, found.choice
     mask, probs, (alpha, beta) = trace.at(choice.step, choice.run)
     _check_budget(mask, config.budget)
@@ -138,7 +133,7 @@ def _searched(
         config.template,
         shots,
         Fingerprint.of(adapter),
-        origin=more.origin(config, training, start.tasks if start else ()),
+        origin=more.origin(config, training),
         fit=FitRecord(probs.to("cpu", torch.float32), facts, trace.curves(), config=config),
     )
     if training.held_out is not None:
@@ -167,14 +162,11 @@ def _configure(
     shots: Shots,
     more: MoreData,
     config: FitConfig | None,
-    start: SharedMap | None,
     latents: Tensor | None,
     given: dict[str, Any],
 ) -> FitConfig:
-    needs = tuple(name for name, x in (("latents", latents), ("start", start)) if x is not None)
+    needs = () if latents is None else ("latents",)
     needs += tuple(name for name, rows in vars(more).items() if rows)
-    if start is not None and not (isinstance(start, SharedMap) and start.kind == "vector"):
-        raise ValueError(f"start= takes a SharedMap for vectors, not {start!r:.60}.")
     if config is not None:
         if "recipe" in given:
             raise ValueError("Pass config= or recipe=, not both.")
@@ -185,18 +177,11 @@ def _configure(
                 "again, or use config.replace(needs=()) to fit without it."
             )
         given = config.given | given | steering(dict(config), given)
-    config = FitConfig.resolve(adapter, shots, start=start, **given | vars(more) | {"needs": needs})
+    config = FitConfig.resolve(adapter, shots, **given | vars(more) | {"needs": needs})
     if config.selection == "held-out" and not (
         config.objective.sampled_queries or config.has_more_data(len(shots))
     ):
         raise ValueError("selection='held-out' needs more shots than shots_per_prompt.")
-    if start is not None:
-        start.check(adapter)
-        if config.site != start.site or (config.segments or 0) % start.segments:
-            raise ValueError(
-                f"The map is for site={start.site!r} and {start.segments} segments. A fit that "
-                "starts from it needs that site, and a multiple of those segments."
-            )
     return config
 
 

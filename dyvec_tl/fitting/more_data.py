@@ -45,10 +45,9 @@ class MoreData:
                 raise ValueError(f"{name}= is empty. Leave it out to fit without it.")
         return cls(rows, inputs)
 
-    def origin(self, config: FitConfig, training: TrainingSet, tasks: Sequence[str] = ()) -> Origin:
+    def origin(self, config: FitConfig, training: TrainingSet) -> Origin:
         """The origin of a vector that was fitted with these rows."""
         return Origin(
-            tasks=tuple(tasks),
             train=tuple(input_hash(row.input) for row in self.train),
             unlabelled=tuple(map(input_hash, self.unlabelled)),
             seed=config.seed,

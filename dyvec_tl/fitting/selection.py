@@ -39,9 +39,7 @@ def training_set(
     return from_shots(builder, config, shots, latents, config.selection == "held-out")
 
 
-def run_search(
-    config: FitConfig, shots: Shots, training: TrainingSet, start: Tensor | None = None
-) -> Outcome:
+def run_search(config: FitConfig, shots: Shots, training: TrainingSet) -> Outcome:
     """Search, and choose on held-out rows if there are any, or else by the training loss."""
     assert config.segments is not None
     strategies = torch.tensor(config.strategies, device=training.latents.device)
@@ -51,7 +49,7 @@ def run_search(
     watch = None
     if held is not None and training.is_streamed:
         watch = EarlyStop(held.batches, getattr(config.search, "steps", None))
-    trace = runner.trace(batches, start, should_stop=watch)
+    trace = runner.trace(batches, should_stop=watch)
     if watch is not None:
         choices = watch.choices(trace)
     elif held is not None:
@@ -80,7 +78,7 @@ class EarlyStop:
 
     def __call__(self, trace: Trace) -> bool:
         number = len(trace.steps) - 1
-        is_due = (number + 1) % self._every == 0 or (trace.is_refining and not number)
+        is_due = (number + 1) % self._every == 0
         if not is_due or not trace.steps[number].candidate:
             return False
         self._checks[number] = trace.scored(self._batches, [number])

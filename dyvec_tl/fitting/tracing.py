@@ -13,7 +13,7 @@ import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.edits.segments import count_positions, widen
+from dyvec_tl.edits.segments import count_positions
 from dyvec_tl.fitting.batches import Scored
 from dyvec_tl.models.sites import Site
 from dyvec_tl.progress import track
@@ -21,7 +21,6 @@ from dyvec_tl.search import Curve, Examples, Problem, Search, Step
 from dyvec_tl.tasks.examples import Example
 
 _CHECKPOINTS = 4
-_START_DOUBT = 0.15
 
 
 class Choice(NamedTuple):
@@ -34,15 +33,10 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """Every step that a search took.
-
-    Attributes:
-        is_refining: Whether the first step is a map that is worth keeping.
-    """
+    """Every step that a search took."""
 
     steps: list[Step]
     strategies: Float[Tensor, "run 2"]
-    is_refining: bool = False
 
     def at(self, step: int, run: int) -> tuple[Tensor, Tensor, list[float]]:
         """The mask, the probabilities and the strategy there."""
@@ -75,8 +69,7 @@ class Trace:
     def checkpoints(self) -> list[int]:
         """A few evenly spaced candidates, from the last one back."""
         candidates = self.candidates()
-        spaced = candidates[:: -((len(candidates) - 1) // _CHECKPOINTS + 1)]
-        return list(dict.fromkeys(spaced + candidates[:1])) if self.is_refining else spaced
+        return candidates[:: -((len(candidates) - 1) // _CHECKPOINTS + 1)]
 
     def by_own_losses(self) -> list[Choice]:
         """Every candidate, scored by its training loss, which is the paper's rule."""
@@ -115,7 +108,6 @@ class Runner:
     def trace(
         self,
         batches: Sequence[Scored],
-        start: Float[Tensor, "layer segment"] | None = None,
         *,
         may_drop: bool = True,
         should_stop: Callable[[Trace], bool] | None = None,
@@ -132,10 +124,9 @@ class Runner:
             None if self.budget is None else count_positions(self.budget, math.prod(self.shape)),
             may_drop,
             turns,
-            None if start is None else start_probs(widen(start, self.shape[1])),
         )
         search = self.search(problem, torch.Generator().manual_seed(self.noise_seed))
-        trace = Trace([], self.strategies, start is not None)
+        trace = Trace([], self.strategies)
         for step in track(search, "Searching", getattr(self.search, "steps", None)):
             # A search may go on to change its tensors in place.
             parts = (part.detach().clone() for part in step[:4])
@@ -148,10 +139,3 @@ class Runner:
 def noise_seed(seed: int, site: Site, rows: Iterable[Example]) -> int:
     """A search's own seed. With the user's alone, unrelated maps would share their noise."""
     return xxhash.xxh32_intdigest(json.dumps([seed, site, list(rows)]).encode())
-
-
-def start_probs(mask: Float[Tensor, "layer segment"]) -> Float[Tensor, "layer segment"]:
-    """Probabilities that round to the mask, and leave a search room to move."""
-    on = mask.sum()
-    elsewhere = (0.999 * _START_DOUBT * on / (mask.numel() - on)).clamp(1e-4, _START_DOUBT)
-    return torch.where(mask > 0, 1 - _START_DOUBT, elsewhere)

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
+from typing import Literal
 
+from einops import reduce
+from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool1d
 
 from dyvec_tl.edits.edit import Edit
 from dyvec_tl.edits.segments import widen
@@ -52,19 +54,29 @@ def describe_mask(mask: Tensor, site: Site, model: Fingerprint) -> str:
     return f"{used} of {layers} x {segments} {units}{soft}{named}"
 
 
-def head_gates(mask: Tensor, model: Fingerprint) -> Tensor:
-    """Each head's mean gate in a mask at the ``"aha"`` site."""
-    fine = widen(mask.detach().cpu().float(), math.lcm(mask.shape[1], model.n_heads))
-    return fine.unflatten(1, (model.n_heads, -1)).mean(-1)
+def pooled(
+    values: Float[Tensor, "layer segment"], columns: int, how: Literal["mean", "sum"] = "mean"
+) -> Float[Tensor, "layer column"]:
+    """Pool a map into equal columns. At the ``"aha"`` site, ``n_heads`` columns are the heads.
+
+    Gates are averaged, and effects are summed. A segment that lies in several columns is shared
+    among them in proportion, so a layer's total effect stays the same.
+    """
+    segments = values.shape[1]
+    fine = widen(values.detach().cpu().float(), math.lcm(segments, columns))
+    means = reduce(fine, "layer (column part) -> layer column", "mean", column=columns)
+    return means if how == "mean" else means * segments / columns
 
 
-def pooled(mask: Tensor, model: Fingerprint, columns: int = _MAX_COLUMNS) -> Tensor:
-    """The mask, with neighbours averaged if there are more segments than heads and ``columns``."""
-    mask, segments = mask.detach().cpu().float(), mask.shape[1]
-    if segments <= max(columns, model.n_heads):
-        return mask
-    even = [n for n in range(columns // 2, columns + 1) if segments % n == 0]
-    return adaptive_avg_pool1d(mask, max(even, default=columns))
+def gate_columns(segments: int, model: Fingerprint) -> int:
+    """How many columns to draw a mask in. Heads are never pooled, and nor are a few segments."""
+    return segments if segments <= max(_MAX_COLUMNS, model.n_heads) else model.n_heads
+
+
+def to_text(kind: str, facts: Mapping[str, str]) -> str:
+    """The facts, one on each line, under the name of the ``kind`` of thing that they describe."""
+    width = max(map(len, facts))
+    return "\n".join([kind, *(f"  {name:{width}}  {value}" for name, value in facts.items())])
 
 
 def to_html(masks: Mapping[Site, Tensor], model: Fingerprint, facts: Mapping[str, str]) -> str:
@@ -79,7 +91,7 @@ def to_html(masks: Mapping[Site, Tensor], model: Fingerprint, facts: Mapping[str
 
 def _map(mask: Tensor, site: Site, model: Fingerprint) -> str:
     layers, segments = mask.shape
-    shown, unit = pooled(mask, model), unit_name(site, segments, model)
+    shown, unit = pooled(mask, gate_columns(segments, model)), unit_name(site, segments, model)
     caption = f"{escape(site)}: {unit}s 0 to {segments - 1}"
     if shown.shape != mask.shape:
         caption += f", pooled into {shown.shape[1]}"

@@ -1,4 +1,4 @@
-"""Sharing vectors and maps on the Hugging Face hub."""
+"""Sharing vectors on the Hugging Face hub."""
 
 import json
 import textwrap
@@ -14,7 +14,10 @@ from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.state import digest
 
 VECTOR_FILE, MAP_FILE = "vector.safetensors", "map.safetensors"
-_COMMANDS = {VECTOR_FILE: "dyvec fit", MAP_FILE: "dyvec fit-map"}
+_REMEDIES = {
+    VECTOR_FILE: "Make one with `dyvec fit`.",
+    MAP_FILE: "No maps ship with the library. For a sparse vector, pass heads= or budget= to fit.",
+}
 _SIGNATURE = "\n<!-- dyvec-tl card "
 
 
@@ -27,9 +30,7 @@ def locate(source: StrPath, file_name: str, revision: str | None) -> Path:
         return path
     is_local = path.suffix == ".safetensors" or path.parent.is_dir()
     if is_local or not isinstance(source, str) or not HUB_ID.fullmatch(source):
-        raise ValueError(
-            f"There is no {what} file at {source}. Make one with `{_COMMANDS[file_name]}`."
-        )
+        raise ValueError(f"There is no {what} file at {source}. {_REMEDIES[file_name]}")
     pinned = {} if revision is None else {"revision": revision}
     try:
         return Path(huggingface_hub.hf_hub_download(source, file_name, **pinned))  # type: ignore[call-overload]

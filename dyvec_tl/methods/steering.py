@@ -86,7 +86,7 @@ class Steering(ABC):
     @property
     def heads(self) -> list[str]:
         """The names of the heads that it edits or lets read, such as ``"L5H1"``."""
-        return head_names(display.head_gates(self.at("aha").mask, self.fingerprint))
+        return head_names(display.pooled(self.at("aha").mask, self.fingerprint.n_heads))
 
     def predict(
         self,

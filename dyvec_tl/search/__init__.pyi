@@ -1,6 +1,5 @@
 from .algorithm1 import Paper as Paper
 from .algorithm1 import round_probs as round_probs
-from .annealed import Annealed as Annealed
 from .base import Curve as Curve
 from .base import Examples as Examples
 from .base import Problem as Problem

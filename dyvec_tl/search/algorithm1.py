@@ -57,7 +57,6 @@ class Paper(Tuning):
         departures = {
             "with no budget": config.budget is not None,
             "on cross-entropy": config.objective != Objective("ce"),
-            "from p = 0.5": "start" in config.needs,
             "on the shots of one prompt": config.has_more_data(),
         }
         if broken := [rule for rule, is_broken in departures.items() if is_broken]:

@@ -34,7 +34,6 @@ class Problem:
         budget: The most positions that a final mask may use.
         may_drop: Whether runs that fall behind may be abandoned.
         batches: The batches that ``loss`` is the mean over, if it has any; see ``next_examples``.
-        start: Probabilities to start from, if the search is to refine a map.
     """
 
     loss: Callable[[Masks, Int[Tensor, " sample"]], Float[Tensor, " sample"]]
@@ -44,7 +43,6 @@ class Problem:
     budget: int | None = None
     may_drop: bool = False
     batches: Iterator[Examples] | None = None
-    start: Float[Tensor, "layer segment"] | None = None
 
     def next_examples(self, apart: bool = True) -> Examples:
         """The batch that ``loss`` would use next. Unless ``apart``, it counts as one example."""
@@ -59,12 +57,6 @@ class Problem:
     def full(self, value: float) -> Float[Tensor, "run layer segment"]:
         """Return masks that hold ``value`` at each position of each run."""
         return torch.full((self.n_runs, *self.shape), float(value), device=self.device)
-
-    def first_logits(self, default: float) -> Float[Tensor, "run layer segment"]:
-        """The logits of ``start`` for each run, or ``default`` everywhere if there is none."""
-        if self.start is None:
-            return self.full(default)
-        return self.start.logit().to(self.device).repeat(self.n_runs, 1, 1)
 
     def uniform(
         self, generator: torch.Generator, *lead: int

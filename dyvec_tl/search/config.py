@@ -62,7 +62,7 @@ class FitConfig(BaseModel):
     segments: Annotated[int, _count(1)] | None = None
     """How many segments each layer's latent is cut into. It must divide the site's width."""
     search: Any = "reinforce"
-    """The search: "reinforce" (the default), "paper", "gradient", "soft" or "annealed".
+    """The search: "reinforce" (the default), "paper", "gradient" or "soft".
 
     It may also be a search object, or a search of your own.
     """
@@ -122,7 +122,6 @@ class FitConfig(BaseModel):
         *,
         train: Sized | None = None,
         unlabelled: Sized | None = None,
-        start: Any = None,
         **settings: Any,
     ) -> Self:
         """Return the settings that ``fit`` would use on this model and these shots.
@@ -132,14 +131,13 @@ class FitConfig(BaseModel):
         Args:
             train: As in ``fit``.
             unlabelled: As in ``fit``.
-            start: As in ``fit``.
             settings: Any of the config's fields. ``None`` leaves one to its default.
         """
         from dyvec_tl.search import recipes
 
         given = cls(**{name: value for name, value in settings.items() if value is not None})
         more = {"train": len(train or ()), "unlabelled": len(unlabelled or ())}
-        return cls(**recipes.completed(given, model, Shots(shots), more, start))._consistent()
+        return cls(**recipes.completed(given, model, Shots(shots), more))._consistent()
 
     @property
     def given(self) -> dict[str, Any]:
@@ -198,10 +196,18 @@ class FitConfig(BaseModel):
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        """Make a config from the ``data`` that ``to_dict`` gave."""
-        from dyvec_tl.search.names import restore
+        """Make a config from the ``data`` that ``to_dict`` gave, in this release or an earlier one.
 
-        return cls(**data | {name: restore(data[name]) for name in ("search", "objective")})
+        A setting that no longer exists is kept in ``needs``, as ``name=value``.
+        """
+        from dyvec_tl.search.names import restore_objective, restore_search
+
+        settings = {name: value for name, value in data.items() if name in cls.model_fields}
+        gone = [f"{name}={value}" for name, value in data.items() if name not in settings]
+        settings["needs"] = (*data.get("needs", ()), *gone)
+        settings["search"] = restore_search(data["search"])
+        settings["objective"] = restore_objective(data["objective"])
+        return cls(**settings)
 
     def _consistent(self) -> Self:
         """Refuse resolved settings that don't go together."""

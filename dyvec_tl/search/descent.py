@@ -98,11 +98,9 @@ class Gradient(Descent):
     """
 
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
-        logits = problem.first_logits(self.start)
-        if problem.start is None:
-            logits += problem.uniform(generator).logit(1e-3)
-            if problem.budget:  # The logits' order decides the mask, and noise would drown it.
-                logits /= 100
+        logits = self.start + problem.uniform(generator).logit(1e-3).repeat(problem.n_runs, 1, 1)
+        if problem.budget:  # The logits' order decides the mask, and noise would drown it.
+            logits /= 100
         return self._descend(problem, logits, lambda x: (x > 0).float())
 
 
@@ -117,7 +115,7 @@ class Soft(Descent):
     """
 
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
-        return self._descend(problem, problem.first_logits(self.start), torch.sigmoid)
+        return self._descend(problem, problem.full(self.start), torch.sigmoid)
 
 
 def _allowance(problem: Problem, step: int, steps: int) -> int | None:

@@ -5,7 +5,6 @@ import math
 from typing import Any, NoReturn
 
 from dyvec_tl.search.algorithm1 import Paper
-from dyvec_tl.search.annealed import Annealed
 from dyvec_tl.search.base import Circumstances, Search
 from dyvec_tl.search.descent import Gradient, Soft
 from dyvec_tl.search.objectives import Objective
@@ -16,7 +15,6 @@ SEARCHES: dict[str, Any] = {
     "paper": Paper,
     "gradient": Gradient,
     "soft": Soft,
-    "annealed": Annealed,
 }
 
 
@@ -54,6 +52,8 @@ def describe(thing: Search | Objective) -> dict[str, Any]:
             return value
         return getattr(value, "__name__", None) or repr(value)
 
+    if isinstance(thing, _Missing):
+        return dict(thing.described)
     fields = {name: plain(getattr(thing, name)) for name in field_names(thing)}
     if isinstance(thing, Objective):
         return fields | {"built_in": isinstance(thing.loss, str)}
@@ -61,23 +61,39 @@ def describe(thing: Search | Objective) -> dict[str, Any]:
     return {"name": name} | fields | {"built_in": type(thing) in SEARCHES.values()}
 
 
-def restore(described: dict[str, Any]) -> Any:
-    """Undo ``describe``. A user's own code comes back as a stand-in that asks for it."""
+def restore_search(described: dict[str, Any]) -> Any:
+    """Undo ``describe``. A search that can't be made again comes back as its description."""
     fields = dict(described)
-    is_built_in, name = fields.pop("built_in"), fields.pop("name", None)
-    if name is not None:
-        return SEARCHES[name](**fields) if is_built_in else _Unsaved(name, "search")
-    return Objective(
-        **fields if is_built_in else fields | {"loss": _Unsaved(fields["loss"], "loss")}
-    )
+    is_built_in, name = fields.pop("built_in"), fields.pop("name")
+    if is_built_in and name in SEARCHES and fields.keys() <= set(field_names(SEARCHES[name])):
+        return SEARCHES[name](**fields)
+    return _Missing("search", described)
 
 
-class _Unsaved:
-    def __init__(self, name: str, setting: str) -> None:
-        self.__name__, self._setting = name, setting
+def restore_objective(described: dict[str, Any]) -> Objective:
+    """Undo ``describe``. A user's own loss comes back as its name."""
+    fields = dict(described)
+    if not fields.pop("built_in"):
+        fields["loss"] = _Missing("loss", {"name": fields["loss"], "built_in": False})
+    return Objective(**fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Missing:
+    """Stands in for a stored search or loss: a user's own, or one of an earlier release's."""
+
+    setting: str
+    described: dict[str, Any] = dataclasses.field(hash=False)
+
+    @property
+    def __name__(self) -> str:
+        return str(self.described["name"])
 
     def __call__(self, *_: Any) -> NoReturn:
+        reason = "is your own code, which a file doesn't hold. Give it again"
+        if self.described["built_in"]:
+            reason = "is an earlier release's, and can't be run. Choose another"
         raise ValueError(
-            f"The {self._setting} {self.__name__!r} is your own code, which a file doesn't hold. "
-            f"Give it again, with config.replace({self._setting}=...)."
+            f"The {self.setting} {self.__name__!r} {reason}, with "
+            f"config.replace({self.setting}=...)."
         )

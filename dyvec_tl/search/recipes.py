@@ -23,9 +23,7 @@ _FOR_LONG_ANSWERS = {"strategies": [(0, 1)], "answer_latents": True}
 _LONG_ANSWER_CHARACTERS, _QUERIES_FOR_LONG_ANSWERS = 40, 24
 
 
-def completed(
-    config: Any, model: Model, shots: Shots, more: dict[str, int], start: Any
-) -> Settings:
+def completed(config: Any, model: Model, shots: Shots, more: dict[str, int]) -> Settings:
     """All the settings of a ``FitConfig``, with nothing left to a default.
 
     A setting comes from the first of these that has it: the user, a starting map, the recipe, the
@@ -37,10 +35,6 @@ def completed(
     is_default = (config.recipe, config.search, config.budget) == (None, "reinforce", None)
     is_long = (is_default or config.recipe == "best") and _has_long_answers(shots)
     chosen = _RECIPES.get(config.recipe, {}) | (_FOR_LONG_ANSWERS if is_long else {})
-    if start is not None:
-        names = ("site", "segments", "template", "steer", "answer_latents")
-        chosen |= {name: getattr(start, name) for name in names}
-        chosen["strategies"] = [(start.alpha, start.beta)]
     settings = dict(config) | chosen | config.given
     settings |= steering(dict(config) | chosen, config.given)
     settings["classification"] = classification = bool(shots.labels)

@@ -97,7 +97,7 @@ class Reinforce(Tuning):
 
     @torch.no_grad()
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
-        logits = problem.first_logits(0)
+        logits = problem.full(0)
         runs = yield from self._warm_up(problem, generator, logits)
         optimiser = torch.optim.Adam([logits], lr=self.rate, betas=(0.8, 0.99))
         cuts = _CUTS if self.race and problem.may_drop else {}
@@ -137,17 +137,15 @@ class Reinforce(Tuning):
         optimiser = torch.optim.Adam([logits], lr=self.warm_up_rate, betas=(0.5, 0.9), eps=1)
         cuts = _WARM_CUTS if self.race and problem.may_drop else {}
         for step in range(steps):
-            probs, mask = _within_budget(logits, runs, problem.budget)
-            is_start = problem.start is not None and not step
-            if not is_start:
-                mask = (problem.uniform(generator, len(runs)) < probs).float()
+            probs, _ = _within_budget(logits, runs, problem.budget)
+            mask = (problem.uniform(generator, len(runs)) < probs).float()
             try:
                 losses, gradient = straight_through(problem, probs, mask, runs)
             except RuntimeError as error:  # Sampling will meet any cause but the gradient again.
                 raise NoGradientError(str(error).split("\n")[0]) from error
             if not gradient.nan_to_num_(0, 0, 0).any() and not step:
                 raise NoGradientError("The loss's gradient is zero.")
-            yield Step(runs, probs, mask, losses, candidate=is_start)
+            yield Step(runs, probs, mask, losses, candidate=False)
             size = gradient.square().mean((1, 2), keepdim=True).sqrt()
             logits.grad = torch.zeros_like(logits)
             logits.grad[runs] = gradient / (size + 1e-20)
