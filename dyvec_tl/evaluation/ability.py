@@ -1,0 +1,69 @@
+"""Whether a model does a task from its demonstrations. A circuit and the audit share this rule."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from dyvec_tl.evaluation.intervals import accuracy_interval, paired_difference
+from dyvec_tl.evaluation.results import Evaluation
+from dyvec_tl.tasks.examples import accepted
+
+_POOR = 0.25  # ICL that gets fewer of the rows right than this leaves little to explain.
+_CLEAR_LEAD = 0.4  # If the rows can't show a lead of this size, there are too few of them.
+
+
+class Shortcoming(NamedTuple):
+    """Why ICL isn't shown to do a task, and what to try next, each in a sentence or two."""
+
+    cause: Literal["weak ICL", "too few rows", "strong zero-shot"]
+    reason: str
+    advice: str
+
+
+def shortcoming(icl: Evaluation, zero_shot: Evaluation | None = None) -> Shortcoming | None:
+    """Why the model isn't shown to do the task, or to need its demonstrations, if it isn't.
+
+    ICL has to get a quarter of the rows right. It also has to beat the best constant answer and
+    any ``zero_shot``, each by more than the 95% interval.
+    """
+    right, n = sum(icl.correct), icl.n
+    constant = max(Counter(row.output for row in icl.rows).values()) / n
+    facts = f"With its prompt, the model gets {right} of {n} test rows right"
+    too_few = f"There are too few test rows to show that the model does the task. {facts}"
+    if icl.accuracy < _POOR or accuracy_interval(right, n)[0] <= constant:
+        if icl.accuracy - constant >= _CLEAR_LEAD or icl.accuracy == 1:
+            return Shortcoming("too few rows", f"{too_few}.", "Try more test rows.")
+        return Shortcoming(
+            "weak ICL",
+            f"The model can barely do this task. {facts}, and the best constant answer gets "
+            f"{round(constant * n)}.",
+            "Try a larger model, more shots or an easier task.",
+        )
+    if zero_shot is None:
+        return None
+    unprompted = leniently(zero_shot).correct
+    lead = paired_difference(icl.correct, unprompted)
+    without = f"and with no demonstrations {sum(unprompted)} of its answers begin rightly"
+    if lead.interval[0] > 0:
+        return None
+    if lead.value >= _CLEAR_LEAD:
+        return Shortcoming("too few rows", f"{too_few}, {without}.", "Try more test rows.")
+    return Shortcoming(
+        "strong zero-shot",
+        f"The task isn't shown to need demonstrations. {facts}, {without}.",
+        "Try a task that the model can't guess, such as this one with renamed labels.",
+    )
+
+
+def leniently(result: Evaluation) -> Evaluation:
+    """Count an answer that begins rightly, since only demonstrations show where it should end."""
+    pairs = zip(result.predictions, result.rows, strict=True)
+    return replace(result, predictions=[right_start(text, row.output) for text, row in pairs])
+
+
+def right_start(prediction: str, output: str) -> str:
+    """The accepted answer that ``prediction`` begins with, or else the whole prediction."""
+    answers = "|".join(map(re.escape, accepted(output)))
+    start = re.match(rf"({answers})(?!\w)", prediction)
+    return start[0] if start else prediction
