@@ -83,18 +83,6 @@ class Reference:
         return 1, len(self.encode(query, demonstrations)) - len(self.encode(query)) + 1
 
     @contextmanager
-    def blinded(self, reads, span, length):
-        """Give each head of each layer an attention mask of its own. ``reads`` is binary."""
-        place = torch.arange(length)
-        distance = place[:, None] - place
-        allowed = (distance >= 0) & (
-            distance < (getattr(self.model.config, "sliding_window", None) or length)
-        )
-        hidden = (place[:, None] >= span[1]) & (place >= span[0]) & (place < span[1])
-        with self.attending([allowed & (heads.bool()[:, None, None] | ~hidden) for heads in reads]):
-            yield
-
-    @contextmanager
     def attending(self, masks):
         """Give each layer its own ``[head, query, key]`` mask."""
         handles = []
@@ -113,18 +101,23 @@ class Reference:
                 handle.remove()
 
     def swapped_logits(self, shots, rival, tail, reads, roles=None):
+        """``swap`` on two sets of demonstrations."""
+        (own, own_roles), (other, other_roles) = self.with_roles(shots), self.with_roles(rival)
+        named = [roles is None or role in roles for role in other_roles + own_roles]
+        return self.swap(own, other, tail, reads, named)
+
+    def swap(self, own, other, tail, reads, named=None):
         """The logits on ``tail``, the query's and answer's tokens, with a mask for each head.
 
-        The rival's prompt, the task's and the tail are one sequence. ``reads`` is binary.
+        The rival's prefix, the task's and the tail are one sequence. ``reads`` is binary.
         """
-        (own, own_roles), (other, other_roles) = self.with_roles(shots), self.with_roles(rival)
         places = [*range(len(own) - len(other), len(own)), *range(len(own) + len(tail))]
         if self.kind == "gpt2":
-            places[: len(other)] = [0, *(max(place, 1) for place in places[1 : len(other)])]
+            end = len(own if reads.mean() >= 0.5 else other)
+            places = [*range(len(other)), *range(len(own)), *range(end, end + len(tail))]
         position = torch.tensor(places) - min(places)
         part = torch.tensor([0] * len(other) + [1] * len(own) + [2] * len(tail))
-        named = [roles is None or role in roles for role in other_roles + own_roles]
-        named = torch.tensor(named + [True] * len(tail))
+        named = torch.tensor((named or [True] * len(other + own)) + [True] * len(tail))
         reading, rest = (part == 2) | ((part == 1) == named), part != 1
         order, window = torch.arange(len(part)), getattr(self.model.config, "sliding_window", None)
         near = (order[:, None] >= order) & (position[:, None] - position < (window or 10**6))
@@ -147,41 +140,35 @@ class Reference:
         assert len(roles) == len(tokens)
         return tokens, roles
 
-    def masked_logits(self, tokens, span, reads, means=None, last=None):
-        """``means`` has what to add at the last token, the answer and the query, by layer."""
-        last = len(tokens) - 1 if last is None else last
+    def rewritten_logits(self, shots, source, tail, gates):
+        """The logits on ``tail`` after ``shots``, whose answer tokens have had their means moved.
 
-        def add_means(layer, z):
-            closed = (1 - reads[layer]).repeat_interleave(z.shape[-1] // reads.shape[1])
-            z = z.clone()
-            for p in range(span[1], len(tokens) if means is not None else 0):
-                z[0, p] += closed * means[0 if p == last else 1 if p > last else 2][layer]
-            return z
+        ``gates`` has a column for each head, and a last one for the MLP. A gate of 1 takes the mean
+        of ``source``'s answer tokens, and a gate of 0 keeps that of the shots' own.
+        """
 
-        with self.blinded(reads, span, len(tokens)), self.hooks("aha", add_means):
-            return self.model(torch.tensor([tokens]), use_cache=False).logits[0]
+        def means(shown, site):
+            tokens, roles = self.with_roles(shown)
+            where, seen = [n for n, role in enumerate(roles) if role == "answer"], []
+            with self.hooks(site, lambda _, x: (seen.append(x[0, where].mean(0)), x)[1]):
+                self.model(torch.tensor([tokens]))
+            return where, torch.stack(seen)
 
-    @torch.no_grad()
-    def mean_effects(self, shots):
-        """One run for each layer, in which that layer alone is blinded."""
-        found, shape = [], (len(self.blocks), self.model.config.num_attention_heads)
-        for n, (query, output) in enumerate(shots):
-            shown = shots[:n] + shots[n + 1 :]
-            prompt, span = self.encode(query, shown), self.span(query, shown)
-            tokens = prompt + self.answer_tokens(query, output)
+        def rewriting(site, opened):
+            (where, own), (_, other) = means(shots, site), means(source, site)
+            opened = opened.repeat_interleave(own.shape[1] // opened.shape[1], 1)
 
-            def heads(reads, tokens=tokens, span=span):
-                seen = []
-                with self.hooks("aha", lambda _, z: (seen.append(z[0]), z)[1]):
-                    self.masked_logits(tokens, span, reads)
-                return torch.stack(seen)
+            def rewrite(layer, x):
+                x, wanted = x.clone(), own[layer].lerp(other[layer], opened[layer])
+                x[0, where] += wanted - x[0, where].mean(0)
+                return x
 
-            blind = (1 - torch.eye(shape[0]))[:, :, None].expand(-1, *shape)
-            own = torch.stack([heads(reads)[layer] for layer, reads in enumerate(blind)])
-            effect, last = heads(torch.ones(shape)) - own, len(prompt) - 1
-            parts = effect[:, last : last + 1], effect[:, last + 1 :], effect[:, span[1] : last]
-            found.append(torch.stack([part.mean(1) for part in parts]))
-        return torch.stack(found).mean(0)
+            return self.hooks(site, rewrite)
+
+        heads, mlps = rewriting("aha", gates[:, :-1]), rewriting("mlp", gates[:, -1:])
+        with heads, mlps:
+            tokens = torch.tensor([self.with_roles(shots)[0] + tail])
+            return self.model(tokens).logits[0, -len(tail) :]
 
     def logits(self, tokens, edit=None, positions=(-1,)):
         """``edit`` is (site, latents, mask, alpha, beta), and then any answer latents."""

@@ -1,4 +1,4 @@
-"""Swapping demonstrations between heads, against plain attention with a mask for each head."""
+"""Swapping prompts between heads, against plain attention with a mask for each head."""
 
 import pytest
 import tiny
@@ -7,6 +7,9 @@ from conftest import assert_close, random_masks
 from reference import Reference
 
 import dyvec_tl as dv
+from dyvec_tl.edits.batch import EditBatch
+from dyvec_tl.engine.backend import Node, answer_nodes
+from dyvec_tl.engine.core import Engine
 
 MASK, SHOTS = random_masks(3, 4, seed=1), tiny.WORDS
 SHORTER = [(text, "a") for text, _ in SHOTS]
@@ -53,10 +56,17 @@ def test_each_role_takes_its_own_tokens(model, reference, roles):
 
 @pytest.mark.parametrize("rival", [SHORTER, LONGER[:3]])
 @pytest.mark.parametrize(
-    "template",
-    [dv.Template(), dv.Template.turns("Flip it."), dv.Template("{input}={output}", ", ")],
+    ("architecture", "template"),
+    [
+        ("gpt2", dv.Template()),
+        ("llama", dv.Template()),
+        ("llama", dv.Template.turns("Flip it.")),
+        ("llama", dv.Template("{input}={output}", ", ")),
+    ],
 )
-def test_ones_are_icl_on_the_task_and_zeros_on_the_rival(model, template, rival):
+def test_ones_are_icl_on_the_task_and_zeros_on_the_rival(build, architecture, template, rival):
+    model = build(architecture)
+
     def losses(method, shown=None):
         contexts = shown and [shown] * len(ROWS)
         scorer = dv.Scorer(
@@ -71,6 +81,113 @@ def test_ones_are_icl_on_the_task_and_zeros_on_the_rival(model, template, rival)
         model, SHOTS, MASK, rival=rival, roles=["input", "answer", "format"], template=template
     )
     assert_close(losses(every_role), losses(swap.replace(mask=MASK)), 1e-5)
+
+
+PROMPTS = {
+    "system messages": (
+        (dv.Template.turns("Be kind."), dv.Template.turns("Flip each of the words.")),
+        "<|start|>system\n{}<|end|>\n",
+        "<|start|>user\ncold<|end|>\n<|start|>assistant\n",
+    ),
+    "instructions": (
+        (dv.Template(instruction="Flip each of the words."), dv.Template(instruction="Be kind.")),
+        "{}\n\n",
+        "Q: cold\nA:",
+    ),
+}
+
+
+def encoded(text):
+    return tiny.tokenizer()(text, add_special_tokens=False).input_ids
+
+
+@pytest.mark.parametrize("kind", PROMPTS)
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_neox"])
+def test_two_instructions_with_no_shots_equal_plain_attention(build, architecture, kind):
+    (own, rival), opening, query = PROMPTS[kind]
+    model, reference = build(architecture), Reference(tiny.hugging_face(architecture), None)
+    prefixes = [encoded("<|endoftext|>" + opening.format(t.instruction)) for t in (own, rival)]
+    tail = encoded(query)
+    swap = dv.masked_icl(model, [], MASK, template=own, rival=rival)
+    for mask in (MASK, 1 - MASK):
+        wanted = reference.swap(*prefixes, tail, mask)
+        logits, _ = swap.replace(mask=mask).run_with_cache(model, "cold")
+        assert_close(logits[0].log_softmax(-1), wanted.log_softmax(-1), 1e-3)
+        first = dv.adapt(model).encoder(own).answer("cold", "hot")[0]
+        for backend in (None, "plain"):
+            loss = dv.Scorer(model, ROWS[2:], backend=backend)([swap.replace(mask=mask)])
+            assert_close(loss[0, 0], -wanted[-1].log_softmax(-1)[first], 1e-3)
+    for gate, prefix in zip((1, 0), prefixes, strict=True):
+        logits, _ = swap.replace(mask=torch.full((3, 4), gate)).run_with_cache(model, "cold")
+        wanted = reference.logits(prefix + tail)[-len(tail) :]
+        assert_close(logits[0].log_softmax(-1), wanted.log_softmax(-1), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "template", "shown"),
+    [
+        ({"rival": dv.Template("Flip {input}\nA: {output}")}, "rival", SHOTS),
+        (
+            {"rival": [], "rival_template": dv.Template(instruction="Flip it.")},
+            "rival_template",
+            [],
+        ),
+    ],
+)
+def test_a_rival_may_mix_a_template_with_demonstrations(model, options, template, shown):
+    swap = dv.masked_icl(model, SHOTS, [], **options)
+    how = {"template": options[template], "demonstrations": [shown] * len(ROWS)}
+    assert_close(dv.Scorer(model, ROWS)([swap]), dv.Scorer(model, ROWS, **how)([None]), 1e-3)
+
+
+def test_the_cache_holds_the_querys_activations_under_their_hook_names(model, reference):
+    tail, seen = reference.encode("cold")[1:], []
+    with reference.hooks("aha", lambda _, z: (seen.append(z[0, -len(tail) :]), z)[1]):
+        reference.swapped_logits(SHOTS, LONGER, tail, MASK)
+    for adapter in (dv.adapt(model), dv.adapt(tiny.hugging_face("llama"), tiny.tokenizer())):
+        swap = dv.masked_icl(adapter, SHOTS, MASK, rival=LONGER)
+        _, cache = swap.run_with_cache(adapter, "cold")
+        assert_close(cache["blocks.2.attn.hook_z"][0], seen[2].view(len(tail), 4, 8), 1e-4)
+        assert cache["blocks.0.hook_resid_post"].shape == (1, len(tail), 32)
+        assert not adapter.user_hooks()
+    pattern = swap.run_with_cache(model, "cold")[1]["pattern", 1][0, :, -1]
+    on_rival = pattern[:, : len(reference.with_roles(LONGER)[0])].sum(-1)
+    assert (on_rival == 0).tolist() == MASK[1].bool().tolist()
+
+
+def test_masks_that_share_their_first_layers_score_as_they_do_alone(model):
+    swap = dv.masked_icl(model, SHOTS, [], rival=LONGER)
+    heads = [["L0H1", "L2H2"], ["L1H0", "L2H2"], ["L2H0"], ["L2H3"], []]
+    swaps = [swap.replace(mask=one) for one in heads]
+    wanted = dv.Scorer(model, ROWS, backend="plain")(swaps)
+    assert_close(dv.Scorer(model, ROWS)(swaps), wanted, 1e-3)
+
+
+@pytest.mark.parametrize("backend", ["fused", "cached"])
+@pytest.mark.parametrize("is_swap", [False, True])
+def test_other_nodes_on_kept_prefixes_equal_whole_prompts(model, vector, backend, is_swap):
+    adapter = dv.adapt(model)
+    method = dv.masked_icl(model, SHOTS, MASK, rival=SHORTER) if is_swap else vector
+    question = method.question if is_swap else dv.baselines.icl(model, SHOTS).question
+    inputs = ["a", "two words", "b c d e", "f"]
+    prompts, views = question.prompts(adapter.encoder(), inputs, [0] * 4)
+    first = [*answer_nodes(0, (5, 6, 7)), Node(1), Node(2), Node(3)]
+    later = [*answer_nodes(3, (9, 8, 0)), *answer_nodes(1, (4, 0))]
+    edits, sites = EditBatch.of([method.edits], adapter.device), [method.site]
+    kept = Engine(adapter, prompts, 3, sites, backend, views).prepare(range(4), first)
+    plain = Engine(adapter, prompts, 3, sites, "plain", views).prepare(range(4), later)
+    assert_close(kept.with_nodes(later).predict(edits).logits, plain.predict(edits).logits, 1e-4)
+
+
+def test_a_model_whose_tokens_mix_outside_attention_is_refused():
+    class Mixing(torch.nn.Module):
+        def forward(self, x):
+            return x.cumsum(1)
+
+    leaky = tiny.hugging_face("llama")
+    leaky.model.layers[0].mlp = Mixing()
+    with pytest.raises(dv.NotApplicableError, match="another path than attention"):
+        dv.masked_icl(leaky, SHOTS, MASK, rival=SHORTER, tokenizer=tiny.tokenizer())
 
 
 def test_a_chats_roles_are_its_turns_texts(model):
@@ -101,7 +218,7 @@ def test_swaps_with_other_rivals_or_roles_are_told_apart_in_one_call(model):
     methods = {
         name: dv.masked_icl(model, SHOTS, MASK, **options)
         for name, options in {
-            "hidden": {},
+            "instructed": {"rival": dv.Template(instruction="Flip it.")},
             "shorter": {"rival": SHORTER},
             "longer": {"rival": LONGER},
             "answers": {"rival": LONGER, "roles": ["answer"]},
@@ -135,8 +252,10 @@ def test_what_a_swap_cant_do_is_refused_with_the_reason(model):
     with pytest.raises(ValueError, match="two prompts"), swap.apply(model):
         pass
     for options, message in [
-        ({"roles": ["answer"]}, "needs rival="),
-        ({"rival": SHORTER, "rest": "mean"}, "no rival"),
+        ({}, "needs rival=.*mere damage"),
+        ({"rival": "Flip it."}, "dv.Template"),
+        ({"rival": dv.Template("Q: {input}\nB: {output}")}, "differ only before the input"),
+        ({"rival": dv.Template.turns()}, "differ only before the input"),
         ({"rival": SHORTER, "roles": ["label"]}, "input, answer, format"),
         ({"rival": []}, "at least one"),
         ({"rival": [("a " * 300, "b")]}, "context holds"),

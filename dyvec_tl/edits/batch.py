@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dyvec_tl.checks import check_choice
 from dyvec_tl.edits.edit import Change, HeadMask, split
-from dyvec_tl.edits.parts import PARTS, STEERED, Steer
+from dyvec_tl.edits.parts import STEERED, Steer
 from dyvec_tl.edits.segments import check_segments, widen
 from dyvec_tl.models.sites import Site
 
@@ -61,7 +61,7 @@ class EditBatch:
     Attributes:
         shared_layers: For each sample but the last, how many of its first layers are known to be
             edited just as the next sample's are. A back end may run those once.
-        reading: How far each head attends to the demonstrations, if any are hidden.
+        reading: In a swap, how far each head attends to the task's prefix.
     """
 
     terms: tuple[Term, ...] = ()
@@ -95,12 +95,10 @@ class EditBatch:
         return cls._on_device(terms, len(masks), latents.device)
 
     @classmethod
-    def of_readers(
-        cls, masks: Float[Tensor, "sample *prompt layer head"], means: Tensor | None
-    ) -> Self:
-        """Masks of reading heads, as in ``HeadMask``."""
+    def of_readers(cls, masks: Float[Tensor, "sample *prompt layer head"]) -> Self:
+        """A swap's masks of heads, as in ``HeadMask``."""
         masks = (masks[:, None] if masks.ndim == 3 else masks).float()
-        return cls._on_device(_holding(masks, means), len(masks), masks.device, masks)
+        return cls._on_device([], len(masks), masks.device, masks)
 
     @classmethod
     def of(cls, samples: Sequence[Sequence[Change]], device: torch.device) -> Self:
@@ -121,7 +119,8 @@ class EditBatch:
         cls, terms: list[Term], size: int, device: torch.device, reading: Tensor | None = None
     ) -> Self:
         moved = [Term(*term[:2], *(part.to(device) for part in term[2:])) for term in terms]
-        shared = _shared_layers(terms, size) if reading is None else None
+        tensors = [part for term in terms for part in term[2:]]
+        shared = _shared_layers(tensors if reading is None else [*tensors, reading], size)
         return cls(tuple(moved), size, shared, reading)
 
     @property
@@ -190,9 +189,9 @@ def _by_sample(strength: Strength, masks: Tensor) -> float | Float[Tensor, "#sam
 
 
 def _terms(change: Change) -> list[Term]:
-    mask = change.mask.float()[None, None]
     if isinstance(change, HeadMask):
-        return _holding(mask, change.means)
+        return []
+    mask = change.mask.float()[None, None]
     gates = mask * (change.alpha - 1), mask * change.beta
     return _injecting(change.site, change.steer, gates, change.latents, change.answer_latents)
 
@@ -207,14 +206,6 @@ def _injecting(
         Term(site, parts, *gates, values.float()[(None,) * (4 - values.ndim)])
         for parts, values in by_parts.items()
     ]
-
-
-def _holding(masks: Tensor, means: Tensor | None) -> list[Term]:
-    """Each head gets the demonstrations' mean effect as far as it doesn't read them."""
-    if means is None:
-        return []
-    gates = torch.zeros_like(masks[:1, :1, :, :1]), 1 - masks
-    return [Term("aha", (part,), *gates, means[part][None, None]) for part in PARTS]
 
 
 def _reading(samples: Sequence[Sequence[Change]], device: torch.device) -> Tensor | None:
@@ -238,9 +229,9 @@ def _stacked(found: list[tuple[int, Term]], size: int) -> Term:
     return Term(first.site, first.parts, torch.cat(scales), whole, torch.cat(added))
 
 
-def _shared_layers(terms: list[Term], size: int) -> tuple[int, ...] | None:
+def _shared_layers(tensors: list[Tensor], size: int) -> tuple[int, ...] | None:
     """``None`` with gradients, or on a GPU, where comparing would force a synchronisation."""
-    varying = [part for term in terms for part in term[2:] if len(part) > 1]
+    varying = [part for part in tensors if len(part) > 1]
     if size < 2 or not varying or any(not part.is_cpu or part.requires_grad for part in varying):
         return None
     differs = torch.stack([(part[1:] != part[:-1]).any(-1).any(1) for part in varying]).any(0)

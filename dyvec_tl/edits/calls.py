@@ -37,7 +37,6 @@ class Pass:
     Attributes:
         offset: How many tokens are already in its ``cache``.
         real: Its attention mask, if the call implies one.
-        given: Its tokens or its texts, if the call shows them.
         fired: The sites and layers whose hooks it has called.
         plan: Whatever the hooks work out once for the pass.
     """
@@ -45,7 +44,6 @@ class Pass:
     offset: int = 0
     cache: Any = None
     real: Tensor | None = None
-    given: Any = None
     is_partial: bool = False
     end: int = 0
     fired: set[tuple[str, int]] = field(default_factory=set)
@@ -59,7 +57,6 @@ class _Generation:
     rows: int | None
     length: int | None
     real: Tensor | None
-    given: Any = None
     has_run_prompt: bool = False
 
 
@@ -126,7 +123,7 @@ class CallTracker:
         batch, length = act.shape[:2]
         current.end = current.offset + length
         prompt_length, rows = self._prompt_length(current), self.prompt_rows(batch)
-        chosen = choose_tokens(self._positions, self.real_tokens(current, rows, prompt_length))
+        chosen = choose_tokens(self._positions, self._real_tokens(current, rows, prompt_length))
         if self._continues_an_edit(current):
             chosen = torch.zeros_like(chosen)
         chosen = pad(chosen, (0, current.end - prompt_length))
@@ -137,20 +134,6 @@ class CallTracker:
         both = torch.stack([chosen, in_answer])[:, :, current.offset :]
         chosen, in_answer = both.repeat_interleave(batch // rows, 1).to(act.device)
         return chosen, in_answer
-
-    def known_tokens(self, current: Pass) -> Iterator[tuple[int, list[int]]]:
-        """Each row's real tokens as far as the call shows them, and how many come before those."""
-        given, start = current.given, current.offset
-        if self._generation is not None and self._generation.given is not None:
-            given, start = self._generation.given, 0
-        if isinstance(given, str | list):
-            for text in [given] if isinstance(given, str) else given:
-                yield start, self._adapter.model.to_tokens(text)[0].tolist()
-        elif given is not None:
-            given = torch.atleast_2d(given).cpu()
-            real = self.real_tokens(current, len(given), start + given.shape[1])
-            for tokens, is_real in zip(given, real, strict=True):
-                yield int(is_real[:start].sum()), tokens[is_real[start:]].tolist()
 
     def _prompt_length(self, current: Pass) -> int:
         if (own := OWN_PASS.get().prompt_length) is not None:
@@ -179,7 +162,7 @@ class CallTracker:
             )
         return True
 
-    def real_tokens(self, current: Pass, rows: int, length: int) -> Bool[Tensor, "row pos"]:
+    def _real_tokens(self, current: Pass, rows: int, length: int) -> Bool[Tensor, "row pos"]:
         """Which of the first ``length`` columns aren't padding."""
         real, kept = current.real, getattr(current.cache, "previous_attention_mask", None)
         if kept is not None and kept.shape[1] == current.end and current.offset:
@@ -231,10 +214,10 @@ class CallTracker:
         if outer is not None and outer.length is not None:
             self._generation = outer
         elif isinstance(shaped, Tensor) and shaped.ndim > 1:
-            self._generation = _Generation(len(shaped), shaped.shape[1], real, _shown_input(given))
+            self._generation = _Generation(len(shaped), shaped.shape[1], real)
         else:
             rows = len(given) if isinstance(given, list) else None
-            self._generation = _Generation(rows, None, None, _shown_input(given))
+            self._generation = _Generation(rows, None, None)
         try:
             yield
         finally:
@@ -258,8 +241,6 @@ class CallTracker:
                 current.real = self._implied_mask(arguments)
             if outer is None and self._positions is None and self._generation is None:
                 _check_not_packed(arguments)
-            if (given := _shown_input(_input(arguments))) is not None:
-                current.given = given
             if current.cache is None:
                 current.cache, current.offset = _cache_in(arguments)
             current.is_partial |= any(arguments.get(key) is not None for key in _PARTIAL_RUNS)
@@ -294,11 +275,6 @@ class CallTracker:
 
 def _input(arguments: dict[str, Any]) -> Any:
     return next((arguments[key] for key in _INPUTS if arguments.get(key) is not None), None)
-
-
-def _shown_input(given: Any) -> Any:
-    """Tokens or texts. Embeddings don't show which tokens they are."""
-    return None if isinstance(given, Tensor) and given.is_floating_point() else given
 
 
 def _attention_mask(arguments: dict[str, Any]) -> Tensor | None:

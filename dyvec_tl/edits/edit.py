@@ -1,10 +1,11 @@
-"""The two ways to change a pass: an edit of one site (Eq. 9), and a mask of reading heads."""
+"""The two ways to change a pass: an edit of one site (Eq. 9), and a swap's mask of heads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -15,13 +16,15 @@ from dyvec_tl.models.sites import Site, check_site
 
 Scalar = float | Float[Tensor, ""]
 
+_TENSORS = ("mask", "latents", "answer_latents")
+
 
 def split(
     latent: Float[Tensor, "*lead d"], n_segments: int
 ) -> Float[Tensor, "*lead segment width"]:
     """View the last axis as ``n_segments`` equal, contiguous slices (Eq. 7)."""
     check_segments(latent.shape[-1], n_segments)
-    return latent.unflatten(-1, (n_segments, -1))
+    return rearrange(latent, "... (segment width) -> ... segment width", segment=n_segments)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,7 +87,7 @@ class Edit:
     @property
     def tensors(self) -> dict[str, Tensor]:
         """The mask, the latents and any answer latents, by name."""
-        return _tensors(self, "mask", "latents", "answer_latents")
+        return {name: value for name in _TENSORS if (value := getattr(self, name)) is not None}
 
     def with_latents(self, parts: Sequence[Tensor] | Tensor) -> Self:
         """The same edit with other latents: the first of ``parts``, and then any answer latents."""
@@ -99,7 +102,8 @@ class Edit:
         if not isinstance(other, Edit):
             return NotImplemented
         settings = [(edit.site, edit.steer, edit.alpha, edit.beta) for edit in (self, other)]
-        return _are_equal(self.tensors, other.tensors) and settings[0] == settings[1]
+        pairs = ((getattr(self, name), getattr(other, name)) for name in _TENSORS)
+        return settings[0] == settings[1] and all(_are_equal(*pair) for pair in pairs)
 
     def __repr__(self) -> str:
         strategy = f"alpha={self.alpha:g}, beta={self.beta:g}"
@@ -108,41 +112,22 @@ class Edit:
 
 @dataclass(frozen=True, eq=False)
 class HeadMask:
-    """Which heads attend to a prompt's demonstrations, from its query on.
-
-    A head gives ``other + mean + gate * (full - other - mean)``, where ``other`` is its output on a
-    rival's demonstrations, or on none.
-
-    Attributes:
-        means: ``mean`` at the prompt's last token, the answer's tokens and the query's other
-            tokens. ``None`` stands for zeros.
-    """
+    """Which heads of a swap read the task's prefix, and not the rival's, from the query on."""
 
     mask: Float[Tensor, "layer head"]
-    means: Float[Tensor, "3 layer d"] | None = None
     site: ClassVar[Site] = "aha"
-    steer: ClassVar[Steer] = "all"
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        return _tensors(self, "mask", "means")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, HeadMask) and _are_equal(self.tensors, other.tensors)
+        return isinstance(other, HeadMask) and _are_equal(self.mask, other.mask)
 
 
 Change = Edit | HeadMask
 
 
-def _tensors(change: Change, *names: str) -> dict[str, Tensor]:
-    return {name: value for name in names if (value := getattr(change, name)) is not None}
-
-
-def _are_equal(one: dict[str, Tensor], other: dict[str, Tensor]) -> bool:
-    return one.keys() == other.keys() and all(
-        one[name] is other[name] or torch.equal(one[name].cpu().float(), other[name].cpu().float())
-        for name in one
-    )
+def _are_equal(one: Tensor | None, other: Tensor | None) -> bool:
+    if one is other or one is None or other is None:
+        return one is other
+    return torch.equal(one.cpu().float(), other.cpu().float())
 
 
 def as_scalar(name: str, value: Scalar) -> Scalar:

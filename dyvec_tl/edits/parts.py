@@ -3,7 +3,7 @@
 from typing import Literal
 
 PARTS = LAST, ANSWER, QUERY = range(3)
-"""A token is its prompt's last, or comes after that, or is another token of a masked query."""
+"""A token is its prompt's last, or comes after that, or is another token of a swap's query."""
 
 Steer = Literal["prompt", "answer", "all"]
 """Which tokens are edited: the prompt's last token, the generated tokens, or both."""

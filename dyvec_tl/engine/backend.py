@@ -31,7 +31,7 @@ class Node(NamedTuple):
     """A place where a next token is predicted: after a prompt and the start of an answer.
 
     Attributes:
-        back: For a token of a masked query, how far it is before the prompt's last token.
+        back: For a token of a swap's query, how far it is before the prompt's last token.
     """
 
     prompt: int
@@ -49,43 +49,46 @@ def answer_nodes(prompt: int, answer: Tokens) -> list[Node]:
 
 
 def views_or_plain(prompts: Sequence[Tokens], views: Sequence[View] | None) -> list[View]:
-    """The views or, with no masking, those in which only each prompt's last token runs again."""
+    """The views or, outside a swap, those in which only each prompt's last token runs again."""
     return list(views or (View(len(prompt) - 1) for prompt in prompts))
 
 
-class Recorder:
-    """Stands in for an ``EditBatch`` of one sample, and reads a site in place of editing it.
+class Visitor:
+    """Stands in for an ``EditBatch`` of one sample, with any function as a site's editor.
 
     Args:
         reading: The heads' gates, as in an ``EditBatch``.
-        following: A recorder of the same pass with no mask. This one then records the unmasked
-            activation minus the masked one, and the pass continues from the unmasked one.
     """
 
     shared_layers, needs_gradients = None, False
 
-    def __init__(
-        self, site: Site | None, reading: Tensor | None = None, following: "Recorder | None" = None
-    ) -> None:
-        self.site, self.reading, self._following = site, reading, following
-        self._seen: list[tuple[Places, dict[int, Tensor]]] = []
+    def __init__(self, editors: dict[Site, Editor], reading: Tensor | None = None) -> None:
+        self._editors, self.reading = editors, reading
 
     def __len__(self) -> int:
         return 1
 
     def editors(self, places: Places) -> dict[Site, Editor]:
+        return self._editors
+
+
+class Recorder(Visitor):
+    """Reads a site in place of editing it."""
+
+    def __init__(self, site: Site | None, reading: Tensor | None = None) -> None:
+        super().__init__({}, reading)
+        self.site = site
+        self._seen: list[tuple[Places, dict[int, Tensor]]] = []
+
+    def editors(self, places: Places) -> dict[Site, Editor]:
         if self.site is None:
             return {}
         layers: dict[int, Tensor] = {}
-        earlier = self._following._seen[len(self._seen)][1] if self._following else None
         self._seen.append((places, layers))
 
         def record(layer: int, act: Tensor) -> Tensor:
             layers[layer] = act.to(places.prompt.device, torch.float32, copy=True)
-            if earlier is None:
-                return act
-            layers[layer] = earlier[layer] - layers[layer]
-            return earlier[layer].to(act)
+            return act
 
         return {self.site: record}
 
@@ -99,7 +102,7 @@ class Recorder:
         return means.view(prompts, parts, *values.shape[1:])
 
 
-Edits = EditBatch | Recorder
+Edits = EditBatch | Visitor
 
 
 def _numbered(nodes: Iterable[Node]) -> dict[Node, int]:
@@ -112,7 +115,7 @@ class Backend(ABC):
     ``nodes`` must include the start of each of its paths, as ``answer_nodes`` gives them.
 
     Args:
-        views: For masked ICL, what the heads see of each prompt. Every token of its query is then
+        views: In a swap, what the heads see of each prompt. Every token of its query is then
             run again for each sample.
     """
 

@@ -1,5 +1,6 @@
 """The cached back end: the model's own forward pass, with its hooks, on kept prefixes."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -19,10 +20,11 @@ from dyvec_tl.engine.memory import token_budget
 from dyvec_tl.engine.predictions import FromLogits, FromStates, Predictions
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.adapter import Layout
-from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts import Tokens, shared_start
 from dyvec_tl.prompts.question import BOTH, CHOSEN, OTHERS, View
 
 _MOST_IN_A_ROW = 16
+_MOST_QUERIES_IN_A_ROW = 4  # A swap runs whole queries, whose attention grows with their square.
 _LONG_PREFIX = 16  # Tokens. Copying fewer costs less than finding each prompt's place in a row.
 
 
@@ -51,7 +53,8 @@ class CachedBackend(Backend):
         self._budget, lane = token_budget(adapter), self._lane()
         # Each row gets a copy of the shared tokens, so prompts that add few to them share a row.
         own = len(lane) + sum(view.stop for view in self.views) - sum(self._reach)
-        most = _MOST_IN_A_ROW if max(self._reach) >= _LONG_PREFIX else 1
+        most = _MOST_QUERIES_IN_A_ROW if self.views[0].sides else _MOST_IN_A_ROW
+        most = most if max(self._reach) >= _LONG_PREFIX else 1
         rows = pack(lane, min(most, 2 * sum(self._reach) // own))
         self._lay_out(lane, rows)
         self._sides = None
@@ -71,23 +74,41 @@ class CachedBackend(Backend):
         other._cache = self._cache.rows(sorted(by_row))
         return other
 
+    def with_prefix_under(self, edits: Edits) -> Self:
+        """The same rows, after the tokens that they all start with have run under ``edits``.
+
+        The edits get those tokens in order, and gradients reach them.
+        """
+        pairs = zip(self.prompts, self.views, strict=True)
+        tokens = shared_start([prompt[: view.stop] for prompt, view in pairs])
+        shared, device = SharedPrefix(tokens, self.views[0]), self.adapter.device
+        chunk = Chunk.of_texts([_prefix(tokens, shared.view, SHARED, 0)], device)
+        places = Places(chunk.row, chunk.row, chunk.row)
+        _, shared.caches[self.name] = self._run(Cache.empty(1, device), chunk, edits, places, 0)
+        other = copy.copy(self)
+        other._reach = [len(tokens)] * len(self.prompts)
+        other._lay_out(other._lane(), self._rows)
+        other._cache = other._run_prefixes(self._rows, shared)
+        return other
+
     def _lane(self) -> list[Node]:
-        """A sample's tokens: the nodes, and then the earlier tokens of any masked queries."""
-        return list(self.nodes) + [
+        """A sample's tokens: the nodes, and then the other tokens of a swap's queries."""
+        queries = [
             Node(number, (), back)
             for number in sorted({node.prompt for node in self.nodes})
             for back in range(1, len(self.prompts[number]) - self.views[number].stop)
         ]
+        return list(dict.fromkeys([*self.nodes, *queries]))
 
     def _lay_out(self, lane: list[Node], rows: list[list[Node]]) -> None:
-        device = self.adapter.device
+        device, self._rows = self.adapter.device, rows
         self._chunk = Chunk.of_nodes(rows, {node: self._slot(node) for node in lane}, device)
         self._prompt, self._part = torch.tensor([(n.prompt, n.part) for n in lane], device=device).T
         self._row_of = {node.prompt: number for number, row in enumerate(rows) for node in row}
 
     @property
     def capacity(self) -> int:
-        return max(1, self._budget // self._chunk.slots[0].numel())
+        return max(1, self._budget // self._chunk.fields.token.numel())
 
     def predict(self, edits: Edits = UNEDITED) -> Predictions:
         samples = torch.arange(len(edits), device=self.adapter.device)
@@ -128,9 +149,9 @@ class CachedBackend(Backend):
         visible = cache.visible_to(chunk)
         if self._sides is None:
             return visible, visible
-        indices = torch.cat([cache.slots[3], chunk.slots[3]], 1).clamp(max=self._sides.shape[1] - 1)
-        sides = self._sides[chunk.slots[2].clamp(min=0)[:, :, None], indices[:, None]]
-        is_padding = (chunk.slots[2] < 0)[:, :, None]
+        indices = cache.keys_with(chunk).index.clamp(max=self._sides.shape[1] - 1)
+        owners = chunk.fields.owner[:, :, None]
+        sides, is_padding = self._sides[owners.clamp(min=0), indices[:, None]], owners < 0
         return tuple(visible & ((sides & side > 0) | is_padding) for side in (CHOSEN, OTHERS))
 
     def _run(
@@ -154,16 +175,18 @@ class CachedBackend(Backend):
                 hidden = Hidden(gates, visible & ~to_others, to_others & ~visible)
                 stack.enter_context(hiding(adapter, lambda _: hidden))
                 visible = visible | to_others
-            layout = _layout(cache, chunk, visible)
-            output, past = adapter.resume(chunk.slots[0], cache.past, keep, layout, head is None)
+            layout = Layout(cache.keys_with(chunk).position, visible)
+            output, past = adapter.resume(
+                chunk.fields.token, cache.past, keep, layout, head is None
+            )
         states, logits = (part.to(adapter.device).unflatten(0, (len(edits), -1)) for part in output)
         predictions = FromLogits(states, logits) if head is None else FromStates(states, head)
         return predictions, cache.extended(chunk, past)
 
     def _fill(self, cache: Cache, chunk: Chunk) -> Cache:
         """One pass over a chunk of prefixes, of which only the keys and values are wanted."""
-        layout = _layout(cache, chunk, cache.visible_to(chunk))
-        _, past = self.adapter.resume(chunk.slots[0], cache.past, chunk.row[:0], layout)
+        layout = Layout(cache.keys_with(chunk).position, cache.visible_to(chunk))
+        _, past = self.adapter.resume(chunk.fields.token, cache.past, chunk.row[:0], layout)
         return cache.extended(chunk, past)
 
     def _run_prefixes(self, rows: list[list[Node]], shared: SharedPrefix) -> Cache:
@@ -193,7 +216,3 @@ def _prefix(tokens: Tokens, view: View, owner: int, reach: int) -> list[Slot]:
     """The slots of a prefix's tokens, after those that it shares."""
     indices = range(reach, len(tokens))
     return [Slot(tokens[n], view.position(n), owner, n, reach, view.first_seen(n)) for n in indices]
-
-
-def _layout(cache: Cache, chunk: Chunk, visible: Tensor) -> Layout:
-    return Layout(torch.cat([cache.slots[1], chunk.slots[1]], dim=1), visible)

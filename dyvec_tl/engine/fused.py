@@ -7,8 +7,10 @@ back from the device and copies nothing to it, as capturing a CUDA graph require
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import compress
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -100,7 +102,7 @@ class _Pass:
         self.seen, self.mask = seen, self._additive(seen[0])
         # Which token fills each slot. Padding takes the first, and only other padding sees it.
         numbers = torch.arange(len(chunk.row), device=chunk.row.device)
-        self.source = torch.zeros_like(chunk.slots[0]).index_put_(
+        self.source = torch.zeros_like(chunk.fields.token).index_put_(
             (chunk.row, chunk.column), numbers
         )
 
@@ -115,14 +117,14 @@ class _Pass:
         places = places and Places(*map(self._by_slot, places))
         editors = edits.editors(places) if places else {}
         gates: Sequence[Tensor] = ()
+        masks = [self.mask]
         if places and edits.reading is not None:
             gates = places.of(edits.reading).to(self.mask.dtype)[..., None].unbind(1)
-            others_mask = self._additive(self.seen[1])
-            lanes = [len(edits)] * len(weights.blocks)
-        first = self.lane_tokens * (len(edits) if gates else 1)
-        x = weights.embedding[tokens[:first]]
+            masks.append(self._additive(self.seen[1]))
+        needed = _needed_masks(edits.reading if gates else None, masks, len(weights.blocks))
+        x = weights.embedding[tokens[: self.lane_tokens]]
         if weights.positions is not None:
-            x = x + weights.positions[positions[:first]]
+            x = x + weights.positions[positions[: self.lane_tokens]]
         angles = families.spread_angles(weights, positions)
         for layer, block in enumerate(weights.blocks):
             # A lane that joins here has the first lane's input, and so its heads' outputs too.
@@ -131,26 +133,33 @@ class _Pass:
             keys, values = self._with_past(layer, new).chunk(2, dim=1)
             if places is None and layer + 1 == len(weights.blocks):
                 return x
-            attend = partial(self._attend, queries, keys, values, n=len(x))
-            z = attend(self.mask)
-            if gates:
-                z = attend(others_mask).lerp(z, gates[layer])
-            z = z.flatten(1)
+            outputs = [self._attend(queries, keys, values, mask, len(x)) for mask in needed[layer]]
             if joining := (lanes[layer] if lanes else 1) - len(x) // self.lane_tokens:
-                x, z = (torch.cat([a, a[: self.lane_tokens].repeat(joining, 1)]) for a in (x, z))
+                x, *outputs = (self._with_lanes(part, joining) for part in (x, *outputs))
+            z = outputs[0]
+            if len(outputs) > 1:
+                z = outputs[1].lerp(z, gates[layer][: len(z)])
             visits = {site: partial(editor, layer) for site, editor in editors.items()}
-            x = families.BLOCKS[weights.family](weights, block, x, z, visits)
-        return self._by_slot(weights.final_norm(x), undo=True)
+            x = families.BLOCKS[weights.family](weights, block, x, z.flatten(1), visits)
+        return self._by_row(weights.final_norm(x))
+
+    def _with_lanes(self, tokens: Tensor, count: int) -> Tensor:
+        return torch.cat([tokens, *[tokens[: self.lane_tokens]] * count])
 
     def _additive(self, visible: Tensor) -> Tensor:
         return torch.where(visible[:, None], 0, -torch.inf).to(self.weights.embedding.dtype)
 
-    def _by_slot(self, tokens: Tensor, undo: bool = False) -> Tensor:
+    def _by_slot(self, tokens: Tensor) -> Tensor:
         """Full lanes run slot after slot, so that attention's rows are views and not copies."""
+        return self._reordered(tokens, "(lane row slot) ... -> (lane slot row) ...")
+
+    def _by_row(self, tokens: Tensor) -> Tensor:
+        return self._reordered(tokens, "(lane slot row) ... -> (lane row slot) ...")
+
+    def _reordered(self, tokens: Tensor, pattern: str) -> Tensor:
         if not self.chunk.is_full:
             return tokens
-        sizes = (len(self.source), self.lane_width)[:: -1 if undo else 1]
-        return tokens.unflatten(0, (-1, *sizes)).transpose(1, 2).flatten(0, 2)
+        return rearrange(tokens, pattern, row=len(self.source), slot=self.lane_width)
 
     def _in_rows(self, heads: Tensor) -> Tensor:
         """From ``[token, head, d_head]`` to ``[row, head, slot, d_head]``."""
@@ -182,3 +191,15 @@ class _Pass:
         if n not in self._slots:
             self._slots[n] = self.chunk.row[:n] * z.shape[2] + self.chunk.column[:n]
         return z.transpose(1, 2).flatten(0, 1).index_select(0, self._slots[n])
+
+
+def _needed_masks(gates: Tensor | None, masks: list[Tensor], layers: int) -> list[list[Tensor]]:
+    """For each layer, the chosen heads' attention mask and the others', or the one that all use.
+
+    On a GPU, looking at the gates would force a synchronisation, so both are used.
+    """
+    if gates is None or not gates.is_cpu or gates.requires_grad:
+        return [masks] * layers
+    by_layer = gates.movedim(2, 0).flatten(1)
+    pairs = zip((by_layer != 0).any(1).tolist(), (by_layer != 1).any(1).tolist(), strict=True)
+    return [list(compress(masks, are_read)) for are_read in pairs]

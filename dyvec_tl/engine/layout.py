@@ -9,6 +9,7 @@ sample. An attention mask keeps prompts, samples and answers out of each other's
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, product
 from typing import NamedTuple, Self
 
@@ -40,6 +41,17 @@ class Slot(NamedTuple):
     first: int = 0
 
 
+class Slots(NamedTuple):
+    """The fields of many ``Slot``s. They are kept stacked, so that one operation moves them all."""
+
+    token: Tensor
+    position: Tensor
+    owner: Tensor
+    index: Tensor  # type: ignore[assignment]
+    reach: Tensor
+    first: Tensor
+
+
 @dataclass(frozen=True, eq=False)
 class Chunk:
     """The new tokens of one pass, in padded rows.
@@ -60,11 +72,11 @@ class Chunk:
     @classmethod
     def of_texts(cls, rows: Sequence[Sequence[Slot]], device: torch.device) -> Self:
         """Runs of tokens, each of which sees those before it that have the same owner."""
-        slots = _padded(rows)
-        _, _, owner, index, _, first = slots
-        among = (owner[:, :, None] == owner[:, None]).tril() & (index[:, None] >= first[:, :, None])
-        row, column = (owner != PADDING).nonzero().to(device).T
-        return cls(slots.to(device), among.to(device), row, column)
+        padded = _padded(rows)
+        seeing, seen = Slots(*padded[:, :, :, None]), Slots(*padded[:, :, None])
+        among = (seeing.owner == seen.owner).tril() & (seen.index >= seeing.first)
+        row, column = (Slots(*padded).owner != PADDING).nonzero().to(device).T
+        return cls(padded.to(device), among.to(device), row, column)
 
     @classmethod
     def of_nodes(
@@ -73,16 +85,21 @@ class Chunk:
         """Nodes, each of which sees those that lead to it. The results follow ``slots``' order."""
         places = {node: (r, c) for r, row in enumerate(rows) for c, node in enumerate(row)}
         padded = _padded([[slots[node] for node in row] for row in rows])
-        (_, _, owner, index, _, _), width = padded, padded.shape[2]
+        seeing, seen = Slots(*padded[:, :, :, None]), Slots(*padded[:, :, None])
+        width = padded.shape[2]
         in_prompt = [[not node.path for node in row] + [False] * (width - len(row)) for row in rows]
-        among = (owner[:, :, None] == owner[:, None]) & (index[:, :, None] >= index[:, None])
+        among = (seeing.owner == seen.owner) & (seeing.index >= seen.index)
         among &= among.new_tensor(in_prompt)[:, None]
         among.diagonal(dim1=1, dim2=2).fill_(True)
-        seen = [(*places[node], places[n][1]) for node in slots for n in answer_nodes(*node[:2])]
-        among[tuple(padded.new_tensor(seen).view(-1, 3).T)] = True
+        paths = [(*places[node], places[n][1]) for node in slots for n in answer_nodes(*node[:2])]
+        among[tuple(padded.new_tensor(paths).view(-1, 3).T)] = True
         row, column = torch.tensor([places[node] for node in slots], device=device).T
         is_full = [places[node] for node in slots] == list(product(range(len(rows)), range(width)))
         return cls(padded.to(device), among.to(device), row, column, is_full)
+
+    @cached_property
+    def fields(self) -> Slots:
+        return Slots(*self.slots)
 
     @property
     def width(self) -> int:
@@ -129,10 +146,14 @@ class Cache:
 
     def visible_to(self, chunk: Chunk) -> Bool[Tensor, "row slot key"]:
         """Which of the cached and the new tokens each new one attends to."""
-        _, _, owner, _, reach, first = chunk.slots[..., None]
-        _, _, owners, indices, _, _ = self.slots[:, :, None]
-        is_shared = (owners == SHARED) & (indices < reach)
-        return torch.cat([(is_shared | (owners == owner)) & (indices >= first), chunk.among], -1)
+        new, kept = Slots(*chunk.slots[..., None]), Slots(*self.slots[:, :, None])
+        is_shared = (kept.owner == SHARED) & (kept.index < new.reach)
+        is_seen = (is_shared | (kept.owner == new.owner)) & (kept.index >= new.first)
+        return torch.cat([is_seen, chunk.among], -1)
+
+    def keys_with(self, chunk: Chunk) -> Slots:
+        """The cached tokens, and then the new ones."""
+        return Slots(*torch.cat([self.slots, chunk.slots], dim=2))
 
     def extended(self, chunk: Chunk, past: Past) -> "Cache":
         return Cache(past, torch.cat([self.slots, chunk.slots], dim=2))

@@ -10,16 +10,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.edits.parts import PARTS
 from dyvec_tl.engine.backend import Recorder, answer_nodes
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.store import ModelStore, StoreOption
-from dyvec_tl.methods.sinks import find_sinks
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.products import precise_products
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Prompt, Template, Tokens, in_groups
-from dyvec_tl.prompts.question import Masking, Question
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
 
 
@@ -102,22 +99,6 @@ class Extractor:
         groups = map(rotations, in_groups(shots, shots_per_prompt))
         return torch.cat([self.extract(group, site, answers=answers).latents for group in groups])
 
-    def mean_effects(self, shots: Shots, has_sinks: bool) -> Float[Tensor, "3 layer d"]:
-        """What the demonstrations add to each head's output in unmasked ICL, as in ``HeadMask``.
-
-        Args:
-            has_sinks: Whether to look for sinks in each rotation, and keep them visible.
-        """
-        asked, template = [], self.encoder.template
-        for shown, query in rotations(shots):
-            masking = Masking(find_sinks(self.adapter, template, shown) if has_sinks else ())
-            question = Question(template, None, tuple(shown), masking)
-            _, views = question.prompts(self.encoder, [query.input], [0])
-            asked.append(
-                self._asked((shown, query), "aha", (), True)._replace(view=views and views[0])
-            )
-        return mean_latents(self._fetch(asked).latents)
-
     def at_ends(self, texts: Sequence[Tokens], site: Site) -> Float[Tensor, "text layer d"]:
         """The latents at the last token of each of these texts."""
         return self._fetch([_Asked(tokens, site, (), ()) for tokens in texts]).latents[:, 0]
@@ -164,12 +145,11 @@ class _Asked(NamedTuple):
     site: Site | None
     scored: Tokens
     answer: Tokens
-    view: Any = None
 
     @property
     def keys(self) -> dict[str, tuple[Any, ...]]:
         """The store's key for each thing that is wanted of the prompt."""
-        read = self.site, self.prompt, self.answer, self.view
+        read = self.site, self.prompt, self.answer
         keys: dict[str, Any] = {"latents": read} if self.site else {}
         return keys | ({"logits": ("logits", self.prompt, self.scored)} if self.scored else {})
 
@@ -183,8 +163,7 @@ def _run(adapter: Adapter, asked: list[_Asked]) -> list[dict[str, Tensor]]:
         adapter.width(site)  # It refuses a site that the model lacks.
     # A user's hook may count positions, so it has to see whole prompts.
     name: Any = "plain" if site and adapter.user_hooks() else None
-    views, prompts = [one.view for one in asked if one.view] or None, [one.prompt for one in asked]
-    engine = Engine(adapter, prompts, longest - 1, filter(None, [site]), name, views)
+    engine = Engine(adapter, [one.prompt for one in asked], longest - 1, filter(None, [site]), name)
 
     def work(batch: list[int]) -> list[dict[str, Tensor]]:
         scored = [answer_nodes(row, asked[n].scored) for row, n in enumerate(batch)]
@@ -198,10 +177,7 @@ def _run(adapter: Adapter, asked: list[_Asked]) -> list[dict[str, Tensor]]:
             found = [{"logits": own} for own in logits]
         if site is None:
             return found
-        if views:
-            closed = torch.zeros(1, 1, adapter.n_layers, adapter.n_heads, device=adapter.device)
-            backend.predict(recorder := Recorder(site, closed, following=recorder))
-        latents = recorder.means(len(batch), len(PARTS) if views else 1 + bool(asked[0].answer))
+        latents = recorder.means(len(batch), 1 + bool(asked[0].answer))
         if not latents.isfinite().all():
             raise ValueError(
                 f"The latents aren't finite in {adapter.dtype}; try bfloat16 or float32."

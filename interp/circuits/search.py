@@ -61,11 +61,11 @@ def _integrated_gradients(adapter: dv.Adapter, direction: Direction) -> Map:
     def measure(scorer: RowScorer) -> Float[Tensor, "row layer head"]:
         ones = torch.ones(1, len(scorer.answers), *direction.swap.mask.shape, device=adapter.device)
         with torch.no_grad():
-            icl = Teacher(scorer.backend.predict(EditBatch.of_readers(ones, None)).logits[0])
+            icl = Teacher(scorer.backend.predict(EditBatch.of_readers(ones)).logits[0])
         scores = torch.zeros_like(ones)
         for step in range(_STEPS):
             gates = (ones * (step + 0.5) / _STEPS).requires_grad_()
-            edits = EditBatch.of_readers(gates, None)
+            edits = EditBatch.of_readers(gates)
             losses = scorer.losses(edits, lambda predictions, _: predictions.divergence(icl))
             scores -= torch.autograd.grad(losses.sum(), gates)[0] / _STEPS
         return scores[0]
@@ -88,7 +88,7 @@ def choose_size(
 
     @cache
     def probabilities(size: int) -> list[Float[Tensor, " row"]]:
-        edits = EditBatch.of_readers(best_heads(scores, size)[None].to(adapter.device), None)
+        edits = EditBatch.of_readers(best_heads(scores, size)[None].to(adapter.device))
         found = [_by_row(rows, lambda s: s.losses(edits, _loss_and_error).T) for rows in asked]
         curve.append({"size": size} | accuracy_columns(_accuracy(x[:, 1] == 0) for x in found))
         return [(-one[:, 0]).exp() for one in found]
