@@ -242,7 +242,7 @@ def test_accents_are_the_same_however_they_are_stored(saved):
 def test_a_first_row_of_data_is_no_header(saved):
     path = saved("a.csv", "".join(f"row {n},{'01'[n % 2]}\n" for n in range(10)))
     for options in ({}, {"input_column": 1, "output_column": 2}):
-        with pytest.raises(ValueError, match=r"like an output.*--no-header"):
+        with pytest.raises(ValueError, match=r"row is data, pass --no-header"):
             dv.load_task(path, **options)
         assert rows_of(path, header=False, **options) == pairs("01" * 5)
     assert rows_of(path, output_column="0", input_column="row 0") == pairs("01" * 5)[1:]

@@ -2,17 +2,15 @@
 
 import json
 import re
-import shlex
 import tracemalloc
-from argparse import ArgumentParser
 from functools import partial
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 
 import dyvec_tl as dv
-from dyvec_tl.cli.flags import add_task, task_from
 from dyvec_tl.tasks.choices import offered
 from dyvec_tl.tasks.examples import accepted, as_triples
 
@@ -160,16 +158,11 @@ def lines(task):
     return found
 
 
-def advised(load, content, name="t.jsonl", which=0, **options):
-    """The task that a refusal's advice gives, which must be the same from Python and a shell."""
-    with pytest.raises(ValueError, match="in Python") as caught:
-        load(content, name, **options)
-    flags, python = re.findall(r"`(--.*?)` \(in Python, `(.*?)`\)", str(caught.value))[which]
-    task = load(content, name, **options | eval(f"dict({python})"))
-    if not options:
-        add_task(parser := ArgumentParser())
-        assert task_from(parser.parse_args([task.name, *shlex.split(flags)])) == task
-    return task
+def settled(load, content, name="t.jsonl", **options):
+    """The task that the options give, from a file that is refused without them."""
+    with pytest.raises(ValueError, match=r"The columns are .*--input-column.*--ignore-column"):
+        load(content, name)
+    return load(content, name, **options)
 
 
 N = range(24)
@@ -329,10 +322,12 @@ def test_two_options_in_columns(load, stem, names, answers):
 @pytest.mark.parametrize("named", [{}, {"input_column": "question"}])
 def test_options_under_unknown_names_are_asked_about(load, more, named):
     records = [{"question": f"Q{n}?"} | more(n) for n in N]
-    assert lines(advised(load, records, **named)) == asked(count=2)
-    assert {text for text, _ in rows(advised(load, records, which=1, **named))} == {
-        f"Q{n}?" for n in N
-    }
+    _, *options, answer = records[0]
+    with pytest.raises(ValueError, match=f"may need '{options[0]}'"):
+        load(records, **named)
+    assert lines(load(records, choices_column=options, **named)) == asked(count=2)
+    unread = load(records, ignore_column=options, output_column=answer, **named)
+    assert {text for text, _ in rows(unread)} == {f"Q{n}?" for n in N}
 
 
 def test_options_can_be_ignored(load):
@@ -352,31 +347,37 @@ def story(n):
 
 
 @pytest.mark.parametrize(
-    ("record", "wanted"),
+    ("record", "wanted", "columns"),
     [
         (
             lambda n: {"question": f"Q{n}?", "answer": n % 2 == 0, "passage": story(n)},
             lambda n: (f"{story(n)} Q{n}?", ["true", "false"][n % 2]),
+            "passage,question,answer",
         ),
         (
             lambda n: {"premise": story(n), "hypothesis": f"H{n}", "label": n % 3, "idx": n},
             lambda n: (f"{story(n)} H{n}", str(n % 3)),
+            "premise,hypothesis,label",
         ),
         (
             lambda n: {"question": f"Q{n}?", "sentence": story(n), "label": n % 2},
             lambda n: (f"{story(n)} Q{n}?", str(n % 2)),
+            "sentence,question,label",
         ),
         (
             lambda n: {"text": story(n), "target": ["ferries", "mornings"][n % 2], "label": n % 3},
             lambda n: (f"{story(n)} {['ferries', 'mornings'][n % 2]}", str(n % 3)),
+            "text,target,label",
         ),
         (
             lambda n: {"text": story(n), "word": "abcdefghijklmnopqrstuvwx"[n] * 3, "label": n % 2},
             lambda n: (f"{story(n)} {'abcdefghijklmnopqrstuvwx'[n] * 3}", str(n % 2)),
+            "text,word,label",
         ),
         (
             lambda n: {"input": f"w{n // 2}", "lang": ["fr", "de"][n % 2], "output": f"t{n}"},
             lambda n: (f"w{n // 2} {['fr', 'de'][n % 2]}", f"t{n}"),
+            "input,lang,output",
         ),
         (
             lambda n: {
@@ -386,6 +387,7 @@ def story(n):
                 "answers": {"text": [f"a{n}", "ferry"], "answer_start": [3, 9]},
             },
             lambda n: (f"{story(n // 6)} Q{n}?", f"a{n}"),
+            "context,question,answers.text",
         ),
         (
             lambda n: {
@@ -394,14 +396,17 @@ def story(n):
                 "label": n % 4,
             },
             lambda n: (f"{story(n)} Yes. Q{n}?", str(n % 4)),
+            "doc.lines,question,label",
         ),
         (
             lambda n: {"id": n, "translation": {"en": f"one {n}", "fr": f"un {n}"}},
             lambda n: (f"one {n}", f"un {n}"),
+            "translation.en,translation.fr",
         ),
         (
             lambda n: {"The review": story(n), "date": "2024-01-02", "it's mood": "xy"[n % 2]},
             lambda n: (story(n), "xy"[n % 2]),
+            "The review,it's mood",
         ),
         (
             lambda n: {
@@ -414,24 +419,14 @@ def story(n):
                 "{} {}\nA. {}\nB. {}".format(story(n), ["cause", "effect"][n % 2], *box(n, 2)),
                 "AB"[n % 2],
             ),
+            "premise,question,label",
         ),
     ],
-    ids=[
-        "boolq",
-        "nli",
-        "qnli",
-        "stance",
-        "word",
-        "language",
-        "squad",
-        "lines",
-        "translation",
-        "odd-names",
-        "copa",
-    ],
 )
-def test_a_refusals_advice_reads_the_whole_row(load, record, wanted):
-    assert rows(advised(load, list(map(record, N)))) == set(map(wanted, N))
+def test_a_refused_row_is_read_whole_once_its_columns_are_named(load, record, wanted, columns):
+    *inputs, output = columns.split(",")
+    task = settled(load, list(map(record, N)), input_column=inputs, output_column=output)
+    assert rows(task) == set(map(wanted, N))
 
 
 @pytest.mark.parametrize(
@@ -444,14 +439,16 @@ def test_a_refusals_advice_reads_the_whole_row(load, record, wanted):
 )
 def test_a_part_of_the_input_isnt_taken_for_a_tag(load, part):
     records = [part(n) | {"question": f"Q{n}?", "response": f"a{n}"} for n in N]
-    assert rows(advised(load, records)) == {
+    assert rows(settled(load, records, input_column=[1, 2])) == {
         (f"{x} {q}", y) for x, q, y in map(dict.values, records)
     }
 
 
 def test_two_numbered_inputs_arent_taken_for_options(load):
     records = [{"id": n, "question1": story(n), "question2": f"Q{n}?", "same": n % 2} for n in N]
-    assert rows(advised(load, records)) == {(f"{story(n)} Q{n}?", str(n % 2)) for n in N}
+    assert rows(settled(load, records, input_column=[2, 3])) == {
+        (f"{story(n)} Q{n}?", str(n % 2)) for n in N
+    }
 
 
 def test_squads_questions_within_paragraphs(load):
@@ -463,7 +460,8 @@ def test_squads_questions_within_paragraphs(load):
         "version": "1.1",
         "data": [{"title": "Ferry", "paragraphs": [*map(paragraph, (0, 1))]}],
     }
-    assert {(x, y, *y.others) for x, y in rows(advised(load, whole, "t.json"))} == {
+    task = settled(load, whole, "t.json", input_column=["context", "question"])
+    assert {(x, y, *y.others) for x, y in rows(task)} == {
         (f"{story(n % 2)} Q{n}?", f"a{n}", "b") for n in N
     }
 
@@ -480,6 +478,9 @@ def test_squads_questions_within_paragraphs(load):
         lambda n: {"annotator": "abcdefghijklmnopqrstuvwx"[n], "annotator_2": "Ann Lee"},
         lambda n: {"tag": "abcdefghijklmnopqrstuvwx"[n], "tags": ["x", "y"], "city": "PQ"[n % 2]},
         lambda n: {"score": n / 7, "score1": n, "score2": -n, "stars": n % 5, "ok": n % 3 == 0},
+        lambda n: {"p_0": n / 50, "p_1": "NA" if n % 5 else 1 - n / 50, "rank1": n, "rank2": -n},
+        lambda n: {"n_sentences": 1 + n % 3, "context": n, "embedding": [n / 7, -1e-9 * n]},
+        lambda n: {"coder1": "xy"[n % 2], "coder2": "xy"[n % 3 % 2], "eval": n % 5},
         lambda n: {"notes": story(n), "label_text": ["very bad", "very good"][n % 2]},
         lambda n: {
             "meta": {"title": story(n)},
@@ -689,3 +690,135 @@ def test_test_questions_that_all_have_one_answer_are_refused(load, tmp_path):
     with pytest.raises(ValueError, match="every test row has the label 'A'"):
         dv.load_task(tmp_path)
     assert {row.output for row in dv.load_task(tmp_path, label_map={"A": "A"}).test} == {"A"}
+
+
+@pytest.mark.parametrize("name", ["student_answer", "comment", "source", "id", "key", "score"])
+@pytest.mark.parametrize("named", [{}, {"input_column": "question"}])
+def test_a_column_that_tells_rows_apart_is_never_ignored(load, name, named):
+    cell = (lambda n: n) if name == "score" else (lambda n: f"my reply {n}")
+    # Only the first two rows have one question.
+    records = [{"question": f"Q{n or 1}?", name: cell(n), "label": n % 2} for n in range(200)]
+    with pytest.raises(ValueError, match=f"may need '{name}'.*to tell apart"):
+        load(records, **named)
+    assert (f"Q1? {cell(0)}", "0") in rows(load(records, input_column=["question", name]))
+    assert {("Q1?", "0"), ("Q1?", "1")} < rows(load(records, ignore_column=name))
+
+
+def test_a_column_that_tells_test_rows_apart(load, tmp_path):
+    load([{"text": f"Q{n}", "note": "", "label": n % 2} for n in N], "train.jsonl")
+    test = [{"text": "T", "note": story(n), "label": n % 2} for n in N]
+    load(test, "test.jsonl", ignore_column="note")
+    with pytest.raises(ValueError, match=r"test\.jsonl: the task may need 'note'"):
+        dv.load_task(tmp_path)
+
+
+def test_a_code_for_each_row_shows_nothing_but_an_index_that_recurs_does(load):
+    records = [{"id": f"r{n}", "input": f"x{n // 2}", "output": f"y{n}"} for n in N]
+    assert len(rows(load(records))) == len(N)
+    with pytest.raises(ValueError, match="may need 'index'"):
+        load([row | {"index": n % 2} for n, row in enumerate(records)])
+
+
+def test_options_tell_apart_questions_with_one_stem(load):
+    records = [{"question": "Which?", "choices": box(n), "answer": n % 3, "year": n} for n in N]
+    assert lines(load(records)) == asked("Which?")
+
+
+def test_a_passage_among_records_is_still_a_passage(load):
+    records = [{"question": f"Q{n}?", "meta": {"context": story(n)}, "answer": n} for n in N]
+    task = settled(load, records, input_column=["meta.context", "question"])
+    assert rows(task) == {(f"{story(n)} Q{n}?", str(n)) for n in N}
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "classes"),
+    [
+        ("target", "stance", ("favor", "against")),
+        ("target", "polarity", ("-1", "1")),
+        ("target", "gold_label", ("0", "1")),
+        ("target", "leaning", ("pro", "con")),
+        ("answer", "verdict", ("right", "wrong")),
+    ],
+)
+def test_what_a_class_judges_isnt_taken_for_the_output(load, part, name, classes):
+    records = [{"text": f"T{n}", part: OPTIONS[n % 3], name: classes[n % 2]} for n in N]
+    task = settled(load, records, input_column=["text", part])
+    assert rows(task) == {(f"T{n} {OPTIONS[n % 3]}", classes[n % 2]) for n in N}
+    assert set(load(records, output_column=part).labels) == set(OPTIONS)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        lambda n: {"target": n % 2, "keyword": OPTIONS[n % 3]},
+        lambda n: {"target": "xy"[n % 2], "label_id": n % 2, "class": ["ex", "why"][n % 2]},
+        lambda n: {"target": "xy"[n % 2], "lang": OPTIONS[n % 3], "words": n % 3},
+    ],
+)
+def test_a_target_that_is_plainly_the_output(load, more):
+    assert load([{"text": f"T{n}"} | more(n) for n in N]).columns == ("text", "target")
+
+
+def test_numbers_dont_hide_the_input_or_pass_for_options(load):
+    records = [{"review": story(n), "label": "AB"[n % 2], "size": n, "year": -n} for n in N]
+    assert rows(load(records)) == {(story(n), "AB"[n % 2]) for n in N}
+
+
+def test_a_refusal_shows_each_column_and_offers_no_reading(load):
+    text = "clean,corrupted,correct_idx,wrong_idx\nThe cat,The \x1b[2Jcats,5,6\n"
+    for options in ({}, {"input_column": "clean"}):
+        with pytest.raises(ValueError, match="can't tell which") as caught:
+            load(text, "t.csv", **options)
+        message = str(caught.value)
+        assert "1 'clean' (as in 'The cat'), 2 'corrupted' (as in 'The \\x1b[2Jcats')" in message
+        assert not re.search(r"-column\W+(clean|corr|wrong|\d)", message)
+
+
+def answers(task):
+    return {(text, *accepted(output)) for text, output in rows(task)}
+
+
+@pytest.mark.parametrize("spell", [repr, json.dumps, lambda a: repr(tuple(a)), np.array])
+def test_answers_that_a_csv_lists(load, spell):
+    frame = pd.DataFrame({"text": [f"[X]{n}" for n in N], "answers": [spell(box(n)) for n in N]})
+    wanted = {(f"[X]{n}", *box(n)) for n in N}
+    assert answers(load(frame.to_csv(), "t.csv")) == wanted
+    unclear = frame.rename(columns={"answers": "label"}).to_csv()
+    with pytest.raises(ValueError, match=r"--answer-form list.*--answer-form text"):
+        load(unclear, "t.csv")
+    assert answers(load(unclear, "t.csv", answer_form="list")) == wanted
+    typed = {(f"[X]{n}", str(spell(box(n)))) for n in N}
+    assert answers(load(unclear, "t.csv", answer_form="text")) == typed
+
+
+def test_answers_that_a_csv_nests(load):
+    records = [{"question": f"Q{n}", "answers": {"text": box(n), "start": [n]}} for n in N]
+    text = datasets.Dataset.from_list(records).to_pandas().to_csv()
+    assert answers(load(text, "t.csv")) == {(f"Q{n}", *box(n)) for n in N}
+
+
+@pytest.mark.parametrize("row", [("3 1", "[1, 3]"), ("b a", '["a", "b"]'), ("['b']", "['b', 'b']")])
+def test_a_list_that_is_the_answer_stays_as_typed(load, row):
+    assert rows(load(pd.DataFrame([row], columns=["input", "output"]).to_csv(), "t.csv")) == {row}
+
+
+@pytest.mark.parametrize(
+    ("question", "options"),
+    [
+        ('Pick a " x " or b " y ".', ("a", "b")),
+        ("Pick one.", ("(A)", "(B)")),
+        ("Pick one.", ("Sentence A", "Sentence B")),
+        ("Pick (a) cat or (b) cat food.", ("cat", "cat food")),
+        ("Pick one.", ("x", "y", "Both A and B")),
+    ],
+)
+def test_options_keep_the_letters_that_a_question_gives_them(load, question, options):
+    listed = "".join(f"\n{letter}. {text}" for letter, text in zip("ABC", options, strict=False))
+    order = options if options[2:] else options[::-1]
+    scored = [
+        {"input": f"{n} {question}", "target_scores": {t: int(t == options[n % 2]) for t in order}}
+        for n in N
+    ]
+    assert rows(load(scored)) == {(f"{n} {question}{listed}", "AB"[n % 2]) for n in N}
+    first = [{"input": f"{n} {question}", "choices": options, "answer": 0} for n in N]
+    assert rows(load(first)) == {(f"{n} {question}{listed}", "A") for n in N}

@@ -112,6 +112,15 @@ def test_repeats_dont_make_classes(again):
     assert dv.load_task({"train": twice, "test": once[:3]}).labels is None
 
 
+def test_dropping_repeats_keeps_the_votes_on_an_input():
+    votes = [("film", "good")] * 6 + [("film", "bad")] * 2 + [("play", "bad")] * 3
+    for rows in (votes, votes[::-1] * 2):
+        task = dv.load_task(pd.DataFrame(rows, columns=["text", "label"]))
+        kept = Counter(task.train + task.test)
+        assert kept == {("film", "good"): 3, ("film", "bad"): 1, ("play", "bad"): 1}
+        assert task.dropped == {"repeated": len(rows) - 5}
+
+
 def test_a_data_folder_is_used_with_its_splits_as_they_are(tmp_path, monkeypatch, capsys):
     (folder := tmp_path / "sst2").mkdir()
     for split, rows in {"train": frame("abab"), "test": frame("a")}.items():

@@ -16,6 +16,7 @@ _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", re.ASC
 _PLACEHOLDER = re.compile(
     r"-1|-100|[-?_]+|n/?a|nan|-?inf(inity)?|null|none|unk(nown)?|hidden|unlabell?ed|tbd|todo", re.I
 )
+_OPENING = re.compile(r"""\s*([\[{]|\(['"])""")
 _PRINTED = re.compile(
     r"""(?P<item>'(\\.|[^'\\])*'?|"(\\.|[^"\\])*"?|-?\d[\w.+-]*|\}(?=\s+\{))\s*(?P<end>[,:]?)"""
     r"|array(?=\()|,\s*dtype=[^)]*"
@@ -26,7 +27,7 @@ def cell_text(cell: Any) -> str:
     """A cell as text, without the space around it, and with accents stored one way."""
     if isinstance(cell, str):
         return unicodedata.normalize("NFC", cell).strip()
-    if isinstance(cell, bytes | list | tuple | dict) or getattr(cell, "ndim", None):
+    if isinstance(cell, bytes | list | tuple | set | dict) or getattr(cell, "ndim", None):
         raise ValueError(
             f"holds {cell!r:.40}, which is not text. Name other columns with --input-column and "
             "--output-column, or save a flat table with a row for each example"
@@ -58,7 +59,7 @@ def is_chat(cell: Any) -> bool:
 
 def unpacked(cell: Any) -> Any:
     """The list or object that a CSV's cell spells out. Any other cell is returned as it is."""
-    if isinstance(cell, str) and len(cell) <= MAX_CELL_LENGTH and cell.lstrip()[:1] in "[{":
+    if isinstance(cell, str) and len(cell) <= MAX_CELL_LENGTH and _OPENING.match(cell):
         with suppress(ValueError, RecursionError):
             return json.loads(cell, parse_int=str, parse_float=str)
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

@@ -13,14 +13,18 @@ from dyvec_tl.tasks.names import SCORED_OPTIONS
 from dyvec_tl.tasks.tables import Column
 
 LETTERS = tuple(ascii_uppercase)
-FORMS = ("letter", "text", "index-0", "index-1")
-"""How an answer may name its option."""
+_OPTION_FORMS = ("letter", "text", "index-0", "index-1")
+FORMS = (*_OPTION_FORMS, "list")
+"""How an answer may name its option, or that a cell spells out a list of answers."""
 
 Options = dict[str, str]
 """Each option's text, under the label that its file gives it, or else under its letter."""
 
 _LETTER = re.compile(r"[(\[（]?([A-Za-z])[)\]）.:]?")  # noqa: RUF001
 _LETTERED = re.compile(r"[(\[（]?([A-Za-z]) ?[)\]）.:．、]\s*(\S.*)", re.S)  # noqa: RUF001
+_NAMED = re.compile(rf"(?:\w+ )?{_LETTER.pattern}")  # As in "b", "(B)" or "Sentence B".
+_MARK = re.compile(r"""\b([A-Za-z])(?:[)\].:]| ?["'])[\s"']*""")
+_CITES_LETTERS = re.compile(r"\b[A-E]\)? (and|n?or|&) \(?[A-E]\b")
 
 
 def lettered(question: str, options: Sequence[str], labels: Sequence[str] = LETTERS) -> str:
@@ -71,16 +75,30 @@ def relabelled(row: Example, words: Mapping[str, str]) -> Example:
     return Example(text, reworded(row.output, words))
 
 
-def shuffled(row: Example) -> Example:
-    """A question with its options in an order that says nothing of which is right."""
+def arranged(row: Example, shuffle: bool) -> Example:
+    """A question whose options keep any letters that it gives them. Others may be shuffled."""
     question, options = parsed(row.input)
-    by_text = sorted(range(len(options)), key=options.__getitem__)
-    order = random.Random(question).sample(by_text, len(options))
+    order = _own_order(question, options)
+    if not order and shuffle and not any(map(_CITES_LETTERS.search, options)):
+        by_text = sorted(range(len(options)), key=options.__getitem__)
+        order = random.Random(question).sample(by_text, len(options))
+    if not order:
+        return row
     output = reworded(row.output, {LETTERS[old]: LETTERS[new] for new, old in enumerate(order)})
     if isinstance(output, Output):
         first, *others = sorted([str(output), *output.others])
         output = Output(first, others, output.negative)
     return Example(lettered(question, [options[n] for n in order]), output)
+
+
+def _own_order(question: str, options: list[str]) -> list[int]:
+    """The options' places by letter, if each is a letter or follows one in the question."""
+    places = {m[1].upper(): n for n, m in enumerate(map(_NAMED.fullmatch, options)) if m}
+    for mark in _MARK.finditer(question):
+        if quoted := [text for text in options if text and question.startswith(text, mark.end())]:
+            places.setdefault(mark[1].upper(), options.index(max(quoted, key=len)))
+    order = [places.get(letter, -1) for letter in LETTERS[: len(options)]]
+    return order if sorted(order) == list(range(len(options))) else []
 
 
 def options_and_answer(listed: list[Column], number: int, answer: Any) -> tuple[Options, Any]:
@@ -157,10 +175,8 @@ def questions(
     source: str, rows: list[Example], offers: list[Options], form: str | None
 ) -> tuple[list[Example], str]:
     """The rows with lettered options, and the one form in which all their answers name options."""
-    if form is not None and form not in FORMS:
-        raise ValueError(f"answer_form={form!r} is unknown; choose one of {', '.join(FORMS)}.")
     readings: dict[str, list[dict[str, str]]] = {}
-    for name in [form] if form else FORMS:
+    for name in [form] if form in _OPTION_FORMS else _OPTION_FORMS:
         found = readings[name] = []
         with suppress(ValueError):
             for row, options in zip(rows, offers, strict=True):

@@ -12,10 +12,9 @@ from typing import Any
 import platformdirs
 
 from dyvec_tl.files import atomic_write
+from dyvec_tl.tasks.columns import Uses
 from dyvec_tl.tasks.examples import Example
-from dyvec_tl.tasks.formats.frames import from_frame
-from dyvec_tl.tasks.formats.records import read_json
-from dyvec_tl.tasks.roles import Roles
+from dyvec_tl.tasks.formats.records import from_frame, read_json
 from dyvec_tl.tasks.rows import read_rows
 from dyvec_tl.tasks.tables import ReadOptions, Table
 from dyvec_tl.tasks.task import input_key, split_rows
@@ -75,7 +74,7 @@ def load_from_hub(repo: str, config: str | None) -> Any:
 
 def _rows(table: Table, columns: tuple[str, str], dropped: Counter[str]) -> list[Example]:
     text, output = map(table.find, columns)
-    return read_rows(table, Roles([text], [output]), dropped)[0]
+    return list(read_rows(table, Uses([text], [output]), dropped, "text")[0].values())
 
 
 def _words(name: str, dropped: Counter[str]) -> tuple[list[Example], list[Example]]:

@@ -22,11 +22,12 @@ KNOWN = {*INPUTS, *OUTPUTS, *OTHER_INPUTS, *OTHER_OUTPUTS, *RIGHT_OPTIONS, *SCOR
 KNOWN |= {*NEGATIVES, *NEGATIVES.values(), "choices", "options"}
 
 ID = re.compile(
-    r"|(.* )?((u?u|gu|q|row|example|item)?id|idx|index)|ind|key|no|row|split|unnamed|index level"
+    r"|(?!.*(answer|correct|gold|label))(.* )?((u?u|gu|q|row|example|item)?id|idx|index)"
+    r"|ind|key|no|row|split|unnamed|index level"
 )
 RECORD = re.compile(
     r"(date|time|timestamp|created|updated|at|source|src|url|link|file|filename|path|license"
-    r"|annotator|annotation|rater|worker|author|user|username|reviewer|by|meta|metadata|info"
+    r"|annotator|annotation|coder|rater|worker|author|user|username|reviewer|by|meta|metadata|info"
     r"|score|rating|confidence|weight|count|length|label|answer|targets|token|parse|messages"
     r"|note|comment|remark|explanation|exp|rationale|reasoning|solution)s?"
 )
@@ -35,11 +36,13 @@ RECORD = re.compile(
 TAG = re.compile(
     r"(tag|categor(y|ie)|topic|subject|concept|type|genre|domain|lang(uage)?|name|country|city)s?"
 )
+PASSAGES = ("passage", "context", "paragraph", "article", "premise", "hypothesis")
 INPUT_PART = re.compile(
-    r"([a-e]|passage|context|paragraph|article|premise|hypothesis|instruction|prompt|system|title"
-    r"|history|background|evidence|choice|option|ending|target|aspect|entity"
-    rf"|{'|'.join(INPUTS)})(s|\d+|[a-e]|pair)?"
+    r"([a-e]|instruction|prompt|system|title|history|background|evidence|choice|option|ending"
+    rf"|target|aspect|entity|{'|'.join(INPUTS + PASSAGES)})(s|\d+|[a-e]|pair)?"
 )
+VERDICT = re.compile(r"stance|sentiment|polarity|label|class|verdict|judge?ment|correct")
+ANSWER_LISTS = ("answers", "aliases", "labels", "references", "targets")
 
 TRAINING = ("train", "training")
 HELD_OUT = (

@@ -10,7 +10,7 @@ from typing import Any
 from dyvec_tl.files import HUB_ID, StrPath
 from dyvec_tl.tasks import named
 from dyvec_tl.tasks.formats import READERS, read_file
-from dyvec_tl.tasks.formats.frames import from_frame
+from dyvec_tl.tasks.formats.records import from_frame
 from dyvec_tl.tasks.names import in_order, is_split, plain_name, words_in
 from dyvec_tl.tasks.tables import Parts, ReadOptions, Table, from_rows
 

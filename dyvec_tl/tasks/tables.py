@@ -1,25 +1,28 @@
 """A table of named columns, in which each nested field is a column with a dotted name."""
 
-import warnings
+import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
-from dyvec_tl.tasks.cells import is_chat, is_filled, is_list
-from dyvec_tl.tasks.names import KNOWN, plain_name
+from dyvec_tl.tasks import names
+from dyvec_tl.tasks.cells import is_chat, is_filled, is_list, is_placeholder, unpacked
+from dyvec_tl.tasks.names import plain_name, words_in
 
-HEADER_SEARCH_ROWS = 50
-_MAX_TITLE_ROWS = 3
 _MAX_DOTTED_NAME = 200
+_MAX_LISTED = 30
+_SAMPLE_ROWS = 2000
+_NUMBERS = re.compile(r"(?=\D*\d)[\W\deE]+")
 
 ColumnName = str | int
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a user can say about a table. ``columns`` has the names that are given for each role."""
+    """What a user can say about a table. ``columns`` has the names that are given for each use."""
 
     columns: Mapping[str, Sequence[ColumnName]] = field(default_factory=dict)
     answer_form: str | None = None
@@ -30,8 +33,8 @@ class ReadOptions:
 
     def count_names(self, row: Iterable[object]) -> int:
         """How many of a row's cells are columns' usual names, or names that the user gave."""
-        given = {plain_name(name) for names in self.columns.values() for name in names}
-        found = set(map(plain_name, row)) & (KNOWN | given)
+        given = {plain_name(name) for use in self.columns.values() for name in use}
+        found = set(map(plain_name, row)) & (names.KNOWN | given)
         return sum(bool(name) and not name.isdecimal() for name in found)
 
 
@@ -47,9 +50,19 @@ class Column:
         return plain_name(self.name)
 
     @cached_property
+    def noun(self) -> str:
+        """The last word of its name."""
+        return "".join(words_in(self.name)[-1:])
+
+    @cached_property
     def texts(self) -> dict[int, str]:
         """The cells as they print, for comparing them with each other."""
         return {number: str(cell).strip() for number, cell in self.cells.items()}
+
+    @cached_property
+    def sample(self) -> dict[int, str]:
+        """The first of the ``texts``, which are enough to tell what kind of thing they are."""
+        return {n: str(cell).strip() for n, cell in islice(self.cells.items(), _SAMPLE_ROWS)}
 
     @property
     def echoes(self) -> set[int]:
@@ -60,6 +73,38 @@ class Column:
     def first(self) -> Any:
         return next(iter(self.cells.values()), None)
 
+    @property
+    def is_id(self) -> bool:
+        """Whether it is named like an id, or holds nothing but the name of its table's split."""
+        if names.is_split(self.first) and len(set(map(plain_name, self.cells.values()))) == 1:
+            return True
+        return bool(names.ID.fullmatch(" ".join(words_in(self.name)))) and not self.name.isdecimal()
+
+    @property
+    def is_record(self) -> bool:
+        """Whether it, or the object that holds it, is named like a record about the row."""
+        nouns = [word for name in self.name.split(".") for word in words_in(name)[-1:]]
+        return self.is_id or any(map(names.RECORD.fullmatch, nouns))
+
+    @property
+    def is_tag(self) -> bool:
+        """Whether it is an id, or any word of its name is that of a tag or a record."""
+        words = words_in(self.name)
+        return self.is_id or any(names.TAG.fullmatch(w) or names.RECORD.fullmatch(w) for w in words)
+
+    @cached_property
+    def holds_numbers(self) -> bool:
+        """Whether its cells are numbers or lists of numbers, but for some that are missing."""
+        known = [text for text in self.sample.values() if not is_placeholder(text) or text == "-1"]
+        return sum(bool(_NUMBERS.fullmatch(text)) for text in known) > len(known) / 2
+
+    def holds_chats(self, is_alone: bool = True) -> bool:
+        """Whether it holds chats. Transcripts count if it ``is_alone``, with no input column."""
+        if self.plain not in (*names.CHATS, "prompt", "completion", "chosen", "rejected"):
+            return is_chat(self.first)
+        is_transcript = is_alone and str(self.first).lstrip().startswith("Human:")
+        return is_transcript or is_chat(unpacked(self.first))
+
     @cached_property
     def fields(self) -> list["Column"]:
         """The columns within a column of objects. A list of objects gives columns of lists."""
@@ -67,6 +112,7 @@ class Column:
             return []
         objects: dict[int, Any] = {}
         for number, cell in self.cells.items():
+            cell = unpacked(cell) if self.noun in names.ANSWER_LISTS else cell
             if is_list(cell) and all(isinstance(item, dict) for item in cell):
                 objects[number] = defaultdict(list)
                 for key, value in (pair for item in cell for pair in item.items()):
@@ -106,10 +152,22 @@ class Table:
             return found[0]
         if not found and str(given).isdecimal() and 1 <= int(given) <= len(self.columns):
             return self.columns[int(given) - 1]
-        problem = "several columns called" if found else "no column"
-        raise ValueError(
-            f"{self.source} has {problem} {given!r}. Give one of {listed(columns)}, or its number "
-            "from 1."
+        raise self.refusal(f"has {'several columns called' if found else 'no column'} {given!r}.")
+
+    def refusal(self, problem: str) -> ValueError:
+        """An error that shows the columns and the arguments that name them, and guesses nothing."""
+        shown = [
+            f"{number} {part.name[:40]!r} (as in {str(part.first)[:40] if part.cells else ''!r})"
+            for number, column in enumerate(self.columns, 1)
+            for part in walk([column])
+            if not part.fields
+        ]
+        more = f", and {len(shown) - _MAX_LISTED} more" * (len(shown) > _MAX_LISTED)
+        return ValueError(
+            f"{self.source}: {problem} The columns are {', '.join(shown[:_MAX_LISTED])}{more}. "
+            "Give them by name or number: the input's parts with --input-column, the output with "
+            "--output-column, any options with --choices-column, and those to leave unread with "
+            "--ignore-column. Repeat a flag for several columns."
         )
 
 
@@ -126,7 +184,7 @@ def walk(columns: Iterable[Column], without: Container[Column] = ()) -> Iterator
 
 
 def listed(columns: Sequence[Column]) -> str:
-    return ", ".join(repr(column.name[:40]) for column in columns[:20])
+    return ", ".join(repr(column.name[:40]) for column in columns[:_MAX_LISTED])
 
 
 def columns_of(records: Mapping[int, Mapping[Any, Any]], prefix: str = "") -> list[Column]:
@@ -148,13 +206,13 @@ def columns_of(records: Mapping[int, Mapping[Any, Any]], prefix: str = "") -> li
     return columns
 
 
-def from_rows(source: str, names: Sequence[Any], rows: Iterable[Any], first: int = 1) -> Table:
+def from_rows(source: str, header: Sequence[Any], rows: Iterable[Any], first: int = 1) -> Table:
     """The table with these column names, whose rows are numbered from ``first``."""
-    columns = [Column(str(name).strip(), {}) for name in names]
+    columns = [Column(str(name).strip(), {}) for name in header]
     for number, row in enumerate(rows, first):
-        if len(row) > len(names) and any(map(is_filled, row[len(names) :])):
+        if len(row) > len(header) and any(map(is_filled, row[len(header) :])):
             raise ValueError(
-                f"{source}, row {number}: has {len(row)} cells where {len(names)} are expected. "
+                f"{source}, row {number}: has {len(row)} cells where {len(header)} are expected. "
                 "Put quotes around text that holds the delimiter, or name the delimiter with "
                 "--delimiter."
             )
@@ -162,33 +220,3 @@ def from_rows(source: str, names: Sequence[Any], rows: Iterable[Any], first: int
             if is_filled(cell):
                 column.cells[number] = cell
     return Table(source, columns)
-
-
-def from_grid(source: str, rows: Sequence[Sequence[Any]], options: ReadOptions) -> Table:
-    """The table in rows that may begin with a title and a header."""
-    if not options.header:
-        head = rows[:HEADER_SEARCH_ROWS]
-        filled = [n for row in head for n, cell in enumerate(row, 1) if is_filled(cell)]
-        return from_rows(source, range(1, max(filled, default=0) + 1), rows)
-    start = header_row(rows, options)
-    names = [plain_name(cell) for cell in rows[start] if is_filled(cell)]
-    has_title = any(sum(map(is_filled, row)) >= 2 for row in rows[:start])
-    is_word_pair = len(names) == 2 and names[1][:-1] == names[0]  # As in "sentence, sentences".
-    is_by_number = any(options.columns.values()) and not options.count_names(names)
-    if has_title or is_word_pair or is_by_number:
-        warnings.warn(
-            f"{source}: took row {start + 1} for the header, and read only the rows below it. If "
-            "the file has no header, pass --no-header.",
-            stacklevel=2,
-        )
-    table = from_rows(source, rows[start], rows[start + 1 :], start + 2)
-    return Table(source, table.columns, has_header_row=True)
-
-
-def header_row(rows: Sequence[Sequence[Any]], options: ReadOptions) -> int:
-    """The header's place among the rows."""
-    widths = [sum(map(is_filled, row)) for row in rows[:HEADER_SEARCH_ROWS]]
-    wide = [n for n, width in enumerate(widths) if width >= 2][: _MAX_TITLE_ROWS + 1]
-    # A title may fill two cells. Far down, though, "question, answer" is a row of antonyms.
-    named = [n for n in wide if options.count_names(rows[n]) >= 2]
-    return (named or wide or [widths.index(max(widths))])[0]

@@ -1,13 +1,11 @@
-"""From a file to tables, one module for each format."""
+"""From a file to tables."""
 
 from collections.abc import Callable
 from pathlib import Path
 
-from dyvec_tl.tasks.formats.delimited import read_delimited
-from dyvec_tl.tasks.formats.frames import read_parquet
-from dyvec_tl.tasks.formats.records import read_json
+from dyvec_tl.tasks.formats.grids import read_delimited, read_workbook
+from dyvec_tl.tasks.formats.records import read_json, read_parquet
 from dyvec_tl.tasks.formats.text import check_size
-from dyvec_tl.tasks.formats.workbooks import read_workbook
 from dyvec_tl.tasks.tables import Parts, ReadOptions
 
 READERS: dict[str, Callable[[Path, ReadOptions], Parts]] = {

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, whichever the file's name says."""
+"""Records, whose fields have names and types: JSON, Parquet, data sets and pandas frames."""
 
 import json
 import re
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dyvec_tl.tasks.cells import is_chat
-from dyvec_tl.tasks.formats.frames import from_columns
-from dyvec_tl.tasks.formats.text import read_text
+from dyvec_tl.tasks.formats.grids import from_grid
+from dyvec_tl.tasks.formats.text import check_size, read_text
 from dyvec_tl.tasks.names import in_order, plain_name
-from dyvec_tl.tasks.tables import Parts, ReadOptions, Table, columns_of, from_grid, from_rows
+from dyvec_tl.tasks.tables import Parts, ReadOptions, Table, columns_of, from_rows
 
 MAX_DEPTH = 100
 
@@ -20,6 +20,7 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def read_json(path: Path, options: ReadOptions) -> Parts:
+    """JSON or JSON Lines, whichever the file's name says."""
     values = _values(path, read_text(path, options.encoding))
     whole = values[0] if len(values) == 1 else values
     if not isinstance(whole, list | dict):
@@ -54,11 +55,11 @@ def _table(source: str, whole: Any, options: ReadOptions) -> Table:
     if kinds == {dict} and (names or not nested):
         index = dict.fromkeys(key for column in whole.values() for key in column)
         if len(whole) <= _MAX_COLUMNS and (names or all(map(str.isdecimal, index))):  # pandas
-            return from_columns(source, {k: list(map(v.get, index)) for k, v in whole.items()})
+            return _from_columns(source, {k: list(map(v.get, index)) for k, v in whole.items()})
         return _listed_rows(source, [{"key": key} | row for key, row in whole.items()], options)
     is_long = kinds == {list} and min(map(len, whole.values())) > 1
     if is_long and names and not any(map(is_chat, whole.values())):
-        return from_columns(source, whole)
+        return _from_columns(source, whole)
     if names >= len(whole) / 2 or (names >= 2 and len(kinds) > 1):
         return _listed_rows(source, [whole], options)
     if len(nested) == 1:
@@ -133,3 +134,45 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(built := dict(pairs)) < len(pairs):
         raise ValueError(f"an object repeats one of its keys, {[key for key, _ in pairs][:8]}")
     return built
+
+
+def read_parquet(path: Path, options: ReadOptions) -> Parts:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_size(path, sum(group.total_byte_size for group in groups))
+            table = file.read()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"{path} isn't a readable Parquet file: {error}") from None
+    if b"huggingface" in (table.schema.metadata or {}):
+        from datasets import Dataset
+
+        return {"train": partial(from_frame, str(path), Dataset(table))}
+    return {"train": partial(_from_columns, str(path), table.to_pydict())}
+
+
+def from_frame(source: str, data: Any) -> Table:
+    """A ``DataFrame``, or a ``Dataset`` with its ``ClassLabel`` numbers turned into their names."""
+    if hasattr(data, "notna") and hasattr(data, "columns"):
+        rows = data.astype(object).where(data.notna(), None).to_numpy().tolist()
+        return from_rows(source, data.columns, rows)
+    if not hasattr(data, "features") or not hasattr(data, "column_names"):
+        raise ValueError(
+            f"Can't make a task from a {type(data).__name__}. Give a name, a path, a Dataset or a "
+            "DataFrame; plain (input, output) pairs go straight to fit."
+        )
+    columns = data.to_dict()
+    for name, feature in data.features.items():
+        if classes := dict(enumerate(getattr(feature, "names", ()))):
+            # A hidden label is -1, which has no name.
+            columns[name] = [classes.get(number) for number in columns[name]]
+    return _from_columns(source, columns)
+
+
+def _from_columns(source: str, columns: dict[str, list[Any]]) -> Table:
+    if len(set(map(len, columns.values()))) > 1:
+        raise ValueError(f"{source}: the columns {list(columns)[:8]} differ in length.")
+    return from_rows(source, list(columns), zip(*columns.values(), strict=True))
