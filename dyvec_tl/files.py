@@ -9,14 +9,14 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 StrPath = str | os.PathLike[str]
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 """A name that may be on the Hugging Face hub, if it isn't a local path."""
 
-_PATH_START = re.compile(r"(\.\.?|~[\w.-]*|\$\w+)[/\\]|\w+://")
+_PATH_START = re.compile(r"(\.{0,2}|~[\w.-]*|\$\w+|\w+:)[/\\]")
 _FILE_END = re.compile(
     r"\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrow|xlsx?|ya?ml|safetensors|gz|zip)$", re.IGNORECASE
 )
@@ -28,14 +28,12 @@ def without_folders(name: str) -> str:
 
     A name that isn't a path stays whole, such as a hub id or ``singular/plural``.
     """
-    path = PureWindowsPath(name)  # It splits at either kind of slash.
-    if len(path.parts) < 2:
-        return name
+    parts = [part for part in re.split(r"[/\\]", name) if part] or [name]
     # A path that was moved, or that comes from another machine, is known by its form alone.
-    has_a_paths_form = path.root or _PATH_START.match(name) or _FILE_END.search(name)
+    has_a_paths_form = _PATH_START.match(name) or _FILE_END.search(name)
     # A folder may have the name of a hub's organisation by chance.
-    place = name if HUB_ID.fullmatch(name) else path.parts[0]
-    return path.name if has_a_paths_form or os.path.exists(place) else name
+    place = name if HUB_ID.fullmatch(name) else parts[0]
+    return parts[-1] if has_a_paths_form or os.path.exists(place) else name
 
 
 def check_writable(path: StrPath) -> Path:

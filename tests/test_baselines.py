@@ -277,3 +277,14 @@ def test_function_vector_takes_given_heads(model):
     assert dv.baselines.function_vector(model, SHOTS, heads=chosen.settings["heads"]) == chosen
     with pytest.raises(ValueError, match="'L0H0' to 'L2H3'"):
         dv.baselines.function_vector(model, SHOTS, heads=[(3, 0)])
+
+
+@pytest.mark.parametrize(
+    "name", ["zero-shot", "icl", "calibrated-icl", "probe", "lora", "majority"]
+)
+def test_every_baseline_predicts_as_it_is_evaluated(model, classifier, name, monkeypatch):
+    monkeypatch.setitem(dv.baselines.lora.__kwdefaults__, "epochs", 1)
+    method = dv.baselines.by_name(name, model, classifier)
+    wanted = dv.evaluate(model, method, ROWS).predictions
+    assert method.predict(model, iter(INPUTS)) == wanted
+    assert (method.predict(model, INPUTS[0]), method.predict(model, [])) == (wanted[:1], [])

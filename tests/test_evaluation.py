@@ -1,6 +1,8 @@
 import csv
 import json
+import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +12,11 @@ from reference import edit_of
 from sklearn import metrics
 
 import dyvec_tl as dv
-from dyvec_tl.engine import memory
-from dyvec_tl.evaluation.intervals import accuracy_interval, paired_difference
+from dyvec_tl.engine import core, memory
+from dyvec_tl.evaluation import evaluate as evaluating
+from dyvec_tl.evaluation.intervals import accuracy_interval, paired_difference, student
+from dyvec_tl.evaluation.rows import REPEATED, fair_test
+from dyvec_tl.files import without_folders
 from dyvec_tl.prompts import Encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::dyvec_tl.CollapseWarning")
@@ -184,3 +189,136 @@ def test_a_first_token_that_tells_no_answers_apart_isnt_all_that_is_scored(model
     scorer = dv.MaskScorer(model, rows, vector.latents)
     assert [model.tokenizer.decode(tokens).strip() for tokens in scorer.answers] == list(answers)
     assert dv.evaluate(model, vector, rows).first_token_accuracy is None
+
+
+def answered(rows, predictions, **scores):
+    return dv.Evaluation([dv.Example(*row) for row in rows], predictions, None, scores=scores)
+
+
+def test_a_task_keeps_one_row_for_each_input_with_its_commonest_output(model, classifier):
+    votes = [("Fine", "negative"), ("fine", "positive"), (" Fine", "positive")]
+    test = [dv.Example(*row) for row in [*votes, *[("Bad", "negative")] * 3]]
+    task = dv.Task("rated", [], test, tiny.LABELS)
+    fair = fair_test(task, [])
+    assert [row.output for row in fair.test] == ["positive", "negative"]
+    assert fair_test(fair, []).dropped == fair.dropped == {REPEATED: 4}
+    assert len(fair_test(task, [], limit=2).test) == 2
+    result = dv.evaluate(model, classifier, task)
+    assert (result.n, result.left_out) == (2, 4)
+
+
+def test_a_tie_between_outputs_favours_no_label_and_no_order():
+    rows = [dv.Example(str(n), label) for label in "ab" for n in range(200)]
+    kept, reversed_ = (fair_test(dv.Task("", [], x), []).test for x in (rows, rows[::-1]))
+    assert set(kept) == set(reversed_)
+    assert 80 < sum(row.output == "a" for row in kept) < 120
+
+
+@pytest.mark.parametrize("copies", [[5] * 6, [50, 50, 1, 1, 1, 1]])
+@pytest.mark.parametrize("name", ["accuracy", "log-prob"])
+def test_listed_copies_are_no_further_evidence(copies, name):
+    def results(counts):
+        numbers = [n for n, count in enumerate(counts) for _ in range(count)]
+        rows = [(f"{'xX'[k % 2]}{' ' * (1 + k % 3)}{n}", "a") for k, n in enumerate(numbers)]
+        return [
+            answered(
+                rows, [said[n] for n in numbers], **{"log-prob": [-loss[n] for n in numbers]}
+            ).by(name)
+            for said, loss in [("aaabab", [1, 1, 2, 5, 3, 4]), ("bbabab", [3, 4, 2, 3, 3, 5])]
+        ]
+
+    (once, other), (copied, copied_other) = results([1] * 6), results(copies)
+    gap, copied_gap = once.minus(other), copied.minus(copied_other)
+    assert copied_gap.p_value == pytest.approx(gap.p_value)
+    assert copied_gap.interval[0] == pytest.approx(gap.interval[0])
+    assert copied.score_interval[0] == pytest.approx(once.score_interval[0])
+    assert copied.score_interval[1] == pytest.approx(max(once.score_interval[1], copied.score))
+
+
+def test_several_labels_of_one_listed_input_count_as_one_row():
+    rows = [(text, label) for text in "xyz" for label in "aaab"]
+    result = answered(rows, ["a"] * 12)
+    assert result.accuracy == 0.75
+    assert result.interval == (accuracy_interval(2, 3)[0], 1)
+
+
+def scored(name, values):
+    rows = [(str(n), "a") for n in range(len(values))]
+    return answered(rows, ["a"] * len(values), **{name: values})
+
+
+def test_an_interval_stays_within_its_scores_bounds():
+    skewed = [0.01, 0.02, 0.01, 0.9]
+    assert student(skewed).interval[0] < 0
+    assert scored("kl", skewed).score_interval == (0, student(skewed).interval[1])
+    assert scored("log-prob", [-x for x in skewed]).score_interval[1] == 0
+    high = scored("token-f1", [1 - x for x in skewed])
+    assert high.score_interval[1] == high.minus(scored("token-f1", skewed)).interval[1] == 1
+
+
+def test_only_a_score_of_true_and_false_is_a_proportion(model, classifier):
+    def is_long(prediction, output):
+        return output == "positive"
+
+    values = [float(row.output == "positive") for row in ROWS]
+    verdicts, counts = (
+        dv.evaluate(model, classifier, ROWS, score=score)
+        for score in (is_long, lambda *both: int(is_long(*both)))
+    )
+    assert verdicts.score_interval == accuracy_interval(int(sum(values)), len(values))
+    assert counts.score_interval == student(values).interval != verdicts.score_interval
+    assert scored("kl", [0.0, 1, 1]).score_interval[1] > 1
+
+
+def test_equal_values_give_no_false_certainty():
+    unseen = accuracy_interval(0, 4)[1]
+    wanted = 0.5 - unseen / 2, 0.5 + unseen / 2
+    assert scored("token-f1", [0.5] * 4).score_interval == pytest.approx(wanted)
+    assert scored("kl", [0.0] * 4).score_interval == (0, math.inf)
+    gap = scored("log-prob", [-0.1, -0.3]).minus(scored("log-prob", [-0.3, -0.5]))
+    assert (gap.interval, gap.p_value) == ((-math.inf, math.inf), 0.5)
+
+
+def test_a_comparisons_json_has_only_finite_numbers(model, classifier):
+    comparison = dv.compare(model, classifier, ROWS, {"same": classifier}, score="log-prob")
+    same = json.loads(json.dumps(comparison.to_dict(), allow_nan=False))["methods"]["same"]
+    assert same["dyvec_score_minus_this"]["interval"] == [None, None]
+
+
+def test_a_comparisons_tables_have_no_empty_column(model, classifier):
+    scores, costs = dv.compare(model, classifier, ROWS, "icl").tables()
+    assert "dyvec minus method [95%]" in scores
+    assert "chose" not in costs
+    assert "chose" in dv.compare(model, classifier, ROWS, "majority").tables()[1]
+
+
+def test_no_method_is_charged_for_the_self_check(model, classifier, monkeypatch):
+    checks, check = [], core.check_fused
+    monkeypatch.setattr(core, "check_fused", lambda *args: checks.append(check(*args)))
+    monkeypatch.setattr(evaluating, "time", SimpleNamespace(perf_counter=lambda: len(checks)))
+    comparison = dv.compare(model, classifier, ROWS)
+    assert checks
+    assert [result.inference_seconds for result in comparison.results.values()] == [0, 0, 0]
+
+
+def test_a_circuit_stands_for_its_swap(model):
+    rival = [(text, text) for text, _ in tiny.WORDS]
+    swap, rows = dv.masked_icl(model, tiny.WORDS, ["L1H1"], rival=rival), [("x", "a"), ("y", "b")]
+    circuit = SimpleNamespace(swap=swap)
+    wanted = dv.evaluate(model, swap, rows, score="log-prob").scores
+    prompted = dv.Prompted(swap.template, None, tuple(swap.shots), circuit)
+    for method in (circuit, prompted):
+        assert dv.evaluate(model, method, rows, score="log-prob").scores == wanted
+    assert dv.compare(model, circuit, rows, (), score="log-prob")["masked-icl"].scores == wanted
+    (losses,) = dv.Scorer(model, rows, whole_answers=True)([circuit])
+    assert (-losses).tolist() == pytest.approx(wanted["log-prob"], abs=1e-4)
+
+
+def test_only_a_path_loses_its_folders(tmp_path, monkeypatch):
+    (tmp_path / "acme" / "model").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    names = ["singular/plural", "<b>bold</b> task", "he/she/they", "acme/on-the-hub", "/" * 2, ""]
+    assert list(map(without_folders, names)) == names
+    for folder in ("/gone/", "~/gone/", "../gone/", "C:\\Users\\ann\\", "acme/", "acme/moved/"):
+        assert without_folders(f"{folder}model") == "model"
+    assert without_folders("gone/rows.csv") == "rows.csv"

@@ -174,3 +174,17 @@ def test_bad_shapes_are_named(model, scorer, latents):
         dv.MaskScorer(model, tiny.WORDS, latents[:3])
     with pytest.raises(ValueError, match="'head' is unknown"):
         dv.MaskScorer(model, tiny.WORDS, latents[0], site="head")
+
+
+def test_inside_apply_only_the_same_edit_is_refused(model):
+    first, second = (dv.intervention(model, "aha", [head]) for head in ("L0H0", "L2H3"))
+    (edit,), masks = first.edits, torch.stack([second.mask, first.mask])
+    wanted = dv.Scorer(model, tiny.WORDS)([first + second])
+    with first.apply(model):
+        scorer = dv.MaskScorer(model, tiny.WORDS, edit.latents, "aha", steer=edit.steer)
+        assert_close(scorer.losses(masks[:1], 0, 1), wanted, 1e-4)
+        assert_close(dv.Scorer(model, tiny.WORDS)([second]), wanted, 1e-4)
+        with pytest.raises(ValueError, match="already applied"):
+            scorer(masks, torch.tensor([1.0, 0]), 1)
+        with pytest.raises(ValueError, match="already applied"):
+            dv.Scorer(model, tiny.WORDS)([first])

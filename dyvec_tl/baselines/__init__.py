@@ -1,20 +1,18 @@
 """The methods that a vector is compared with.
 
-Each function takes a model and shots, and returns a method that ``evaluate`` scores. Those that
-edit activations return an ``Intervention``. One that doesn't apply raises ``NotApplicableError``.
+Each function takes a model and shots, and returns a method that ``evaluate`` scores and that has
+``predict``. Those that edit activations return an ``Intervention``. One that doesn't apply raises
+``NotApplicableError``.
 """
 
+from dyvec_tl.baselines.block_vectors import function_vector, indirect_effects, oracle, task_vector
+from dyvec_tl.baselines.controls import majority, random_mask
 from dyvec_tl.baselines.free_vector import free_vector
-from dyvec_tl.baselines.function_vector import function_vector, indirect_effects
-from dyvec_tl.baselines.layers import oracle
 from dyvec_tl.baselines.lora import lora
-from dyvec_tl.baselines.majority import majority
 from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
 from dyvec_tl.baselines.names import NAMES, by_name
 from dyvec_tl.baselines.probe import probe
 from dyvec_tl.baselines.prompting import calibrated_icl, icl, instruction, zero_shot
-from dyvec_tl.baselines.random_mask import random_mask
-from dyvec_tl.baselines.task_vector import task_vector
 
 __all__ = [
     "NAMES",

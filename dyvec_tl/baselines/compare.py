@@ -1,6 +1,7 @@
 """A vector beside the baselines: the same shots, template and rows for all."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from dyvec_tl.baselines.names import TRAINED, check_name
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.evaluate import score_methods
+from dyvec_tl.evaluation.intervals import BOUNDS
 from dyvec_tl.evaluation.methods import Method
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
 from dyvec_tl.evaluation.rows import LEARNED, rows_to_score
@@ -26,13 +28,12 @@ from dyvec_tl.models import Model, adapt
 from dyvec_tl.tasks.examples import Example, Pairs
 from dyvec_tl.tasks.task import Task, input_hash
 
-_SHARES = ("first-token", "token-f1", "json")
-Rivals = str | Method | Iterable[str | Method] | Mapping[str, str | Method]
+Against = str | Method | Iterable[str | Method] | Mapping[str, str | Method]
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The result of a vector, or of masked ICL, beside each baseline's.
+    """The result of a vector, or of a swap, beside each baseline's.
 
     Attributes:
         results: Each method's ``Evaluation``, by name. ``comparison["icl"]`` gives one, and
@@ -60,7 +61,10 @@ class Comparison:
         return self.results[self.name]
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything but the predictions, as ``dyvec eval --json`` prints it."""
+        """Everything but the predictions, as ``dyvec eval --json`` prints it.
+
+        An interval's end that is infinite or unknown is ``None``, since JSON has no such numbers.
+        """
         methods = {}
         for name, result in self.results.items():
             extra = {"fit_seconds": self.fit_seconds[name], "settings": dict(self.settings[name])}
@@ -69,7 +73,7 @@ class Comparison:
                 methods[name]["dyvec_minus_this"] = self._accuracy_gap(result)._asdict()
                 if result.scores:
                     methods[name]["dyvec_score_minus_this"] = self._own.minus(result)._asdict()
-        return {"methods": methods, "skipped": self.skipped}
+        return {"methods": _finite(methods), "skipped": self.skipped}
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each method. ``difference`` is the vector's accuracy minus that method's."""
@@ -115,18 +119,18 @@ class Comparison:
             gap = self._accuracy_gap(result)
             scores[name] = {
                 "accuracy [95%]": _points(result.accuracy, result.interval),
-                f"{self.name} minus it [95%]": ""
+                f"{self.name} minus method [95%]": ""
                 if name == self.name
                 else _points(gap.value, gap.interval, "+"),
                 "first token": _points(result.first_token_accuracy),
             }
             if (kind := result.score_name) != "accuracy":
-                gap, scale = self._own.minus(result), 100 if kind in _SHARES else 1
+                gap, scale = self._own.minus(result), 100 if BOUNDS.get(kind) == (0, 1) else 1
                 scores[name][f"{kind} [95%]"] = _points(
                     result.score, result.score_interval, "", scale
                 )
                 shown = "" if name == self.name else _points(gap.value, gap.interval, "+", scale)
-                scores[name][f"{self.name} minus its {kind} [95%]"] = shown
+                scores[name][f"{self.name} minus method, {kind} [95%]"] = shown
             if result.labels:
                 scores[name]["balanced"] = _points(result.balanced_accuracy)
                 scores[name]["macro F1"] = _points(result.macro_f1)
@@ -138,7 +142,7 @@ class Comparison:
                 "prompt tokens": f"{result.prompt_tokens:.1f}",
                 "chose": _choices(self.settings[name]),
             }
-        return pd.DataFrame(scores).T, pd.DataFrame(costs).T
+        return _table(scores), _table(costs)
 
     def __repr__(self) -> str:
         return "\n".join([pd.concat(self.tables(), axis=1).to_string(), *self.notes()])
@@ -151,16 +155,19 @@ class Comparison:
         return self._own.by("accuracy").minus(other.by("accuracy"))
 
     def notes(self) -> list[str]:
-        """A sentence for each skipped baseline, and one for any test rows that were left out."""
-        notes = [f"Skipped {name}: {reason}" for name, reason in self.skipped.items()]
-        return notes + [f"Left out {n} {LEARNED}." for n in [self._own.left_out] if n]
+        """Sentences on the times, on each skipped baseline, and on test rows that were left out."""
+        notes = ["Tokens that all prompts share, such as ICL's shots, run once and aren't timed."]
+        notes += [f"Skipped {name}: {reason}" for name, reason in self.skipped.items()]
+        if left_out := self._own.left_out:
+            notes.append(f"Left out {left_out} {LEARNED}, or that repeat an input.")
+        return notes
 
 
 def compare(
     model: Model,
     vector: Steering,
     rows: Task | Pairs,
-    against: Rivals = ("zero-shot", "icl"),
+    against: Against = ("zero-shot", "icl"),
     *,
     score: Score | None = None,
     oracle: bool = False,
@@ -170,23 +177,23 @@ def compare(
     """Evaluate a vector beside baselines that get the same shots, template, seed and rows.
 
     Args:
-        rows: Test rows, or a whole task. A task's test rows that a method learned from are left
-            out. A task also gives the baselines any training rows that the vector had, and its
-            instruction.
+        rows: Test rows, or a whole task. A task's test rows that a method learned from, or that
+            repeat an input, are left out. A task also gives the baselines any training rows that
+            the vector had, and its instruction.
         against: Baselines' names, ``"all"``, or other interventions and methods. Pass a mapping to
             name them. A baseline that doesn't apply is skipped, with the reason.
         score: Another score to compare the methods by, as in ``evaluate``.
         oracle: Also report Task Vector and Function Vector at the layer that is best on ``rows``,
             as ``tv-oracle`` and so on. This chooses on test rows, so it is an upper bound.
     """
-    rivals, adapter = named_rivals(against), adapt(model, tokenizer)
+    others, adapter = named_rivals(against), adapt(model, tokenizer)
     vector = swap_or_itself(vector)
-    given_methods = [rival for rival in rivals.values() if not isinstance(rival, str)]
+    given_methods = [other for other in others.values() if not isinstance(other, str)]
     test, left_out = rows_to_score(adapter, rows, [vector, *given_methods])
     named_scores(score)
     vector.check(adapter)
     own = "dyvec" if vector.question.masking is None else "masked-icl"
-    if own in rivals:
+    if own in others:
         raise ValueError(f"The name {own!r} is that of the method under test; choose another.")
     train, text = (rows.train, rows.instruction) if isinstance(rows, Task) else (None, "")
     methods: dict[str, Any] = {own: vector}
@@ -205,19 +212,17 @@ def compare(
         more = _further_rows(name, vector, train or [])
         return baselines.by_name(name, adapter, vector, train=train, text=text, store=store, **more)
 
-    for name, rival in rivals.items():
-        if isinstance(rival, str):
-            add(name, partial(baseline, rival))
+    for name, other in others.items():
+        if isinstance(other, str):
+            add(name, partial(baseline, other))
         else:
-            methods[name], seconds[name] = rival, getattr(rival, "fit_seconds", None)
+            methods[name], seconds[name] = other, getattr(other, "fit_seconds", None)
         if oracle and "layer" in getattr(methods.get(name), "settings", {}):
             add(f"{name}-oracle", partial(baselines.oracle, adapter, methods[name], test))
 
-    results = score_methods(
-        adapter, methods, test, score=score, leader=vector, skipped=skipped
-    )
+    results = score_methods(adapter, methods, test, score=score, leader=vector, skipped=skipped)
     for name, result in results.items():
-        if rivals.get(name) != "majority":
+        if others.get(name) != "majority":
             warn_of_collapse(name, result)
     settings = {name: getattr(methods[name], "settings", {}) for name in results}
     results = {name: replace(result, left_out=left_out) for name, result in results.items()}
@@ -239,36 +244,48 @@ def _further_rows(name: str, vector: Steering, train: list[Example]) -> dict[str
     return {"more_rows": rows or None, "unlabelled": inputs or None}
 
 
-def named_rivals(against: Rivals) -> dict[str, str | Method]:
+def named_rivals(against: Against) -> dict[str, str | Method]:
     """Each baseline's name, and each method, under the name that it is reported by."""
     if isinstance(against, Mapping):
         if "dyvec" in against:
             raise ValueError("The name 'dyvec' is the vector's own; give the other another.")
-        rivals = dict(against)
+        others = dict(against)
     else:
         if isinstance(against, str):
             against = [name.strip() for name in against.split(",")]
         asked = list(against) if isinstance(against, Iterable) else [against]
         names = [n for n in asked if isinstance(n, str) and n not in ("", "none", "dyvec", "all")]
         everything = baselines.NAMES if "all" in asked else ()
-        others = [rival for rival in asked if not isinstance(rival, str)]
-        rivals = {name: name for name in [*everything, *names]}
-        rivals |= {
-            "other" if len(others) == 1 else f"other-{n}": m for n, m in enumerate(others, 1)
-        }
-    rivals = {name: swap_or_itself(rival) for name, rival in rivals.items()}
-    for rival in rivals.values():
-        if isinstance(rival, str):
-            check_name(rival)
-        elif not hasattr(rival, "answer"):
-            raise ValueError(f"{rival!r:.60} is neither a baseline's name nor a method.")
-    return rivals
+        given = [other for other in asked if not isinstance(other, str)]
+        others = {name: name for name in [*everything, *names]}
+        others |= {"other" if len(given) == 1 else f"other-{n}": m for n, m in enumerate(given, 1)}
+    others = {name: swap_or_itself(other) for name, other in others.items()}
+    for other in others.values():
+        if isinstance(other, str):
+            check_name(other)
+        elif not hasattr(other, "answer"):
+            raise ValueError(f"{other!r:.60} is neither a baseline's name nor a method.")
+    return others
 
 
 def check_predictions_path(path: StrPath) -> Path:
     if Path(path).suffix.lower() not in (".csv", ".jsonl"):
         raise ValueError(f"Can't tell the format of {path}; end its name with .csv or .jsonl.")
     return check_writable(path)
+
+
+def _finite(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, tuple):
+        return tuple(map(_finite, data))
+    return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def _table(rows: dict[str, dict[str, str]]) -> pd.DataFrame:
+    """The rows, without any column that is empty in them all."""
+    table = pd.DataFrame(rows).T.fillna("")
+    return table.loc[:, (table != "").any()]
 
 
 def _points(

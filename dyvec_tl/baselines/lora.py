@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyvec_tl.engine.answering import Answer
+from dyvec_tl.engine.answering import Answer, Predictor
 from dyvec_tl.errors import NotApplicableError
-from dyvec_tl.evaluation.methods import OnAdapter, Prompted
+from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Template, Tokens
@@ -28,7 +28,7 @@ _FEWEST_STEPS = 60
 
 
 @dataclass(frozen=True, eq=False)
-class Lora(OnAdapter):
+class Lora(Predictor):
     template: Template
     labels: tuple[str, ...] | None
     adapters: nn.ModuleDict

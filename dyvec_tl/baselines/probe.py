@@ -9,10 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.engine.answering import Answer
+from dyvec_tl.engine.answering import Answer, Predictor
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.errors import NotApplicableError
-from dyvec_tl.evaluation.methods import OnAdapter
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.prompts import Template, Tokens
 from dyvec_tl.tasks.choices import offered
@@ -20,13 +19,15 @@ from dyvec_tl.tasks.examples import Pairs, Shots
 
 
 @dataclass(frozen=True, eq=False)
-class Probe(OnAdapter):
+class Probe(Predictor):
     template: Template
     labels: tuple[str, ...]
     classifier: Any
     shots: Shots
 
     def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
+        if not inputs:
+            return []
         adapter = adapt(model)
         prompts = list(map(adapter.encoder(self.template).prompt, inputs))
         found = self.classifier.predict_proba(final_states(adapter, prompts).numpy())

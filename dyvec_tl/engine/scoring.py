@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dyvec_tl.edits.batch import EditBatch
-from dyvec_tl.engine.backend import BackendName, answer_nodes
+from dyvec_tl.engine.backend import Backend, BackendName, answer_nodes
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.memory import Batcher
 from dyvec_tl.engine.predictions import Predictions
@@ -90,17 +90,24 @@ class RowScorer:
     Args:
         numbers: Which of the rows. The default is all of them.
         batch_size: Samples in one pass. The default fits the device's memory.
+        prepared: A back end that has run these rows' prefixes already.
     """
 
     def __init__(
-        self, rows: ScoredRows, numbers: Sequence[int] | None = None, batch_size: int | None = None
+        self,
+        rows: ScoredRows,
+        numbers: Sequence[int] | None = None,
+        batch_size: int | None = None,
+        prepared: Backend | None = None,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size={batch_size} must be at least 1.")
         numbers = range(len(rows.answers)) if numbers is None else numbers
         self.adapter, self.answers = rows.engine.adapter, [rows.answers[n] for n in numbers]
         nodes = [node for n, answer in enumerate(self.answers) for node in answer_nodes(n, answer)]
-        self.backend = rows.engine.prepare(numbers, nodes)
+        self.backend = (
+            prepared.with_nodes(nodes) if prepared else rows.engine.prepare(numbers, nodes)
+        )
         self._batch_size, self._batcher = batch_size, Batcher()
         owners = [
             (n, k, token) for n, one in enumerate(self.answers) for k, token in enumerate(one)
@@ -119,7 +126,7 @@ class RowScorer:
 
         def score(samples: slice) -> Tensor:
             predictions = self.backend.predict(edits[samples])
-            return self._by_row((loss or Predictions.cross_entropy)(predictions, self.targets))
+            return self.by_row((loss or Predictions.cross_entropy)(predictions, self.targets))
 
         if edits.needs_gradients:
             check_gradients(self.adapter)
@@ -130,7 +137,8 @@ class RowScorer:
         batches = self._batcher.map(work, len(edits), self.batch_size)
         return torch.cat(list(batches)) if batches else torch.empty(0, len(self.answers))
 
-    def _by_row(self, losses: Float[Tensor, "sample token"]) -> Float[Tensor, "sample row"]:
+    def by_row(self, losses: Float[Tensor, "sample token"]) -> Float[Tensor, "sample row"]:
+        """Sum a value of each scored token over each row's tokens."""
         if self._depth == 1:
             return losses
         table = losses.new_zeros(len(losses), len(self.answers) * self._depth)

@@ -3,16 +3,22 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
-from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, answer_each
+import numpy as np
+import torch
+
+from dyvec_tl.edits.batch import EditBatch
+from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, Answerer, Predictor
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation import scores
-from dyvec_tl.evaluation.methods import Method, Prompted, model_for
+from dyvec_tl.evaluation.intervals import are_verdicts
+from dyvec_tl.evaluation.methods import Method, Prompted
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
 from dyvec_tl.evaluation.rows import rows_to_score
 from dyvec_tl.evaluation.scores import Score
@@ -40,7 +46,7 @@ def evaluate(
     Args:
         method: An intervention, a swap, a circuit, a baseline, or any other ``Method``.
         rows: Rows to score as they are given, or a task. A task's test rows that the method learned
-            from are left out, and counted in the result's ``left_out``.
+            from, or that repeat an input, are left out and counted in the result's ``left_out``.
         score: A score to report beside accuracy, or a list of them. ``"token-f1"``, ``"json"`` and
             a function ``score(prediction, output)`` judge the answer's text. ``"log-prob"``,
             ``"logit-difference"``, ``"kl"`` and ``"first-token"`` judge the model's probabilities.
@@ -66,8 +72,8 @@ def evaluate_each(
     Args:
         methods: The methods, by name. The results have the same names.
         stop_when_wrong: Stop decoding an open answer once it can't be right. That is quicker and
-            gives the same accuracy, but wrong predictions are cut short. A score of the text needs
-            whole answers, and turns this off.
+            gives the same accuracy, but wrong predictions are cut short and the times mean little.
+            A score of the text needs whole answers, and turns this off.
         score: As in ``evaluate``.
     """
     adapter = adapt(model, tokenizer)
@@ -94,7 +100,6 @@ def score_methods(
         skipped: Collects why a method doesn't apply, unless that is the first method.
     """
     wanted = scores.named_scores(score)
-    stop_when_wrong &= not any(callable(s) or s in scores.OF_TEXT for s in wanted.values())
     teachers = scores.icl_shots(methods, leader) if "kl" in wanted else {}
     groups: dict[Any, dict[Any, Any]] = defaultdict(dict)
     fingerprint = cache(partial(Fingerprint.of, adapter))
@@ -111,8 +116,8 @@ def score_methods(
     results: dict[Any, Evaluation] = {}
     for group in groups.values():
         try:
-            how = stop_when_wrong, wanted, teachers.get(next(iter(group)))
-            scored = _evaluate_group(adapter, [*group.values()], rows, *how)
+            together = _Group(adapter, [*group.values()], rows, wanted)
+            scored = together.evaluate(stop_when_wrong, teachers.get(next(iter(group))))
             results |= zip(group, scored, strict=True)
         except NotApplicableError as error:
             if skipped is None or not results:
@@ -121,69 +126,123 @@ def score_methods(
     return {name: results[name] for name in methods if name in results}
 
 
-def _evaluate_group(
-    adapter: Adapter,
-    methods: Sequence[Any],
-    rows: list[Example],
-    stop_when_wrong: bool,
-    asked: Mapping[str, Score],
-    shots: Sequence[Example] | None,
-) -> list[Evaluation]:
-    labels, encoder = methods[0].labels, adapter.encoder(methods[0].template)
-    wanted = [[encoder.answer(text, one) for one in accepted(output)] for text, output in rows]
-    # The limit is only there to stop rambling, so every right answer fits within it.
-    longest = max(len(tokens) for each in wanted for tokens in each)
-    is_exact = not any(callable(score) or score in scores.OF_TEXT for score in asked.values())
-    limit, probabilities = max(MIN_NEW_TOKENS, longest + 2 if is_exact else 2 * longest), None
-    if needed := set(asked) & set(scores.OF_PROBABILITIES):
-        if not all(isinstance(m, Prompted) and m.label_prior is None for m in methods):
-            raise NotApplicableError(
-                f"The method has no probabilities for a {min(needed)!r} score."
-            )
-        probabilities = scores.Probabilities(adapter, encoder, Shots(rows, labels), shots)
+_Outcome = tuple[Answer, dict[str, float]]
+"""A method's answer to one row, and the row's probability scores."""
 
-    def is_wrong(row: int, start: str) -> bool:
+
+class _Group:
+    """Prompted methods that ask the same question, or one method of another kind."""
+
+    def __init__(
+        self, adapter: Adapter, methods: list[Any], rows: list[Example], asked: Mapping[str, Score]
+    ) -> None:
+        self.adapter, self.methods, self.rows, self.asked = adapter, methods, rows, asked
+        self.labels, self.encoder = methods[0].labels, adapter.encoder(methods[0].template)
+        self.accepted = [
+            [self.encoder.answer(text, one) for one in accepted(output)] for text, output in rows
+        ]
+        self.probabilities = set(asked) & set(scores.OF_PROBABILITIES)
+        self.seconds = np.zeros(len(methods))
+
+    def evaluate(self, stop_when_wrong: bool, shots: Sequence[Example] | None) -> list[Evaluation]:
+        """Each method's result. ``shots`` are those of the ICL that ``"kl"`` is from."""
+        first, inputs = self.methods[0], [row.input for row in self.rows]
+        judges_text = any(callable(one) or one in scores.OF_TEXT for one in self.asked.values())
+        # The limit is only there to stop rambling, so every right answer fits within it.
+        longest = max(len(tokens) for each in self.accepted for tokens in each)
+        limit = max(MIN_NEW_TOKENS, 2 * longest if judges_text else longest + 2)
+        is_prompted = isinstance(first, Prompted)
+        if self.probabilities and not (is_prompted and first.label_prior is None):
+            raise NotApplicableError(
+                f"The method has no probabilities for a {min(self.probabilities)!r} score."
+            )
+        if is_prompted:
+            outcomes = self._prompted(inputs, limit, stop_when_wrong and not judges_text, shots)
+        else:
+            # Our own methods are given the adapter, so that they have its tokenizer.
+            model = self.adapter if isinstance(first, Predictor) else self.adapter.model
+            with self._timing():
+                answers = first.answer(model, inputs, limit)
+            outcomes = [[(answer, {}) for answer in answers]] * len(self.methods)
+        return list(map(self._evaluation, outcomes, self.seconds.tolist()))
+
+    @torch.no_grad()
+    def _prompted(
+        self, inputs: list[str], limit: int, stop_when_wrong: bool, shots: Sequence[Example] | None
+    ) -> list[list[_Outcome]]:
+        """Each batch's prefixes run once, for every method's answers and probabilities."""
+        right = None
+        if self.probabilities:
+            rows = Shots(self.rows, self.labels)
+            # In classification, the labels' own log-probabilities give every score but the KL.
+            if not self.labels or shots is not None:
+                right = scores.RightAnswers(self.adapter, self.encoder, rows, shots)
+        question, edits = self.methods[0].question, [method.edits for method in self.methods]
+        give_up = self._is_wrong if stop_when_wrong else None
+        answerer = Answerer(
+            self.adapter, question, edits, inputs, limit, give_up, right and right.tokens
+        )
+        if not stop_when_wrong:  # Otherwise the first method's time would hold the self-check.
+            answerer.warm_up()
+
+        def work(rows: list[int]) -> Iterator[Iterable[_Outcome]]:
+            with self._timing():
+                backend = answerer.prepare(rows)
+            read = right and right.reader(answerer.engine, backend, rows)
+            for number, method in enumerate(self.methods):
+                batch = EditBatch.of([method.edits], self.adapter.device)
+                values, starts = read(batch) if read else ([{}] * len(rows), [])
+                with self._timing(number):
+                    answers = answerer.answers(backend, rows, batch, starts if give_up else ())
+                yield zip(map(method.calibrated, answers), values, strict=True)
+
+        return answerer.map(work)
+
+    @contextmanager
+    def _timing(self, method: int | slice = slice(None)) -> Iterator[None]:
+        """Charge the block's time to one method. Shared work is charged to each in full."""
+        start = time.perf_counter()
+        yield
+        self.seconds[method] += time.perf_counter() - start
+
+    def _is_wrong(self, row: int, start: str) -> bool:
         # A character that isn't whole yet decodes as U+FFFD, and so may its bytes before it.
         return "\ufffd" not in start and not any(
-            one.startswith(start) for one in accepted(rows[row].output)
+            one.startswith(start) for one in accepted(self.rows[row].output)
         )
 
-    inputs, start = [row.input for row in rows], time.perf_counter()
-    own_seconds = [0.0] * len(methods)
-    if isinstance(methods[0], Prompted):
-        edits, give_up = [m._edits for m in methods], is_wrong if stop_when_wrong else None
-        forcing = probabilities.forcing if probabilities else None
-        raw = answer_each(
-            adapter, methods[0].question, edits, inputs, limit, give_up, own_seconds, forcing
-        )
-        answered = [list(map(m._calibrated, each)) for m, each in zip(methods, raw, strict=True)]
-    else:  # They are all one object.
-        answered = [methods[0].answer(model_for(methods[0], adapter), inputs, limit)] * len(methods)
-    shared_seconds = time.perf_counter() - start - sum(own_seconds)
-    results = []
-    for number, (answers, seconds) in enumerate(zip(answered, own_seconds, strict=True)):
+    def _evaluation(self, outcomes: list[_Outcome], seconds: float) -> Evaluation:
+        answers = [answer for answer, _ in outcomes]
+        log_probs = [answer.label_log_probs for answer in answers]
         result = Evaluation(
-            rows,
+            self.rows,
             [answer.text for answer in answers],
-            labels,
-            _first_tokens_right(encoder, answers, rows, wanted),
+            self.labels,
+            _first_tokens_right(self.encoder, answers, self.rows, self.accepted),
             fmean(answer.prompt_tokens for answer in answers),
-            shared_seconds + seconds,
-            label_log_probs=[a.label_log_probs for a in answers]
-            if answers[0].label_log_probs
-            else None,
+            seconds,
+            label_log_probs=log_probs if log_probs[0] else None,
         )
+        measured = [own for _, own in outcomes]
+        if self.labels and self.probabilities:
+            measured = [
+                own | scores.of_labels(of_labels, self.labels.index(row.output))
+                for own, of_labels, row in zip(measured, log_probs, self.rows, strict=True)
+            ]
         values = {
-            name: probabilities.of(name, number, answers)
-            if probabilities and name in needed
+            name: [own[name] for own in measured]
+            if name in self.probabilities
             else _of_answers(score, result)
-            for name, score in asked.items()
+            for name, score in self.asked.items()
         }
-        results.append(replace(result, scores=values))
-    return results
+        return replace(
+            result,
+            scores={name: list(map(float, own)) for name, own in values.items()},
+            proportions=frozenset(name for name, own in values.items() if are_verdicts(own)),
+        )
 
 
-def _of_answers(score: Score, result: Evaluation) -> list[float]:
+def _of_answers(score: Score, result: Evaluation) -> Sequence[float]:
     if score in ("accuracy", "first-token"):
         right = result.correct if score == "accuracy" else result.first_token_correct
         if right is None:
@@ -191,11 +250,13 @@ def _of_answers(score: Score, result: Evaluation) -> list[float]:
                 "There is no 'first-token' score, since the method predicts no tokens or all the "
                 "answers begin with the same one."
             )
-        return list(map(float, right))
+        return right
     judge = scores.OF_TEXT[score] if isinstance(score, str) else score
     pairs = zip(result.predictions, result.rows, strict=True)
-    values = [max(float(judge(text, one)) for one in accepted(row.output)) for text, row in pairs]
-    if not all(map(math.isfinite, values)):
+    values = [
+        max((judge(text, one) for one in accepted(row.output)), key=float) for text, row in pairs
+    ]
+    if not all(math.isfinite(float(value)) for value in values):
         raise ValueError("The score function must give a finite number for every row.")
     return values
 

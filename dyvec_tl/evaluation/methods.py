@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from dyvec_tl.edits.edit import Change
-from dyvec_tl.engine.answering import Answer, answer_each
+from dyvec_tl.engine.answering import Answer, Predictor, answer_each
 from dyvec_tl.methods.steering import Steering, swap_or_itself
-from dyvec_tl.models import Adapter, Model, adapt
+from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import Template
 from dyvec_tl.prompts.question import Question
 from dyvec_tl.tasks.examples import Example
@@ -31,7 +31,7 @@ class Method(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Prompted:
+class Prompted(Predictor):
     """A method that only writes a prompt: some demonstrations, and then each input.
 
     Attributes:
@@ -57,8 +57,8 @@ class Prompted:
         adapter = adapt(model)
         if self.intervention is not None:
             self.intervention.check(adapter)
-        (answers,) = answer_each(adapter, self.question, [self._edits], inputs, max_new_tokens)
-        return list(map(self._calibrated, answers))
+        (answers,) = answer_each(adapter, self.question, [self.edits], inputs, max_new_tokens)
+        return list(map(self.calibrated, answers))
 
     @property
     def question(self) -> Question:
@@ -67,24 +67,18 @@ class Prompted:
         own = Question(self.template, self.labels and tuple(self.labels), demonstrations)
         masked = self.intervention.question if self.intervention else own
         if masked.masking and replace(masked, labels=own.labels, masking=own.masking) != own:
-            raise ValueError("Masked ICL runs only with its own template and demonstrations.")
+            raise ValueError("A swap runs only with its own template and demonstrations.")
         return replace(own, masking=masked.masking)
 
     @property
-    def _edits(self) -> tuple[Change, ...]:
+    def edits(self) -> tuple[Change, ...]:
+        """Its intervention's edits, if it has one."""
         return () if self.intervention is None else self.intervention.edits
 
-    def _calibrated(self, answer: Answer) -> Answer:
+    def calibrated(self, answer: Answer) -> Answer:
+        """Return the ``answer`` with its label chosen again under the ``label_prior``, if any."""
         if self.label_prior is None or self.labels is None:
             return answer
         pairs = zip(answer.label_log_probs, self.label_prior, strict=True)
         scores = [score - prior for score, prior in pairs]
         return answer._replace(text=self.labels[scores.index(max(scores))], first_token=None)
-
-
-class OnAdapter:
-    """Marks our own methods, which are given the adapter so that they have its tokenizer."""
-
-
-def model_for(method: Method, adapter: Adapter) -> Model:
-    return adapter if isinstance(method, OnAdapter) else adapter.model

@@ -1,7 +1,8 @@
 """One method's answers on some rows, and their metrics."""
 
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
@@ -10,9 +11,11 @@ import pandas as pd
 
 from dyvec_tl.errors import CollapseWarning
 from dyvec_tl.evaluation.intervals import (
+    BOUNDS,
+    PROPORTIONS,
+    UNBOUNDED,
     Difference,
     Interval,
-    accuracy_interval,
     mean_difference,
     mean_interval,
 )
@@ -31,11 +34,14 @@ class Evaluation:
             the answer's first. ``None`` for a method that doesn't predict tokens, and if all the
             answers begin with the same one.
         prompt_tokens: The mean length of a row's prompt.
-        inference_seconds: The time to answer all the rows, shared prefixes included.
+        inference_seconds: The time to answer all the rows. It leaves out the self-check, and the
+            tokens that all the prompts share, since those run once however many rows there are.
         scores: Each row's value of each score that was asked for, by the score's name.
         label_log_probs: In classification, each row's log-probability of each label, if the method
             gives them.
-        left_out: How many of a task's test rows weren't scored, since a method learned from them.
+        left_out: How many of a task's test rows weren't scored, since a method learned from them
+            or they repeat an input.
+        proportions: The names of the ``scores`` whose function gave only true or false.
     """
 
     rows: list[Example]
@@ -47,6 +53,7 @@ class Evaluation:
     scores: dict[str, list[float]] = field(default_factory=dict)
     label_log_probs: list[tuple[float, ...]] | None = None
     left_out: int = 0
+    proportions: frozenset[str] = frozenset()
 
     @property
     def n(self) -> int:
@@ -64,8 +71,11 @@ class Evaluation:
 
     @property
     def interval(self) -> Interval:
-        """A 95% interval for ``accuracy``, which reflects the choice of rows but not of shots."""
-        return accuracy_interval(sum(self.correct), self.n)
+        """A 95% interval for ``accuracy``, which reflects the choice of rows but not of shots.
+
+        Rows that share an input count as one, here and in every other interval.
+        """
+        return mean_interval(self.correct, inputs=self._inputs)
 
     @property
     def score_name(self) -> str:
@@ -80,12 +90,28 @@ class Evaluation:
     @property
     def score_interval(self) -> Interval:
         """A 95% interval for ``score``."""
-        low, high = mean_interval(self._values)
-        return (max(low, 0.0), min(high, 1.0)) if self.score_name == "token-f1" else (low, high)
+        return mean_interval(self._values, self._bounds, self._inputs)
 
     @property
-    def _values(self) -> list[float]:
-        return self.scores.get(self.score_name) or list(map(float, self.correct))
+    def _values(self) -> Sequence[float]:
+        values = self.scores.get(self.score_name) or self.correct
+        is_proportion = self.score_name in (*PROPORTIONS, *self.proportions)
+        return list(map(bool, values)) if is_proportion else values
+
+    @property
+    def _bounds(self) -> Interval:
+        return BOUNDS.get(self.score_name, UNBOUNDED)
+
+    @property
+    def _inputs(self) -> list[str]:
+        return [row.input for row in self.rows]
+
+    @property
+    def _true_and_predicted(self) -> tuple[list[str], list[str]]:
+        """Any accepted answer counts as the row's own label."""
+        true = [row.output for row in self.rows]
+        triples = zip(true, self.predictions, self.correct, strict=True)
+        return true, [own if is_right else given for own, given, is_right in triples]
 
     @property
     def first_token_accuracy(self) -> float | None:
@@ -96,9 +122,11 @@ class Evaluation:
         """Counts, with a row for each true label and a column for each predicted one."""
         if self.labels is None:
             return None
-        counts = Counter(zip((row.output for row in self.rows), self.predictions, strict=True))
-        names = list(dict.fromkeys([*self.labels, *(true for true, _ in counts)]))
-        table = [[counts[true, predicted] for predicted in names] for true in names]
+        from sklearn import metrics
+
+        true, predicted = self._true_and_predicted
+        names = list(dict.fromkeys([*self.labels, *true]))
+        table = metrics.confusion_matrix(true, predicted, labels=names)
         return pd.DataFrame(table, pd.Index(names, name="true"), pd.Index(names, name="predicted"))
 
     @property
@@ -106,17 +134,21 @@ class Evaluation:
         """The mean recall of the labels that occur in the rows."""
         if self.labels is None:
             return None
-        by_label = defaultdict(list)
-        for row, right in zip(self.rows, self.correct, strict=True):
-            by_label[row.output].append(right)
-        return fmean(map(fmean, by_label.values()))
+        from sklearn import metrics
+
+        true, predicted = self._true_and_predicted
+        return float(metrics.recall_score(true, predicted, labels=sorted({*true}), average="macro"))
 
     @property
     def macro_f1(self) -> float | None:
         """The mean F1 of the labels that occur in the rows or the predictions."""
-        if (table := self.confusion) is None:
+        if self.labels is None:
             return None
-        return float((2 * table.to_numpy().diagonal() / (table.sum(axis=1) + table.sum())).mean())
+        from sklearn import metrics
+
+        true, predicted = self._true_and_predicted
+        occurring = sorted({*true} | ({*predicted} & {*self.labels}))
+        return float(metrics.f1_score(true, predicted, labels=occurring, average="macro"))
 
     @property
     def collapsed(self) -> str | None:
@@ -134,7 +166,7 @@ class Evaluation:
             raise ValueError("A paired difference needs both evaluations on the same rows.")
         if self.score_name != other.score_name:
             raise ValueError(f"Can't subtract {other.score_name!r} from {self.score_name!r}.")
-        return mean_difference(self._values, other._values)
+        return mean_difference(self._values, other._values, self._bounds, self._inputs)
 
     def by(self, name: str) -> "Evaluation":
         """Return the same answers with another ``score``.

@@ -1,12 +1,13 @@
 """Which of a task's test rows make a fair test."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from dyvec_tl.checks import check_count
+from dyvec_tl.engine.answering import examples_of
 from dyvec_tl.methods.steering import swap_or_itself
 from dyvec_tl.models import Adapter
 from dyvec_tl.prompts.reachability import check_reachable
@@ -14,19 +15,37 @@ from dyvec_tl.tasks.examples import Example, Pairs, Shots, as_examples
 from dyvec_tl.tasks.task import Task, input_hash
 
 LEARNED = "test rows that a method learned from"
-"""The reason under which ``Task.dropped`` counts them."""
+REPEATED = "test rows that repeat an input"
+"""The reasons under which ``Task.dropped`` counts them."""
 
 
 def fair_test(task: Task, methods: Iterable[Any], limit: int | None = None, seed: int = 0) -> Task:
-    """The task with at most ``limit`` test rows, none of which a method learned from."""
+    """The task with at most ``limit`` test rows, one for each input that no method learned from."""
     known = _learned_inputs(methods)
     fresh = [row for row in task.test if input_hash(row.input) not in known]
     if not fresh:
         reason = "that the method hasn't learned from" if task.test else "to evaluate on"
         raise ValueError(f"{task.name} has no test rows {reason}. Give it other test rows.")
-    left_out = {LEARNED: len(task.test) - len(fresh)} if len(fresh) < len(task.test) else {}
-    rows = fresh if limit is None else sampled(fresh, limit, seed, by_label=bool(task.labels))
-    return replace(task, test=rows, dropped={**task.dropped, **left_out})
+    rows = _one_for_each_input(fresh)
+    left_out = Counter({LEARNED: len(task.test) - len(fresh), REPEATED: len(fresh) - len(rows)})
+    rows = rows if limit is None else sampled(rows, limit, seed, by_label=bool(task.labels))
+    return replace(task, test=rows, dropped=dict(Counter(task.dropped) + left_out))
+
+
+def _one_for_each_input(rows: Iterable[Example]) -> list[Example]:
+    """Of the rows that share an input, the one whose output most of them give.
+
+    A hash breaks ties, so that neither the rows' order nor the labels' spelling favours a label.
+    """
+
+    def commonest(copies: list[Example]) -> Example:
+        votes = Counter(row.output for row in copies)
+        return max(copies, key=lambda row: (votes[row.output], input_hash(" ".join(row)), row))
+
+    by_input = defaultdict(list)
+    for row in rows:
+        by_input[input_hash(row.input)].append(row)
+    return [commonest(copies) if copies[1:] else copies[0] for copies in by_input.values()]
 
 
 def sampled(rows: Sequence[Example], limit: int, seed: int, by_label: bool) -> list[Example]:
@@ -49,7 +68,7 @@ def rows_to_score(
     """The rows, and how many were left out. Rows that a user lists are scored as they are given."""
     if isinstance(given, Task):
         task = fair_test(given, methods)
-        rows, left_out = task.test, task.dropped.get(LEARNED, 0)
+        rows, left_out = task.test, sum(task.dropped.get(why, 0) for why in (LEARNED, REPEATED))
     else:
         rows, left_out = listed(given, methods), 0
     for template, labels in {(one.template, one.labels and tuple(one.labels)) for one in methods}:
@@ -89,9 +108,7 @@ def _check_labels(rows: list[Example], labels: tuple[str, ...] | None) -> None:
 def _learned_inputs(methods: Iterable[Any]) -> set[str]:
     known: set[str] = set()
     for method in map(swap_or_itself, methods):
-        shown = [*getattr(method, "shots", ()), *getattr(method, "demonstrations", ())]
-        known |= {input_hash(text) for text, _ in shown}
-        known |= getattr(getattr(method, "origin", None), "hashes", set())
-        if inner := getattr(method, "intervention", None):
-            known |= _learned_inputs([inner])
+        known |= {input_hash(text) for text, _ in examples_of(method)}
+        for one in (method, getattr(method, "intervention", None)):
+            known |= getattr(getattr(one, "origin", None), "hashes", set())
     return known

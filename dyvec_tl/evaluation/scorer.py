@@ -1,8 +1,8 @@
 """``Scorer``: the losses of any interventions on the same rows, and ``MaskScorer`` on top of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import chain, groupby, repeat
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class Scorer:
     """Each row's cross-entropy under each of many interventions, with the prefixes run once.
 
     The scorer takes the fastest back end that matches the plain one on this model. It runs the
-    prefixes again if the model's hooks or weights change. Masked ICL brings its own demonstrations.
+    prefixes again if the model's hooks or weights change. A swap brings its own prompts.
 
     Args:
         template: The default is each intervention's own.
@@ -64,13 +64,13 @@ class Scorer:
         backend: BackendName | None = None,
         tokenizer: Any = None,
     ) -> None:
-        self._adapter, self._template = adapt(model, tokenizer), template
-        self._rows, self._state = Shots(rows, labels), self._adapter.refresh()
-        if not self._rows:
+        self.adapter, self._template = adapt(model, tokenizer), template
+        self.rows, self._state = Shots(rows, labels), self.adapter.refresh()
+        if not self.rows:
             raise ValueError("There are no shots or rows to score on.")
         options: dict[str, Any] = {"whole_answers": whole_answers, "backend": backend}
         asked = partial(
-            ScoredRows.asked, self._adapter, self._rows, contexts=demonstrations, **options
+            ScoredRows.asked, self.adapter, self.rows, contexts=demonstrations, **options
         )
         self._asked = lru_cache(_KEPT_BATCHES)(asked)
         self._batch = lru_cache(_KEPT_BATCHES)(partial(RowScorer, batch_size=batch_size))
@@ -79,20 +79,23 @@ class Scorer:
         self, interventions: Sequence[Steering | None]
     ) -> Float[Tensor, "intervention row"]:
         """The losses, with gradients for hand-made and ``gated`` ones. ``None`` is unsteered."""
-        adapter, found = self._adapter, Fingerprint.of(self._adapter)
+        adapter, found = self.adapter, Fingerprint.of(self.adapter)
         interventions = list(map(swap_or_itself, interventions))
         given = [one for one in interventions if one is not None]
         for one in given:
             found.require(one.fingerprint)
-        check_not_applied(
-            adapter, (e.latents for one in given for e in one.edits if isinstance(e, Edit))
-        )
+        check_not_applied(adapter, (edit for one in given for edit in one.edits))
         self._follow_model()
-        losses = [torch.empty(0, len(self._rows), device=adapter.device)]
+        losses = [torch.empty(0, len(self.rows), device=adapter.device)]
         for question, group in groupby(interventions, partial(self._question, given)):
             samples = [one.edits if one else () for one in group]
             losses.append(self._losses(self._asked(question, tuple(SITES)), samples))
         return torch.cat(losses)
+
+    def in_one_batch(self, site: Site) -> RowScorer:
+        """Return the engine's scorer of all the rows together, for edits at one ``site``."""
+        self._follow_model()
+        return self._batch(self._asked(self._question([], None), (site,)))
 
     def _question(self, given: list[Steering], one: Steering | None) -> Question:
         """The unsteered model is asked in the first intervention's template."""
@@ -100,15 +103,15 @@ class Scorer:
         if one is None or one.question.masking is None:
             return Question(template)
         if template != one.template:
-            raise ValueError("Masked ICL was made for another template. Leave the scorer's out.")
+            raise ValueError("The swap was made for another template. Leave the scorer's out.")
         return one.question
 
     def _losses(self, rows: ScoredRows, samples: list[Any]) -> Float[Tensor, "sample row"]:
         def score(numbers: list[int]) -> Tensor:
             scorer, parts = self._batch(rows, tuple(numbers)), []
             for start in range(0, len(samples), _AT_ONCE):
-                edits = EditBatch.of(samples[start : start + _AT_ONCE], self._adapter.device)
-                if edits.needs_gradients and len(numbers) < len(self._rows):
+                edits = EditBatch.of(samples[start : start + _AT_ONCE], self.adapter.device)
+                if edits.needs_gradients and len(numbers) < len(self.rows):
                     # Otherwise every batch's activations would be held until the backward pass.
                     parts.append(checkpoint(scorer.losses, edits, use_reentrant=False))
                 else:
@@ -119,7 +122,7 @@ class Scorer:
 
     def _follow_model(self) -> None:
         """Forget the prefixes if the model's hooks, weights or settings have changed."""
-        if (state := self._adapter.refresh()) != self._state:
+        if (state := self.adapter.refresh()) != self._state:
             self._asked.cache_clear()
             self._batch.cache_clear()
             self._state = state
@@ -149,7 +152,7 @@ class MaskScorer:
         **options: Any,
     ) -> None:
         self._scorer = Scorer(model, shots, **options)
-        self._adapter, self.shots = self._scorer._adapter, self._scorer._rows
+        self._adapter, self.shots = self._scorer.adapter, self._scorer.rows
         self.site, self.steer, self.latents = site, steer, self._checked(site, latents.detach())
         self._answer = None if answer_latents is None else self._checked(site, answer_latents)
         batch = self._batch()
@@ -205,8 +208,8 @@ class MaskScorer:
                 f"Each sample has {masks.shape[1]} masks, but there are {len(self.shots)} shots."
             )
         chosen = self.latents if latents is None else self._checked(self.site, latents, len(masks))
-        check_not_applied(self._adapter, [chosen])
         edits = EditBatch.of_masks(self.site, masks, chosen, alpha, beta, self.steer, self._answer)
+        check_not_applied(self._adapter, self._each_edit(masks, chosen, alpha, beta))
 
         def on_logits(predictions: Predictions, _: Tensor) -> Tensor:
             assert loss is not None
@@ -214,11 +217,26 @@ class MaskScorer:
 
         return self._batch().losses(edits, loss and on_logits)
 
+    def _each_edit(
+        self, masks: Masks, latents: Tensor, alpha: Strength, beta: Strength
+    ) -> Iterator[Edit]:
+        """The edit that each sample makes to each shot."""
+
+        def each(values: Tensor) -> Iterator[Tensor]:
+            return chain(*values.expand(len(masks), len(self.shots), -1, -1))
+
+        strengths = (torch.as_tensor(x, dtype=torch.float64, device="cpu") for x in (alpha, beta))
+        alphas, betas = (each(values.reshape(-1, 1, 1, 1)) for values in strengths)
+        answers = repeat(None) if self._answer is None else each(self._answer)
+        gates = each(masks[:, None] if masks.ndim == 3 else masks)
+        for mask, own, a, b, answer in zip(
+            gates, each(latents), alphas, betas, answers, strict=False
+        ):
+            yield Edit(self.site, mask.float(), own, a.item(), b.item(), self.steer, answer)
+
     def _batch(self) -> RowScorer:
         """All the shots run together, since a user's loss may compare them."""
-        scorer = self._scorer
-        scorer._follow_model()
-        return scorer._batch(scorer._asked(scorer._question([], None), (self.site,)))
+        return self._scorer.in_one_batch(self.site)
 
     def _checked(self, site: Site, latents: Tensor, samples: int = 1) -> Tensor:
         wanted = samples, len(self.shots), self._adapter.n_layers, self._adapter.width(site)

@@ -7,26 +7,29 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
-from functools import lru_cache
-from itertools import filterfalse
+from functools import partial
+from itertools import filterfalse, islice
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from dyvec_tl.engine.answering import Answer, Forcing
-from dyvec_tl.engine.scoring import scored_tokens
+from dyvec_tl.edits.batch import EditBatch
+from dyvec_tl.engine.backend import Backend, Node
+from dyvec_tl.engine.core import Engine
+from dyvec_tl.engine.predictions import FromLogits, Teacher, check_finite
+from dyvec_tl.engine.scoring import RowScorer, ScoredRows, scored_tokens
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Adapter
-from dyvec_tl.prompts import Encoder
+from dyvec_tl.prompts import Encoder, Tokens, shared_start
 from dyvec_tl.tasks.examples import Example, Shots, as_examples
 
 TextScore = Callable[[str, str], float]
 Score = str | TextScore
+Reading = tuple[list[dict[str, float]], list[Tokens]]
+"""Each row's probability scores, and its greedy answer up to where that leaves the right one."""
 
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces, so each character is a word.
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
@@ -101,8 +104,8 @@ def _name_of(function: Any) -> str:
     return "your score" if name in ("<lambda>", *NAMES) else name
 
 
-class Probabilities:
-    """Collects each method's probability scores while its rows are answered.
+class RightAnswers:
+    """Reads the probability scores along each row's right answer.
 
     Args:
         shots: The demonstrations of the ICL that ``"kl"`` is from, if it is wanted.
@@ -111,50 +114,58 @@ class Probabilities:
     def __init__(
         self, adapter: Adapter, encoder: Encoder, rows: Shots, shots: Sequence[Example] | None
     ) -> None:
+        self.tokens = scored_tokens(encoder, rows, whole_answers=True)
+        self._firsts = scored_tokens(encoder, rows, whole_answers=False)
         self._rows, self._shots = rows, shots
-        self.forcing = Forcing(scored_tokens(encoder, rows, whole_answers=True), self._read)
-        self._first = list(map(len, scored_tokens(encoder, rows, whole_answers=False)))
-        self._found: dict[tuple[int, int], list[float]] = {}
-        if shots is not None:
-            extractor = Extractor(adapter, encoder.template, store=False)
+        self._extractor = Extractor(adapter, encoder.template, store=False)
 
-            @lru_cache(maxsize=1)
-            def icl(numbers: tuple[int, ...]) -> list[Tensor]:
-                answers = [self.forcing.answers[n] for n in numbers]
-                found = extractor.extract([(shots, rows[n]) for n in numbers], None, answers)
-                return [logits.log_softmax(-1) for logits in found.logits]
+    def reader(
+        self, engine: Engine, backend: Backend, rows: list[int]
+    ) -> Callable[[EditBatch], Reading]:
+        """A function that reads a prepared batch, under edits of one sample."""
+        scorer, teacher = RowScorer(ScoredRows(engine, self.tokens), rows, prepared=backend), None
+        if self._shots is not None:
+            prompts = [(self._shots, self._rows[row]) for row in rows]
+            icl = self._extractor.extract(prompts, None, scorer.answers)
+            teacher = Teacher(torch.cat(icl.logits))
+        depths = [min(len(self._firsts[row]), len(self.tokens[row])) - 1 for row in rows]
+        deciding = [
+            scorer.backend.nodes[Node(n, answer[:depth])]
+            for n, (answer, depth) in enumerate(zip(scorer.answers, depths, strict=True))
+        ]
+        return partial(_read, scorer, teacher, deciding)
 
-            self._icl = icl
 
-    def of(self, name: str, method: int, answers: Sequence[Answer]) -> list[float]:
-        """One of ``OF_PROBABILITIES``, for each row."""
-        if name == "logit-difference" and (labels := self._rows.labels):
-            scores = [dict(zip(labels, a.label_log_probs, strict=True)) for a in answers]
-            pairs = zip(scores, self._rows, strict=True)
-            return [own.pop(row.output) - max(own.values()) for own, row in pairs]
-        return [self._found[method, n][OF_PROBABILITIES.index(name)] for n in range(len(answers))]
+def _read(
+    scorer: RowScorer, teacher: Teacher | None, deciding: list[int], edits: EditBatch
+) -> Reading:
+    """``deciding`` numbers each row's token that tells its answer from the other rows'."""
+    found = scorer.backend.predict(edits)
+    check_finite(logits := found.logits, scorer.adapter.dtype)
+    # The greedy tokens need every logit, so the scores are read from those too.
+    losses = FromLogits(found.states, logits).cross_entropy(scorer.targets)
+    right = logits[0, deciding, scorer.targets[deciding]]
+    best, second = logits[0, deciding].topk(2).values.T
+    scores = {
+        "log-prob": -scorer.by_row(losses)[0],
+        "logit-difference": right - second.where(right == best, best),
+    }
+    if teacher is not None:
+        # A token that the model rules out would otherwise add zero times infinity.
+        divergences = FromLogits(found.states, logits.nan_to_num()).divergence(teacher)
+        scores["kl"] = scorer.by_row(divergences)[0].clamp(min=0)
+    by_row = torch.stack([*scores.values()], dim=1).tolist()
+    likeliest, starts = iter(logits[0].argmax(-1).tolist()), []
+    for answer in scorer.answers:
+        greedy = tuple(islice(likeliest, len(answer)))
+        starts.append(greedy[: 1 + len(shared_start([greedy, answer]))])
+    return [dict(zip(scores, values, strict=True)) for values in by_row], starts
 
-    def _read(
-        self, method: int, rows: list[int], found: list[Float[Tensor, "token vocab"]]
-    ) -> None:
-        teachers, measures = self._icl(tuple(rows)) if self._shots is not None else found, []
-        for row, log_probs, icl in zip(rows, found, teachers, strict=True):
-            tokens, first = self.forcing.answers[row], self._first[row]
-            right = log_probs.gather(1, torch.tensor(tokens, device=log_probs.device)[:, None])[
-                :, 0
-            ]
-            at = min(first, len(tokens)) - 1
-            best, second = log_probs[at].topk(2).values
-            margin = right[at] - second.where(right[at] == best, best)
-            kl = (
-                (icl.exp() * (icl - log_probs).nan_to_num()).sum()
-                if icl is not log_probs
-                else 0 * margin
-            )
-            measures.append(torch.stack([right.sum(), margin, kl]))
-        self._found |= zip(
-            [(method, row) for row in rows], torch.stack(measures).tolist(), strict=True
-        )
+
+def of_labels(log_probs: Sequence[float], right: int) -> dict[str, float]:
+    """The probability scores that a row's labels give, where ``right`` numbers the right one."""
+    best_other = max(value for n, value in enumerate(log_probs) if n != right)
+    return {"log-prob": log_probs[right], "logit-difference": log_probs[right] - best_other}
 
 
 def icl_shots(
