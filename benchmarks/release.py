@@ -16,8 +16,8 @@ import torch
 from benchmarks.timing import report, require_equal
 from benchmarks.workload import Workload
 
-RELEASE = "0f9fd4c"
-_ROOT = Path(__file__).parents[1]
+RELEASE = "965762d"
+ROOT = Path(__file__).parents[1]
 
 
 class Worker:
@@ -30,20 +30,28 @@ class Worker:
 
 
 @contextmanager
+def unpacked() -> Iterator[Path]:
+    """A temporary folder that holds the release."""
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        subprocess.run(["git", "archive", RELEASE, "-o", folder / "a.zip"], cwd=ROOT, check=True)
+        shutil.unpack_archive(folder / "a.zip", folder)
+        yield folder
+
+
+@contextmanager
 def workers(model: str) -> Iterator[tuple[Worker, Worker]]:
     """The release's and today's."""
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory()))
-        subprocess.run(["git", "archive", RELEASE, "-o", folder / "a.zip"], cwd=_ROOT, check=True)
-        shutil.unpack_archive(folder / "a.zip", folder)
+        folder = stack.enter_context(unpacked())
 
         def start(tree: Path) -> Worker:
-            command = [sys.executable, "-P", _ROOT / "benchmarks" / "worker.py", model]
+            command = [sys.executable, "-P", ROOT / "benchmarks" / "worker.py", model]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             settings = os.environ | {"PYTHONPATH": str(tree), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
             return Worker(stack.enter_context(subprocess.Popen(command, env=settings, **pipes)))
 
-        pair = start(folder), start(_ROOT)
+        pair = start(folder), start(ROOT)
         for worker in pair:  # Neither is timed while the other still loads.
             worker("wait")
         yield pair
@@ -64,17 +72,16 @@ def race(
 
 
 def release_fits(work: Workload) -> None:
-    """Default fits and recipe='best', from an empty store."""
+    """Default fits, from an empty store."""
     with workers(work.model_name) as pair:
-        for task in (work.task.name, "demo-present-past"):
-            for name, how in {"default": {}, "best": {"recipe": "best"}}.items():
-                runs = race(pair, f"a {name} fit of {task}", work.rounds // 2, "fit", task, **how)
-                old, new = ([run["peak"] for run in side] for side in runs)
-                report(f"its peak memory ({median(new) / 1e6:.2g} GB) over the release's", new, old)
+        for task in (work.task.name, "demo-past-tense"):
+            runs = race(pair, f"a default fit of {task}", work.rounds // 2, "fit", task)
+            old, new = ([run["peak"] for run in side] for side in runs)
+            report(f"its peak memory ({median(new) / 1e6:.2g} GB) over the release's", new, old)
 
 
 def release_audit(work: Workload) -> None:
-    """The audit of a shared map's vector, on 50 rows."""
+    """The audit of one vector, on 50 rows."""
     with workers(work.model_name) as pair:
         race(pair, "an audit", work.rounds // 4, "audit", "demo-gerund")
 

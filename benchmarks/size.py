@@ -1,4 +1,8 @@
-"""How time and memory grow with the size of the job. Peak memory is read from Linux's /proc."""
+"""The size of the library, and how time and memory grow with the size of the job.
+
+``python -m benchmarks.size`` counts the public names and the lines, with no model. Peak memory is
+read from Linux's /proc.
+"""
 
 import re
 import subprocess
@@ -10,8 +14,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import dyvec_tl as dv
+from benchmarks import release
 from benchmarks.timing import interleave, report
 from benchmarks.workload import Workload
+
+_PACKAGES = ("dyvec_tl", "interp")
+
+
+def library() -> None:
+    """The source's public names and its lines of Python, beside the last release's."""
+    with release.unpacked() as folder:
+        for name, tree in {"the release": folder, "today": release.ROOT}.items():
+            files = [path for package in _PACKAGES for path in (tree / package).rglob("*.py")]
+            lines = sum(len(path.read_bytes().splitlines()) for path in files)
+            stubs = "".join((tree / package / "__init__.pyi").read_text() for package in _PACKAGES)
+            names = len(re.findall(r"\b(\w+) as \1\b", stubs))  # That is how a stub exports a name.
+            print(f"  {name}: {names} public names, and {lines:,} lines in {len(files)} files")
 
 
 def scaling(work: Workload) -> None:
@@ -37,13 +55,14 @@ def scaling(work: Workload) -> None:
 
 
 def more_data(work: Workload) -> None:
-    """``recipe="best"`` on 100, 1,000 and 10,000 made-up rows, each in a process of its own."""
+    """A soft search on 100, 1,000 and 10,000 made-up rows, each in a process of its own."""
     for count in (100, 1_000, 10_000):
         code = (
             "import dyvec_tl as dv; task = dv.load_task('demo-topics'); "
             f"rows = [(f'{{n}}. {{x}}', y) for n, (x, y) in enumerate(task.train * 250)]; "
             f"rows = rows[:{count}]; "
-            f"dv.fit(dv.load_model({work.model_name!r}), task.sample(8), recipe='best', train=rows)"
+            f"model = dv.load_model({work.model_name!r}); "
+            "dv.fit(model, task.sample(8), site='aha', search='soft', train=rows)"
         )
         _in_a_process(f"{count} rows", code)
 
@@ -88,3 +107,7 @@ def _note_peak(job: Callable[[], object], peaks: list[float]) -> None:
 
 def _peak(status: str) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e9
+
+
+if __name__ == "__main__":
+    library()

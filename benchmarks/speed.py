@@ -62,12 +62,10 @@ def backends(work: Workload) -> None:
 def fit(work: Workload) -> None:
     """Whole fits from an empty store, on classification and on open answers."""
     for shots in (work.shots, dv.load_task("demo-past-tense").sample(8)):
-        whole = partial(dv.fit, work.model, shots, store=False)
-        timed = {"default": whole, "best": partial(whole, recipe="best")}
-        seconds = interleave(timed, max(1, work.rounds // 2))
+        timed = {"fit": partial(dv.fit, work.model, shots, store=False)}
+        seconds = interleave(timed, max(1, work.rounds // 2))["fit"]
         kind = "classification" if shots.labels else "open answers"
-        what = f"a default fit on {kind} ({median(seconds['default']):.1f} s)"
-        report(f"{what}, over the time of recipe='best'", seconds["default"], seconds["best"])
+        report(f"seconds for a default fit on {kind}", seconds, [1] * len(seconds))
 
 
 def eqr(work: Workload) -> None:

@@ -30,6 +30,11 @@ def quick_vector(task: str, n: int = 8) -> dv.DyVec:
     return vector.replace(mask=masks()[0])
 
 
+@cache
+def fitted_vector(task: str) -> dv.DyVec:
+    return dv.fit(model, shots_of(task))
+
+
 def masks() -> torch.Tensor:
     shape = _MASKS, model.cfg.n_layers, model.cfg.n_heads
     return (torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 0.5).float()
@@ -39,13 +44,13 @@ def wait():
     return lambda: None
 
 
-def fit(task, **options):
-    return lambda: dv.fit(model, shots_of(task), **options).search["score"]
+def fit(task):
+    return lambda: dv.fit(model, shots_of(task)).search["score"]
 
 
 def audit(task):
-    shared, rows = dv.load_map(sys.argv[1]), dv.load_task(task)
-    return lambda: len(interp.audit(model, shared, rows, limit=50).notes)
+    vector, rows = fitted_vector(task), dv.load_task(task)
+    return lambda: len(interp.audit(model, vector, rows, limit=50).notes)
 
 
 def scorer(task, **options):
