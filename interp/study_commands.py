@@ -19,6 +19,7 @@ def configure_study(parser: ArgumentParser) -> None:
     add("study", help=f"a TOML file, or one of {', '.join(STUDIES)}")
     add("--out", metavar="DIR", required=True, help="the study's folder")
     add("--model", action="append", help="repeatable; the built-in default is the paper's models")
+    add("--revision", action="append", help="the models' branch, tag or commit; repeatable")
     add("--tasks", action="extend", nargs="+", metavar="TASK")
     add("--shots", action="extend", nargs="+", metavar="N", type=int)
     add("--seeds", metavar="N", type=int, help="how many")
@@ -51,6 +52,7 @@ def run_study(options: Namespace) -> None:
         options.study,
         arms=_listed(options.arms),
         models=_listed(options.model),
+        revision=options.revision,
         tasks=_listed(options.tasks),
         fit=fit,
         **{key: vars(options)[key] for key in ("shots", "seeds", "limit", "dtype", "protocol")},

@@ -48,7 +48,7 @@ def numbers(results):
     return results.cells().drop(columns="fit_seconds")
 
 
-@pytest.mark.parametrize("name", [name for name in STUDIES if name != "maps"])
+@pytest.mark.parametrize("name", STUDIES)
 def test_each_of_the_papers_studies_runs_on_a_tiny_model(name, model_folder, tmp_path, monkeypatch):
     """``make paper`` runs these, with only the models, tasks and sizes changed."""
     monkeypatch.setitem(dv.baselines.multimodal_task_vector.__kwdefaults__, "steps", 2)
@@ -69,23 +69,6 @@ def test_each_of_the_papers_studies_runs_on_a_tiny_model(name, model_folder, tmp
         table_14 = ((0, 1), (0, 2), (0, 4), (1, 1), (1, 2), (1, 4))
         assert (settings["segments"], settings["strategies"]) == ("H", table_14)
         assert (vector.segments, vector.config.strategies) == (4, table_14)
-
-
-def test_the_study_of_shared_maps(model_folder, tmp_path):
-    names = ["demo-antonym", "demo-capitalize"]
-    small = {"models": [model_folder], "shots": [4], "seeds": 2, "limit": 4, "fit": {"steps": 2}}
-    study = interp.load_study("maps", map_tasks=names, tasks=["demo-present-past"], **small)
-    positions = interp.run_study(study, tmp_path).cells().groupby("arm")["positions"].mean()
-    assert (positions["aha-10%"], positions["sar-20%"]) == (1, 2)
-    assert "Accuracy against the number" in interp.write_report(tmp_path).read_text("utf-8")
-    for changes, message in [
-        ({"tasks": names[:1]}, "isn't new to the map"),
-        ({"fit": {"objective": "kl"}}, "doesn't use objective"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            interp.run_study(
-                interp.load_study("maps", map_tasks=names, **small | changes), tmp_path / "b"
-            )
 
 
 def test_the_controls_latents(model, reference):
@@ -127,7 +110,7 @@ def test_a_killed_study_resumes(define, model_folder, tmp_path):
 def test_a_cluster_equals_a_serial_run_though_a_worker_is_killed(define, tmp_path):
     from distributed import Client
 
-    study, killed = define(seeds=8), []
+    study, killed, environment = define(seeds=8), [], dict(os.environ)
     with local_cluster(2) as cluster, Client(cluster, set_as_default=False) as client:
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         listening = {
@@ -145,4 +128,5 @@ def test_a_cluster_equals_a_serial_run_though_a_worker_is_killed(define, tmp_pat
             study, tmp_path / "a", scheduler=cluster.scheduler_address, on_cell=kill_a_busy_worker
         )
     assert killed
+    assert os.environ == environment
     pd.testing.assert_frame_equal(numbers(spread), numbers(interp.run_study(study, tmp_path / "b")))

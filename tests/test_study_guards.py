@@ -20,9 +20,9 @@ import dyvec_tl as dv
 import interp
 from interp.cli import main
 from interp.studies import cells, running
+from interp.studies.definition import Cell, Part
 from interp.studies.figures import plot_summary
-from interp.studies.folder import StudyFolder
-from interp.studies.jobs import Cell, Part
+from interp.studies.folder import StudyFolder, write
 
 FIXTURE = Path(__file__).parent / "fixtures" / "study-v1"
 HEAD = """
@@ -80,7 +80,8 @@ def outcome(skipped=(), **correct):
 def store(study, outcome_of):
     """A folder of made-up results."""
     hashes = {model: {"arms": {name: name for name in study.arms}} for model in study.models}
-    (folder := StudyFolder(root=Path("out"), study=study, hashes=hashes)).save({})
+    folder = StudyFolder(root=Path("out"), study=study, hashes=hashes)
+    write(Path("out/study.json"), folder.manifest())
     for place in product(study.models, study.tasks, study.shots, range(study.seeds)):
         folder.add(cell := Cell(*place), outcome_of(cell) or {})
 
@@ -103,7 +104,14 @@ REFUSALS = [
     ("arms.t = {baseline = 'tv', site = 'aha'}", "", "doesn't use site"),
     ("arms.t = {baseline = 'icl', transfer = 4}", "", "doesn't use transfer"),
     ("arms.t = {baseline = ''}", "", "one of the baselines"),
-    ("arms.t = {readers = true}", "", "doesn't use readers"),
+    ("arms.t = {readers = true}", "", "arms.t.readers: there is no such key"),
+    ("arms.t = {shared = true}", "", "arms.t.shared: there is no such key"),
+    ("arms.t = {start = 'gpt2'}", "", "arms.t.start: there is no such key"),
+    ("map_tasks = ['a', 'b']", "", "map_tasks: there is no such key"),
+    ("arms.t = {circuit = true, steps = 2}", "", "doesn't use steps"),
+    ("reading.absent = {header = false}", "", "'absent', which isn't one of its tasks"),
+    ("reading.demo-sentiment = {heder = false}", "", "answer_form, header"),
+    ("", "--revision a --revision a", "repeats a value"),
     ("arms.t = {baseline = 'icl', train = 4}", "", "doesn't use train"),
     ("arms.t = {search = 'best'}", "", "'t' can't run"),
     ("arms.t = {search = ['soft']}", "", "arms.t.search"),
@@ -116,7 +124,7 @@ REFUSALS = [
     ("arms.t = {bugdet = 2}", "", "selection, budget, steer"),
     ("arms.t = {frozen = true}", "", "needs other latents"),
     ("arms.t = {frozen = true, latents = 'noise', budget = 2}", "", "doesn't use budget"),
-    ("arms.t = {map = 'gpt2'}", "", "doesn't use search, steps"),
+    ("arms.t = {map = 'gpt2'}", "", "arms.t.map: there is no such key"),
     ("arms.t = {template = {fromat = ''}}", "", "format, separator"),
     ("arms.t = {config = {steps = 100001}}", "", "arms.t.config: steps is over the limit"),
     ("analyses = ['all']", "", "'necessity'"),
@@ -339,6 +347,23 @@ def test_a_task_that_is_missing_for_one_number_of_shots_or_all_is_marked():
         absent,
         f"only 2 of 4 cells; only 1 of 2 tasks; {absent}",
     ]
+
+
+def test_names_keep_their_slashes():
+    names = {"name": "my/study", "models": ["my/own/model"], "tasks": ["singular/plural"]}
+    store(interp.Study(**names, arms={"H/2": {}}), lambda _: outcome(**{"H/2": "10"}))
+    page = interp.write_report("out").read_text("utf-8")
+    wanted = ("study: my/study<", "<h2>my/own/model:", "<td>singular/plural<", "<td>H/2<")
+    assert [text for text in wanted if text not in page] == []
+
+
+def test_arms_that_are_level_are_not_told_to_get_more_rows_or_seeds():
+    rows = [outcome(v="1100", w="1110", x="1111"), outcome(v="1100", w="1000", x="1000")]
+    store(define("arms.w = {steps = 2}\narms.x = {steps = 3}"), lambda cell: rows[cell.seed])
+    page = interp.write_report("out").read_text("utf-8")
+    assert "<td>w</td><td>+0.0</td><td>nothing: the arms are level</td>" in page
+    assert "<td>x</td><td>+12.5</td><td>more test rows</td>" in page
+    assert ("could be anything]" in page, "more seeds" in page) == (True, False)
 
 
 def test_control_characters_are_spelled_out_in_every_output(capsys):

@@ -3,7 +3,7 @@ import pytest
 
 import interp
 from interp.studies.figures import plot_summary
-from interp.studies.statistics import mean_interval, seeds_needed
+from interp.studies.statistics import by_input, mean_interval, seeds_needed
 from interp.studies.tables import readable
 
 
@@ -15,6 +15,15 @@ def test_the_interval_by_hand():
     assert unbounded == pytest.approx((0.5, 0.5 - half, 0.5 + half), abs=1e-4)
     assert mean_interval([scores]) == (0.5, -1, 1)
     assert mean_interval([np.ones((3, 30))], (0, 1)) == pytest.approx((1, 0.9, 1))
+
+
+def test_rows_that_share_an_input_count_once_and_keep_the_mean():
+    scores = np.random.default_rng(0).integers(0, 2, (4, 30)).astype(float)
+    inputs = [str(n) for n in range(30)]
+    copied = by_input(np.tile(scores, 5), inputs * 5)
+    assert mean_interval([copied]) == pytest.approx(mean_interval([scores]))
+    # The mean is 3/4, so the two inputs' rows lie 3/4 above it and 3/4 below it in all.
+    assert by_input(np.array([[1.0, 1, 0, 1]]), list("aaba")).tolist() == [[1.125, 0.375]]
 
 
 def two_seeds(score, right, wrong):

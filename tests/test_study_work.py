@@ -1,10 +1,13 @@
 """A study runs what its folder lacks, gives each arm the right data, and keeps what it found."""
 
 import csv
+import inspect
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -16,8 +19,9 @@ import interp
 from dyvec_tl.baselines.probe import Probe
 from dyvec_tl.evaluation.rows import sampled
 from interp.cli import main
-from interp.studies import cells, figures, tables
-from interp.studies.protocol import with_papers_rows
+from interp.studies import cells, tables
+from interp.studies.definition import Reading
+from interp.studies.planning import with_papers_rows
 
 FIXTURES = Path(__file__).parent / "fixtures"
 QUICK = {"search": "gradient", "steps": 2, "objective": "ce"}
@@ -51,18 +55,20 @@ def task():
     return dv.load_task("demo-sentiment")
 
 
-@pytest.fixture(scope="module")
-def learned(model):
-    tasks = [dv.load_task("demo-antonym"), dv.load_task("demo-capitalize")]
-    quick = {"steps": 1, "budget": 3, "shots": 2, "draws": 1, "rows": 2, "folds": 0}
-    return {kind: dv.fit_map(model, tasks, kind=kind, **quick) for kind in ("vector", "readers")}
-
-
 @pytest.fixture
-def maps(learned):
-    learned["vector"].save("tiny.map")
-    learned["readers"].save("tiny.readers")
-    return learned
+def circuits(monkeypatch):
+    """The task of each search for a circuit. Seed 0 finds two heads, and other seeds find none."""
+    tasks, heads = [], ["L0H1", "L2H3"]
+
+    def circuit(model, task, *, shots, seed, template):
+        def swap(model, shots):
+            return dv.masked_icl(model, shots, heads, rival=tiny.WORDS, template=template)
+
+        tasks.append(task)
+        return SimpleNamespace(heads=[] if seed else heads, finding="No circuit.", masked_icl=swap)
+
+    monkeypatch.setattr("interp.studies.methods.circuit", circuit)
+    return tasks
 
 
 def run(folder="out", **changes):
@@ -108,7 +114,7 @@ def test_a_cell_keeps_the_vector_and_the_answers_behind_its_figure(model, task):
     assert kept["correct"].mean() == results.summary()["accuracy"].item() < 1
     assert results.cells()["balanced_accuracy"].item() == pytest.approx(again.balanced_accuracy)
     shown = page()
-    assert "Each arm's mask" in shown
+    assert "Each arm's effects or gates" in shown
     assert "A few errors" in shown
     assert "paper" not in shown.split("base64")[0]
 
@@ -162,12 +168,81 @@ def test_a_smaller_study_runs_nothing_and_the_larger_comes_back(fits):
     assert (run(seeds=2, arms=MORE).records, len(fits)) == (whole.records, 2)
 
 
-def test_a_map_that_has_changed_is_run_again(maps):
-    study = {"fit": {}, "arms": {"m": {"map": "tiny.map"}}}
-    assert only(run(**study)).mask.sum() == 3
-    maps["vector"].top(1).save("tiny.map")
-    with pytest.warns(UserWarning, match="1 results"):
-        assert only(run(**study)).mask.sum() == 1
+@pytest.mark.filterwarnings("ignore:.*They are kept")
+@pytest.mark.parametrize("after_cell", [1, 2])
+def test_two_commands_that_overlap_lose_neither_study(after_cell):
+    second = []
+
+    def meanwhile(_, number, __):
+        if number == after_cell:
+            second.append(run(tasks=["demo-antonym"]))
+
+    first = interp.run_study(interp.Study(**SMALL | {"seeds": 2}), "out", on_cell=meanwhile)
+    shown = [interp.StudyResults.load(path.parent) for path in Path("out").rglob("study.json")]
+    assert (len(first.records), len(second[0].records)) == (2, 1)
+    assert {first.records == one.records for one in shown} == {True, False}
+    assert second[0].records in [one.records for one in shown]
+
+
+def test_a_skip_lasts_only_as_long_as_its_cause(monkeypatch, fits):
+    arms = {"v": {}, "lora": {"baseline": "lora"}}
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "peft", None)
+        assert "needs peft" in run(arms=arms).problems()["reason"].item()
+    assert (list(run(arms=arms).cells()["arm"]), len(fits)) == (["v", "lora"], 1)
+
+
+def test_each_revision_is_a_model_of_its_own(monkeypatch, model, capsys):
+    asked, branches = [], {"step1": model, "step2": tiny.bridge(seed=1)}
+
+    def load(name, revision, **_):
+        asked.append((name, revision))
+        return branches[revision]
+
+    monkeypatch.setattr(dv, "load_model", load)
+    Path("s.toml").write_text(
+        "limit = 8\nrevision = 'step1'\nfit = { search = 'gradient', steps = 2 }\narms.v = {}"
+    )
+    command = "study s.toml --out out --model tiny --tasks demo-sentiment --shots 4 --seeds 1"
+    assert main(command.split()) == 0
+    assert main([*command.split(), "--revision", "step1", "--revision", "step2"]) == 0
+    assert "[1/1] tiny@step2" in capsys.readouterr().err
+    assert asked == [("tiny", "step1"), ("tiny", "step1"), ("tiny", "step2")]
+    results = interp.StudyResults.load("out")
+    assert (results.study.revision, results.pending) == (["step1", "step2"], 0)
+    (_, early), (cell, late) = results.vectors()
+    assert (cell.model, torch.allclose(early.latents, late.latents)) == ("tiny@step2", False)
+
+
+def test_a_study_reads_its_tasks_as_load_task_does():
+    options = inspect.signature(dv.load_task).parameters.keys() - {"source", "data_dir"}
+    assert options == Reading.model_fields.keys()
+    for name, between in ("one.csv", ";"), ("two.csv", "|"):
+        lines = (between.join([f"{n % 2}", f"note {n}", f"{name} é{n}"]) for n in range(20))
+        Path(name).write_text("\n".join(lines), "latin-1")
+    how = {"input_column": 3, "output_column": 1, "ignore_column": [2], "header": False}
+    how |= {"label_map": {"0": "no", "1": "yes"}, "encoding": "latin-1", "delimiter": ";"}
+    own = {"delimiter": "|", "split_seed": 3}
+    results = run(tasks=["one.csv", "two.csv"], reading={"two.csv": own}, **how)
+    for name, reading in ("one.csv", how), ("two.csv", how | own):
+        kept = results.predictions(task=name)
+        wanted = dv.load_task(name, **reading).test
+        assert list(zip(kept["input"], kept["output"], strict=True)) == wanted
+    assert interp.StudyResults.load("out").study == results.study
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_copies_of_a_test_row_narrow_no_interval():
+    summaries = []
+    for name, spellings in ("once", [str]), ("often", [str, str, str.upper, str.title]):
+        write(f"{name}/train.csv", labelled("seen", "ab" * 4))
+        rows = labelled("fresh", "ab" * 8)
+        write(f"{name}/test.csv", [(spelled(x), y) for x, y in rows for spelled in spellings])
+        arms = {"v": {}, "majority": {"baseline": "majority"}}
+        results = run(name + " out", tasks=[name], arms=arms, seeds=2, limit=None)
+        summaries.append(results.summary().loc[1, ["accuracy", "low", "high"]].tolist())
+    assert summaries[1] == pytest.approx(summaries[0])
+    assert summaries[0][1] > 0
 
 
 def test_what_fails_loses_nothing_else_and_is_tried_again(monkeypatch, fits):
@@ -205,80 +280,51 @@ def test_a_damaged_vector_is_never_loaded_and_is_fitted_again_only_if_needed(fit
     assert only(run(arms=MORE), "random") == dv.baselines.random_mask(vector)
 
 
-def test_arms_reach_the_options_of_fit_and_maps(model, task, maps):
-    shots, shared = task.sample(4, 0), maps["vector"]
-    template, quick = dv.Template("{input} -> {output}"), {"search": "soft", "steps": 2}
+def test_arms_reach_the_options_of_fit(model, task):
+    shots, template = task.sample(4, 0), dv.Template("{input} -> {output}")
     arms = {
-        "v": {"template": vars(template), "config": {"rate": 0.01}, **quick},
+        "v": {"config": {"rate": 0.01}},
         "frozen": {"frozen": True, "latents": "zero-shot"},
-        "map": {"map": "{model}.map"},
-        "start": {"start": "tiny.map", **quick},
+        "again": {"latents": "zero-shot"},
     }
-    results = run(arms=arms, fit={})
+    results = run(arms=arms, fit=QUICK | {"template": vars(template)})
     vector = only(results)
     assert (vector.template, vector.config.search.rate) == (template, 0.01)
     latents = dv.extract_latents(
         model, shots, template=template, prompts=[([], s) for s in shots]
     ).mean(0)
     assert only(results, "frozen") == vector.replace(latents=latents)
-    assert only(results, "map") == shared.vector(model, shots)
-    assert only(results, "start") == dv.fit(model, shots, start=shared, **quick)
+    assert only(results, "again") == dv.fit(
+        model, shots, latents=latents, template=template, **QUICK
+    )
     assert interp.StudyResults.load("out").study == results.study
 
 
-def test_a_note_names_the_map_that_has_seen_a_task(maps):
-    note = "The map tiny.map was learned on demo-antonym, so that task isn't new to it."
-    with pytest.warns(UserWarning, match=note):
-        results = run(arms={"map": {"map": "{model}.map"}}, fit={}, tasks=["demo-antonym"])
-    assert results.notes == (note,)
-
-
-@pytest.mark.filterwarnings("ignore::dyvec_tl.CollapseWarning")
-def test_reading_heads_are_an_arm_whose_heads_are_kept(model, task, maps):
-    arms = MORE | {"v": {"map": "{model}.readers"}, "aha": {"map": "tiny.map"}}
-    arms["sar"] = QUICK | {"site": "sar", "segments": "H"}
-    run(arms={"v": arms["v"]}, fit={}, seeds=2)
-    results = run(arms=arms, fit={}, seeds=2, analyses=["faithfulness"])
-    assert (results.pending, len(results.problems())) == (0, 0)
-    method, kept = maps["readers"].masked_icl(model, task.sample(4, 1)), results.predictions(seed=1)
-    direct = dv.evaluate(model, method, zip(kept["input"], kept["output"], strict=True))
-    assert list(kept["prediction"]) == direct.predictions
-    for arm, kind in ("v", "readers"), ("aha", "vector"):
-        assert results.heads(arm).to_numpy().tolist() == [
-            ["tiny", "demo-sentiment", 4, seed, f"L{layer}H{head}", layer, head]
-            for seed in (0, 1)
-            for layer, head in maps[kind].mask.nonzero().tolist()
-        ]
+def test_a_circuit_is_an_arm_that_never_sees_the_test_rows(model, task, circuits):
+    study = {"arms": MORE | {"v": {"circuit": True}, "sar": {"segments": "H"}}, "seeds": 2}
+    results = run(**study)
+    for given in circuits:
+        assert given.test
+        assert sorted(given.train + given.test) == sorted(task.train)
+    assert results.heads()[["seed", "name"]].to_numpy().tolist() == [[0, "L0H1"], [0, "L2H3"]]
+    assert results.problems()[["seed", "arm"]].to_numpy().tolist() == [[1, "v"], [1, "random"]]
     with pytest.raises(ValueError, match="segments, and not heads"):
         results.heads("sar")
-    drawn = {a.get_title(): a for a in figures.plot_masks(results, [{}]).axes if a.get_title()}
-    units = {name: axes.get_xlabel() for name, axes in drawn.items()}
-    assert units == {"v": "head", "random": "head", "aha": "head", "sar": "segment"}
-    assert drawn["v"].images[0].get_array().tolist() == maps["readers"].mask.tolist()
-
-
-def test_a_models_shipped_reading_heads_can_be_named(maps, monkeypatch):
-    load = {("tiny", kind): shared for kind, shared in maps.items()}
-    monkeypatch.setattr(dv, "load_map", lambda name, kind: load[name, kind], raising=False)
-    results = run(arms={"v": {"map": "{model}", "readers": True}}, fit={}, protocol="paper")
-    assert (len(results.heads()), list(results.vectors())) == (3, [])
-    assert not set(results.predictions()["prediction"]) & {"positive", "negative"}
+    assert (run(**study).pending, len(circuits)) == (0, 2)
 
 
 @pytest.mark.parametrize(
     ("arms", "analyses", "message"),
     [
-        ({"s": {"start": "tiny.readers"}}, [], "can't start from a map of reading heads"),
-        ({"n": {"map": "tiny.readers", "latents": "noise"}}, [], "Leave latents out"),
+        ({"n": {"circuit": True, "latents": "noise"}}, [], "doesn't use latents"),
         ({"f": {"frozen": True, "latents": "noise"}}, [], "'f' needs the first arm's latents"),
         ({"t": {"transfer": 4}}, [], "'t' needs the first arm's latents"),
         ({}, ["controls"], "'controls' needs the first arm's latents"),
-        ({"m": {"map": "tiny.map", "readers": True}}, [], "not 'readers'"),
     ],
 )
-def test_reading_heads_are_refused_where_a_vector_is_needed(arms, analyses, message, maps):
+def test_a_circuit_is_refused_where_a_vector_is_needed(arms, analyses, message):
     with pytest.raises(ValueError, match=message):
-        run(arms={"v": {"map": "tiny.readers"}} | arms, analyses=analyses, fit={})
+        run(arms={"v": {"circuit": True}} | arms, analyses=analyses, fit={})
     assert not Path("out").exists()
 
 
@@ -342,17 +388,6 @@ def test_test_rows_that_an_arm_may_learn_from_are_left_out_and_counted(spelled):
     assert "left out 5 test rows" in page()
 
 
-def test_a_test_row_that_a_shared_map_would_learn_from_is_left_out():
-    write("d/train.csv", [(f"in {n}", f"out {n}") for n in range(8)])
-    write("d/test.csv", test := [(f"new {n}", f"word {n}") for n in range(3)])
-    write("m/train.csv", [test[0], *((f"other {n}", f"thing {n}") for n in range(8))])
-    write("m/test.csv", [("last", "one")])
-    shared = {"arms": {"m": {"shared": True}}, "fit": {"steps": 1}}
-    with pytest.warns(UserWarning, match="left out 1 test rows"):
-        results = run(tasks=["d"], map_tasks=["m", "demo-gerund"], **shared)
-    assert list(results.predictions()["input"]) == ["new 1", "new 2"]
-
-
 @pytest.mark.parametrize(
     ("labels", "limit", "wanted"),
     [("aaaabbbbcccc", 3, "abc"), ("a" * 18 + "b" * 6, 8, "aaaaaabb"), ("c" + "ab" * 10, 3, "abc")],
@@ -386,7 +421,9 @@ def test_answers_that_can_never_be_right_are_refused_first(answer, template, rea
     write("d/train.csv", [(f"in {n}", f"out {n}") for n in range(8)])
     write("d/test.csv", [("plain", "fine"), ("hard", answer)])
     tasks = ["demo-sentiment", "d"]
-    with pytest.raises(ValueError, match=f"1 test rows of d .* never be scored right.*{reason}"):
+    with pytest.raises(
+        ValueError, match=f"1 of 2 test rows of d .* never be scored right.*{reason}"
+    ):
         run(tasks=tasks, arms={"v": {"template": mended}, "w": {"template": template}})
     assert (fits, Path("out").exists()) == ([], False)
     assert len(run(tasks=["d"], arms={"v": {"template": mended}}).predictions()) == 2
@@ -440,26 +477,6 @@ def test_the_other_task_is_never_the_cells_own(source, renamed, classification, 
     torch.testing.assert_close(only(results, "control").latents, wanted)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "fit"),
-    [
-        ("best", {"search": "gradient", "site": "sar"}),
-        ("best", {"segments": "H", "strategies": [(1, 4)]}),
-        ("map", {"budget": 9, "search": "soft", "segments": 8}),
-    ],
-)
-def test_an_arms_recipe_comes_before_the_studys_settings(recipe, fit, model, task):
-    results = run(fit=fit | {"steps": 2}, arms={"v": {}, "recipe": {"recipe": recipe}})
-    wanted = dv.FitConfig.resolve(model, task.sample(4, 0), recipe=recipe, steps=2)
-    assert only(results, "recipe").config == wanted != only(results).config
-
-
-@pytest.mark.parametrize("fit", [{"start": "tiny.map"}, {"config": {"site": "sar"}}])
-def test_a_start_or_a_config_that_would_override_a_recipe_is_refused(fit):
-    with pytest.raises(ValueError, match="would override the recipe of the arm 'best'"):
-        run(fit=fit, arms={"v": {}, "best": {"recipe": "best"}})
-
-
 @pytest.mark.filterwarnings("ignore:The vector is far")
 def test_no_text_is_left_outside_the_studys_folder(monkeypatch):
     monkeypatch.setenv("DYVEC_STORE", "store")
@@ -467,11 +484,10 @@ def test_no_text_is_left_outside_the_studys_folder(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "temporary")
     write("d/classes.csv", labelled("confidential", "ab" * 8))
     write("d/open.csv", [(f"confidential {n}", f"secret {n}") for n in range(16)])
-    arms = {"v": QUICK, "tv": {"baseline": "tv"}, "map": {"shared": True, "steps": 1}}
-    others = [write("d/confidential.csv", labelled("other", "abcdefghijkl")), "demo-gerund"]
-    results = run(tasks=["d/classes.csv", "d/open.csv"], map_tasks=others, arms=arms, fit={})
+    arms = {"v": {}, "tv": {"baseline": "tv"}}
+    results = run(tasks=["d/classes.csv", "d/open.csv"], arms=arms)
     left = [path for name in ("store", "temporary") for path in Path(name).rglob("*.*")]
-    assert (len(results.cells()), bool(left)) == (6, True)
+    assert (len(results.cells()), bool(left)) == (4, True)
     assert not [path for path in left if b"confidential" in path.read_bytes()]
 
 
@@ -499,16 +515,38 @@ def test_a_stored_folder_opens_whole(name, rows):
         assert list(results.heads("readers")["name"]) == ["L0H0", "L0H1", "L0H2"]
 
 
+def test_a_folder_whose_arms_no_longer_exist_opens_whole_and_cannot_run():
+    results = interp.StudyResults.load(shutil.copytree(FIXTURES / "study-v3-removed-arms", "out"))
+    accuracies = {"recipe": 0, "map": 1, "shared": 0, "readers": 1, "circuit": 1, "start": 1}
+    assert dict(results.summary()[["arm", "accuracy"]].to_numpy()) == accuracies
+    assert list(results.problems()["arm"]) == ["icl"]
+    assert list(results.heads("circuit")["name"]) == ["L1H2"]
+    assert list(results.heads("readers")["name"]) == ["L1H0", "L1H2", "L1H3"]
+    sizes = results.cells().set_index("arm")["positions"]
+    for arm in ("recipe", "map", "shared", "start"):
+        assert only(results, arm).mask.sum() == pytest.approx(sizes[arm], abs=0.01)
+    assert (results.study.arms["map"].map, results.study.map_tasks) == (
+        "{model}.map",
+        ["tan", "sky"],
+    )
+    shown = page()
+    assert all(f"<td>{arm}</td>" in shown for arm in results.study.arms)
+    assert "ran with shared = True" in shown
+    assert "learned with one seed, on tan, sky" in shown
+    with pytest.raises(ValueError, match="no longer exists"):
+        interp.run_study(results.study, "again")
+
+
 def test_settings_that_are_gone_or_have_another_meaning_become_notes():
     results = interp.StudyResults.load(FIXTURES / "study-v2-removed-settings")
-    assert results.notes == (
+    assert set(results.notes) >= {
         "The arm 'auto' ran with segments = 'auto', which is no longer allowed.",
         "The arm 'cv' ran with selection = 'cv', which is no longer allowed.",
         "[fit] ran with precision = 'draft', which is no longer allowed.",
         "The arm 'cv' isn't its recipe, since [fit] overrode its search.",
         "The baseline 'probe' didn't get the first arm's train rows.",
-    )
-    assert only(results).template == results.study.arms["auto"].template != dv.Template()
+    }
+    assert only(results).template == dv.Template(**results.study.arms["auto"].template)
 
 
 @pytest.mark.filterwarnings("ignore:.*They are kept")

@@ -7,45 +7,84 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 import dyvec_tl as dv
 from dyvec_tl.evaluation.evaluate import score_methods
+from dyvec_tl.prompts.reachability import check_reachable
 from interp.analyses.controls import controls
 from interp.analyses.faithfulness import faithfulness
 from interp.analyses.necessity import necessity
 from interp.analyses.portability import portability
 from interp.analyses.strength import strength_sweep
+from interp.studies.definition import Cell, Part, Study
 from interp.studies.folder import fingerprint
-from interp.studies.jobs import Job, Outcome, Part
-from interp.studies.methods import Maker, config_of, needs_first
-from interp.studies.protocol import as_in_the_paper
+from interp.studies.methods import LastingSkipError, Maker, as_in_the_paper, needs_first
 
 # A fit hooks the model, so a worker's threads take turns with it.
 _lock = threading.RLock()
-_loaded: dict[Any, tuple[dv.Adapter, str, dict[str, dv.SharedMap]]] = {}
+_loaded: dict[Any, tuple[dv.Adapter, str]] = {}
 
 _ANALYSES: dict[str, Any] = {
     one.__name__: one for one in (faithfulness, necessity, controls, portability, strength_sweep)
 }
 
 
+@dataclass(frozen=True)
+class Job:
+    """A cell, with all that running it takes, so that a worker needs no files of ours.
+
+    Attributes:
+        run: Differs for each ``run_study``. A worker outlives a run, and the model that it holds
+            may no longer be the one on disk.
+        parts: Those to run. With none, the job only checks the model against the task.
+        first: The first arm's vector, in a cell that already has it.
+    """
+
+    study: Study
+    cell: Cell
+    task: dv.Task
+    placement: dict[str, Any]
+    run: str
+    parts: tuple[Part, ...] = ()
+    first: dv.Intervention | None = None
+
+
+@dataclass
+class Outcome:
+    """What a job found.
+
+    Attributes:
+        records: For each part, its ``result``, or why it ``failed`` or was ``skipped``.
+        model: The model's digest. It is ``None`` if the job couldn't start, and ``error`` says why.
+        error: With a ``model``, why the study mustn't go on.
+    """
+
+    records: dict[Part, dict[str, Any]] = field(default_factory=dict)
+    model: str | None = None
+    error: str = ""
+    warnings: list[Warning] = field(default_factory=list)
+    scoring_seconds: float = 0.0
+
+    @classmethod
+    def failure(cls, job: Job, error: BaseException) -> Self:
+        reason = f"{type(error).__name__}: {error}"
+        return cls({part: {"failed": reason} for part in job.parts}, error=reason)
+
+
 def run_cell(job: Job) -> Outcome:
     """Run the job's parts. Warnings are returned, since a worker's output would swallow them."""
     with _lock, warnings.catch_warnings(record=True, action="always", category=UserWarning) as said:
         try:
-            model, digest, learned = _model(job)
+            model, digest = _model(job)
         except Exception as error:  # Whatever goes wrong, the other cells go on.
             return Outcome.failure(job, error)
-        if job.parts:
-            outcome = _Run(job, Maker(job, model, learned, job.first), said).outcome()
-        else:
-            outcome = Outcome(error=next(_unreachable_answers(job, model), ""))
+        outcome = _Run(job, model, said).outcome() if job.parts else _checked(job, model)
     for one in said:  # Another library's kind of warning may not survive the trip from a worker.
         kind = one.category if one.category.__module__.startswith("dyvec_tl") else UserWarning
         outcome.warnings.append(kind(str(one.message)))
@@ -60,40 +99,42 @@ def release_model() -> None:
         torch.cuda.empty_cache()
 
 
-def _model(job: Job) -> tuple[dv.Adapter, str, dict[str, dv.SharedMap]]:
-    """The job's model, its digest, and the shared maps that have been learned for it."""
+def _model(job: Job) -> tuple[dv.Adapter, str]:
+    """The job's model, and its digest."""
     key = job.run, job.cell.model
     if key not in _loaded:
         release_model()  # First, so that two large models are never in memory together.
-        model = dv.adapt(dv.load_model(job.cell.model, dtype=job.study.dtype, **job.placement))
+        name, revision = job.study.checkpoints[job.cell.model]
+        loaded = dv.load_model(name, revision=revision, dtype=job.study.dtype, **job.placement)
+        model = dv.adapt(loaded)
         # A tokenizer's settings can also change how prompts open and end.
         encoder, shot = model.encoder(), dv.Example("a", "b")
         ends = encoder.tokenizer.eos_token_id, sorted(encoder.tokenizer.all_special_ids)
         prompts = encoder.prompt("a", [shot]), encoder.answer(*shot, ended=True), ends
-        _loaded[key] = model, fingerprint([dv.model_digest(model), prompts]), {}
+        _loaded[key] = model, fingerprint([dv.model_digest(model), prompts])
     return _loaded[key]
 
 
-def _unreachable_answers(job: Job, model: dv.Adapter) -> Iterator[str]:
-    """A sentence for each template under which some test rows could never be scored right."""
-    shots = dv.Shots(job.task.train[: job.cell.shots])
-    arms = [name for name, arm in job.study.arms.items() if arm.fits and not job.task.labels]
-    for template in dict.fromkeys(config_of(job, name, shots).template for name in arms):
+def _checked(job: Job, model: dv.Adapter) -> Outcome:
+    """An error if, under some arm's template, a test row could never be scored right."""
+    study, rows, encoders = job.study, dv.Shots(job.task.test, job.task.labels), []
+    for template in {study.settings_of(a).get("template") for a in study.arms.values() if a.fits}:
         with suppress(ValueError):  # The model can't take this template, so those arms will fail.
-            encoder = model.encoder(template)
-            if found := [(row, why) for row in job.task.test if (why := encoder.unreachable(*row))]:
-                yield (
-                    f"{len(found)} test rows of {job.task.name} have an answer that can never be "
-                    f"scored right, such as {found[0][0].output[:40]!r}: {found[0][1]}. Change "
-                    "those answers, or the template, as in template = { multiline = true }."
-                )
+            encoders.append(model.encoder(template))
+    try:
+        for encoder in encoders:
+            check_reachable(encoder, rows, f"test rows of {job.task.name}")
+    except ValueError as error:
+        return Outcome(error=str(error))
+    return Outcome()
 
 
 class _Run:
     """One job's work. If an arm or an analysis fails, all that doesn't need it goes on."""
 
-    def __init__(self, job: Job, maker: Maker, said: list[warnings.WarningMessage]) -> None:
-        self.job, self.maker, self.said = job, maker, said
+    def __init__(self, job: Job, model: dv.Adapter, said: list[warnings.WarningMessage]) -> None:
+        self.job, self.said = job, said
+        self.maker = Maker(job.study, job.cell, job.task, model, job.first)
         self.records: dict[Part, dict[str, Any]] = {part: {} for part in job.parts}
 
     def outcome(self) -> Outcome:
@@ -118,6 +159,8 @@ class _Run:
         before = len(self.said)
         try:
             yield
+        except LastingSkipError as error:
+            self.records[part] = {"skipped": str(error), "lasting": True}
         except dv.NotApplicableError as error:
             self.records[part] = {"skipped": str(error)}
         except Exception as error:
@@ -126,6 +169,8 @@ class _Run:
             self.records[part].setdefault("warnings", []).append(str(one.message))
 
     def _first(self) -> Any:
+        if "lasting" in self.records.get(Part("arms", self.job.study.first), ()):
+            raise LastingSkipError("It is made from the first arm, which was skipped in this cell.")
         if self.maker.first is None:
             raise ValueError("It is made from the first arm, which has no result in this cell.")
         return self.maker.first
@@ -136,9 +181,7 @@ class _Run:
         if needs_first(study, part):
             self._first()
         method, arm = self.maker.make(part.name), study.arms[part.name]
-        # A shared map's vector knows its own time, which leaves out learning the map.
-        is_own = arm.fits and isinstance(method, dv.DyVec)
-        facts = {"fit_seconds": method.fit_seconds if is_own else time.perf_counter() - start}
+        facts = {"fit_seconds": time.perf_counter() - start}
         if part.name == study.first:
             self.maker.first = method
         scored = method
@@ -180,10 +223,10 @@ def _scores(job: Job, result: dv.Evaluation) -> dict[str, Any]:
 
 
 def _mask_facts(method: Any) -> dict[str, Any]:
-    """Masked ICL has no file, so its record keeps its mask."""
+    """A swap has no file, so its record keeps its mask."""
     if not isinstance(method, dv.DyVec | dv.MaskedICL):
         return {}
-    size = {"segments": method.segments, "positions": round(float(method.mask.sum()), 2)}
+    size = {"segments": method.mask.shape[1], "positions": round(float(method.mask.sum()), 2)}
     if isinstance(method, dv.MaskedICL):
         return size | {"heads": method.mask.tolist()}
     return {"alpha": method.alpha, "beta": method.beta} | size

@@ -6,10 +6,8 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any
-from unittest import mock
 
-from interp.studies.cells import release_model, run_cell
-from interp.studies.jobs import Job, Outcome
+from interp.studies.cells import Job, Outcome, release_model, run_cell
 
 
 def run_on_cluster(
@@ -61,9 +59,8 @@ def local_cluster(workers: int) -> Iterator[Any]:
         "distributed.worker.http.routes": [],
         "distributed.worker.profile.enabled": False,
     }
-    # Dask sets the workers' environment in this process, so that is put back afterwards.
     with (
-        mock.patch.dict(os.environ),
+        _environment_restored(),
         dask.config.set(settings),
         LocalCluster(
             n_workers=workers,
@@ -76,3 +73,15 @@ def local_cluster(workers: int) -> Iterator[Any]:
         ) as cluster,
     ):
         yield cluster
+
+
+@contextmanager
+def _environment_restored() -> Iterator[None]:
+    """Dask sets the workers' environment in this process, and has no option to put it back."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before:
+            del os.environ[name]
+        os.environ.update(before)

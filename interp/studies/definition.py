@@ -3,8 +3,9 @@
 import math
 import re
 import tomllib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -25,9 +26,9 @@ _BUILTIN = Path(__file__).parent / "builtin"
 STUDIES = tuple(sorted(path.stem for path in _BUILTIN.glob("*.toml")))
 
 HEAD_MULTIPLE = re.compile(r"([1-9]\d{0,5})?H(?:/([1-9]\d{0,5}))?")
-BASELINE_KEYS = {"lora": {"train"}, "probe": {"train"}, "free": {"train", "unlabelled"}}
-BASELINE_KEYS |= {"instruction": {"instruction"}, "contrast": {"layers"}}
-"""The settings that a baseline's arm has a use for."""
+_USES = {"lora": {"train"}, "probe": {"train"}, "free": {"train", "unlabelled"}}
+_USES |= {"instruction": {"instruction"}, "contrast": {"layers"}}
+_USES |= {"frozen": {"latents"}, "circuit": {"template"}}
 Analysis = Literal["faithfulness", "necessity", "controls", "portability", "strength_sweep"]
 _LATENTS = (
     r"^(eqr|random-([1-9]\d{0,3}|10000)|partial|full|zero-shot|shuffled-labels|other-task|noise)$"
@@ -40,6 +41,103 @@ _DEEP_KEY = re.compile(r"""(\.[ \t]*([\w-]+|"(\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*){
 
 # pydantic's own check of an integer would take true for 1, or else refuse numpy's.
 _Whole = Annotated[int, BeforeValidator(lambda n, at: check_count(at.field_name, n, -math.inf))]
+_Column = str | _Whole
+
+
+class Cell(NamedTuple):
+    """A point in a study's grid."""
+
+    model: str
+    task: str
+    shots: int
+    seed: int
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> Self:
+        return cls(*(record[key] for key in cls._fields))
+
+
+class Part(NamedTuple):
+    """One of a study's ``"arms"`` or ``"analyses"``. A cell has a record for each."""
+
+    kind: str
+    name: str
+
+
+class ArmOutline(BaseModel):
+    """An arm of an ``Outline``. Its other settings are plain data."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    paper: dict[int, str] = Field({})
+
+
+class Outline(BaseModel):
+    """What a report needs of a ``Study``, with all its other settings as plain data.
+
+    A stored study opens as this alone if it used an option that no longer exists.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    name: str
+    arms: Annotated[Mapping[str, ArmOutline], Field(min_length=1)]
+    models: Annotated[list[str], Field(min_length=1)]
+    revision: Annotated[list[str], Field(min_length=1)] | str | None = None
+    tasks: Annotated[list[str], Field(min_length=1)]
+    question: str = ""
+    shots: Annotated[list[Annotated[_Whole, Field(ge=2)]], Field(min_length=1)] = [8]
+    seeds: Annotated[_Whole, Field(ge=1)] = 3
+    limit: Annotated[_Whole, Field(ge=1)] | None = None
+    fit: Any = Field({})
+    timed: bool = False
+    analyses: Sequence[str] = ()
+    protocol: str = "ours"
+    score: str | None = None
+
+    @property
+    def revisions(self) -> Sequence[str | None]:
+        return self.revision if isinstance(self.revision, list) else [self.revision]
+
+    @property
+    def checkpoints(self) -> dict[str, tuple[str, str | None]]:
+        """Each model at each revision, by the name that its cells have."""
+        return {
+            model if revision is None else f"{model}@{revision}": (model, revision)
+            for model in self.models
+            for revision in self.revisions
+        }
+
+    @property
+    def cell_count(self) -> int:
+        grid = self.models, self.revisions, self.tasks, self.shots
+        return math.prod(map(len, grid)) * self.seeds
+
+    @property
+    def first(self) -> str:
+        """The name of the first arm."""
+        return next(iter(self.arms))
+
+
+class Reading(BaseModel):
+    """How to read a task. These are ``load_task``'s arguments, and ``None`` is its default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    input_column: list[_Column] | _Column | None = None
+    output_column: _Column | None = None
+    choices_column: list[_Column] | _Column | None = None
+    negative_column: _Column | None = None
+    ignore_column: list[_Column] | _Column | None = None
+    answer_form: str | None = None
+    header: bool | None = None
+    label_map: dict[Any, str] | None = None
+    classification: bool | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    sheet: str | None = None
+    config: str | None = None
+    split_seed: _Whole | None = None
 
 
 def _optional(setting: str) -> tuple[Any, Any]:
@@ -60,16 +158,16 @@ class FitSettings(_FitOptions):
     """``dyvec_tl.fit``'s settings. ``segments`` may also count heads: ``"2H"``, ``"H/2"``.
 
     Attributes:
+        heads: The names of the only heads to use, or ``"circuit"`` for those of the cell's circuit.
         train: How many more of the task's training rows the search gets.
         unlabelled: How many more of them it gets without their outputs.
-        start: A shared map to refine, as ``load_map`` names it. ``{model}`` is the cell's model.
         config: Changes to the resolved settings, as for ``FitConfig.replace``.
     """
 
     segments: int | str | None = None
+    heads: Literal["circuit"] | list[str] | None = None
     train: Annotated[_Whole, Field(ge=2, le=1_000_000)] | None = None
     unlabelled: Annotated[_Whole, Field(ge=1, le=1_000_000)] | None = None
-    start: str | None = None
     config: dict[str, bool | int | float | str] | None = None
 
     @field_validator("segments", mode="before")
@@ -90,32 +188,26 @@ class FitSettings(_FitOptions):
         return changes
 
 
-class Arm(FitSettings):
-    """One of the things that a study compares: a vector, masked ICL or a baseline.
+class Arm(FitSettings, ArmOutline):
+    """One of the things that a study compares: a vector, a circuit's swap or a baseline.
 
     Attributes:
         latents: Where the latents that the search runs on come from.
         transfer: Take the first arm's mask, with latents from this many other examples (Eq. 10).
         frozen: Take the first arm's mask, with the arm's ``latents``, and don't search again.
-        map: Use this shared map, named as ``start`` is, in place of a search. A map of reading
-            heads makes the arm masked ICL.
-        readers: Where ``map`` names a model, take that model's shipped map of reading heads.
         baseline: A baseline's name, in place of a vector.
         instruction: The words for the ``"instruction"`` baseline. The default is the task's own.
         layers: The blocks for the ``"contrast"`` baseline, whose shots need negative completions.
-        shared: Use a map that is learned on the study's ``map_tasks``, in place of a search.
         circuit: Find the task's circuit for the cell's shots and seed, and score its swap.
         paper: The paper's figure, for each number of shots that has one.
     """
 
+    model_config = ConfigDict(extra="forbid")
+
     latents: Annotated[str, Field(pattern=_LATENTS)] = "eqr"
     transfer: Annotated[_Whole, Field(ge=2, le=1_000)] | None = None
     baseline: str | None = None
-    shared: bool = False
-    paper: dict[int, str] = Field({})
     frozen: bool = False
-    map: str | None = None
-    readers: bool = False
     circuit: bool = False
     instruction: str | None = None
     layers: list[_Whole] | None = None
@@ -123,30 +215,35 @@ class Arm(FitSettings):
     @property
     def kind(self) -> str:
         """The key that says how the arm's method is made, or ``"fitted"`` for a search."""
-        kinds = ("baseline", "transfer", "frozen", "map", "shared", "circuit")
+        kinds = ("baseline", "transfer", "frozen", "circuit")
         return next((key for key in kinds if getattr(self, key)), "fitted")
-
-    @property
-    def recipe_keys(self) -> set[str]:
-        """The settings that the arm's own recipe decides."""
-        from dyvec_tl.search.recipes import _RECIPES  # Not at the top, since it imports torch.
-
-        return {*_RECIPES[self.recipe], "segments", "strategies"} if self.recipe else set()
 
     @property
     def fits(self) -> bool:
         """Whether the arm makes a vector, or a mask of heads, of its own."""
-        return not (self.baseline or self.transfer or self.frozen)
+        return self.kind in ("fitted", "circuit")
+
+    @property
+    def usable_keys(self) -> set[str]:
+        """The keys that an arm of this kind has a use for."""
+        if self.kind == "fitted":
+            return {"paper", "latents", *FitSettings.model_fields}
+        return {"paper", self.kind, *_USES.get(self.baseline or self.kind, ())}
 
 
-class Study(BaseModel):
+class Study(Reading, Outline):
     """Arms to compare in every cell of a grid of models, tasks, numbers of shots and seeds.
+
+    It also takes ``load_task``'s arguments, such as ``input_column``, and reads every task by them.
 
     Attributes:
         name: The study's name, for its report.
-        arms: The first is a vector or masked ICL, and the others are compared with it.
+        arms: The first is a vector or a circuit, and the others are compared with it.
         models: The models' hub ids or folders.
+        revision: The models' branch, tag or commit on the hub, or a list of several to compare. A
+            cell's model is then named as in ``EleutherAI/pythia-70m@step1000``.
         tasks: The tasks, as ``load_task`` names them.
+        reading: By task, arguments of ``load_task`` for that task alone.
         question: What the study asks, for its report.
         shots: The numbers of shots.
         seeds: How many seeds, counting from 0.
@@ -155,73 +252,52 @@ class Study(BaseModel):
         dtype: The type to load the models in.
         timed: Let no arm share work with another, through the store or the test rows' prefixes.
             That is slower, but makes fitting times comparable and gives inference times.
-        map_tasks: The tasks that the ``shared`` arms' maps are learned on.
-        classification: Overrides the kind that is inferred for every task.
         analyses: Tests of the first arm, by their names in ``interp``.
         protocol: ``"paper"`` decodes freely, balances ADE, and gives TV and FV their oracle layer.
         score: Another score to report beside accuracy, by its name in ``dyvec_tl.evaluate``.
-        choices_column: How to read multiple-choice tasks, as in ``load_task``.
-        answer_form: How their answers name an option, as in ``load_task``.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(extra="forbid")
 
-    name: str
     arms: Annotated[dict[str, Arm], Field(min_length=1)]
-    models: Annotated[list[str], Field(min_length=1)]
-    tasks: Annotated[list[str], Field(min_length=1)]
-    question: str = ""
-    shots: Annotated[list[Annotated[_Whole, Field(ge=2)]], Field(min_length=1)] = [8]
-    seeds: Annotated[_Whole, Field(ge=1)] = 3
-    limit: Annotated[_Whole, Field(ge=1)] | None = None
+    reading: dict[str, Reading] = Field({})
     fit: FitSettings = FitSettings()
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    timed: bool = False
-    map_tasks: list[str] = Field([])
-    classification: bool | None = None
     analyses: list[Analysis] = Field([])
     protocol: Literal["ours", "paper"] = "ours"
     score: Literal["token-f1", "json", "log-prob", "logit-difference", "first-token"] | None = None
-    choices_column: str | list[str] | None = None
-    answer_form: str | None = None
 
-    @property
-    def cell_count(self) -> int:
-        return len(self.models) * len(self.tasks) * len(self.shots) * self.seeds
-
-    @property
-    def first(self) -> str:
-        """The name of the first arm."""
-        return next(iter(self.arms))
+    def reading_of(self, task: str) -> dict[str, Any]:
+        """Return the arguments of ``load_task`` for ``task``. Its own come before the study's."""
+        return _given(self, Reading) | _given(self.reading.get(task, Reading()), Reading)
 
     def settings_of(self, arm: Arm) -> dict[str, Any]:
         """Return the fit settings that ``arm`` has: its own, and those that it inherits."""
-        own = {k: v for k, v in arm if v is not None and k in FitSettings.model_fields}
-        return self.inherited_by(arm) | own
+        return self.inherited_by(arm) | _given(arm, FitSettings)
 
     def inherited_by(self, arm: Arm) -> dict[str, Any]:
-        """Return the settings that ``arm`` gets without giving them.
+        """Return the settings that ``arm`` has a use for, and gets without giving them.
 
-        An arm that fits takes those of ``fit`` that neither the arm nor its recipe sets. A baseline
-        takes the first arm's ``train`` and ``unlabelled``, if it can learn from them.
+        An arm that fits takes them from ``fit``, and a baseline takes them from the first arm.
         """
-        if arm.fits:
-            offered = {k: v for k, v in self.fit if v is not None and k not in arm.recipe_keys}
-        else:
-            usable = BASELINE_KEYS.get(arm.baseline or "", ())
-            first = self.settings_of(self.arms[self.first])
-            offered = {key: value for key, value in first.items() if key in usable}
-        return {key: value for key, value in offered.items() if getattr(arm, key) is None}
+        first = self.arms[self.first]
+        offered = _given(self.fit, FitSettings) if arm.fits else self.settings_of(first)
+        wanted = arm.usable_keys - _given(arm, FitSettings).keys()
+        return {key: value for key, value in offered.items() if key in wanted}
 
-    # Stored studies pass through this too, so a new rule belongs in ``checks``.
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.arms[self.first].fits:
             raise ValueError(f"the first arm, {self.first!r}, must fit a vector of its own")
-        for axis in (self.models, self.tasks, self.shots):
+        for axis in (self.models, self.revisions, self.tasks, self.shots):
             if len(set(axis)) < len(axis):
                 raise ValueError(f"{axis} repeats a value")
         return self
+
+
+def _given(table: BaseModel, kind: type[BaseModel]) -> dict[str, Any]:
+    """The settings of this ``kind`` that the table doesn't leave to their defaults."""
+    return {key: value for key, value in table if key in kind.model_fields and value is not None}
 
 
 def load_study(source: str | Path, *, arms: list[str] | None = None, **changes: Any) -> Study:
@@ -236,6 +312,7 @@ def load_study(source: str | Path, *, arms: list[str] | None = None, **changes: 
     if not path.is_file():
         raise ValueError(f"{source} is neither a file nor one of the studies {', '.join(STUDIES)}.")
     given, fit = {"name": path.stem} | _read_toml(path), changes.pop("fit", {})
+    listed = given["tasks"] if isinstance(given.get("tasks"), list) else []
     study = _validated(path, given | {key: new for key, new in changes.items() if new is not None})
     if unknown := sorted(set(arms or ()) - study.arms.keys()):
         raise ValueError(
@@ -244,7 +321,10 @@ def load_study(source: str | Path, *, arms: list[str] | None = None, **changes: 
     kept = {
         name: arm for name, arm in study.arms.items() if not arms or name in (study.first, *arms)
     }
-    return _validated(path, dict(study) | {"arms": kept, "fit": dict(study.fit) | fit})
+    left_out = [task for task in study.reading if task in listed and task not in study.tasks]
+    reading = {task: how for task, how in study.reading.items() if task not in left_out}
+    fit = dict(study.fit) | fit
+    return _validated(path, dict(study) | {"arms": kept, "reading": reading, "fit": fit})
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -272,7 +352,8 @@ def _explained(error: ValidationError) -> str:
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     place, message = problem["loc"], problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
-        table = Study if len(place) == 1 else Arm if place[0] == "arms" else FitSettings
+        tables: dict[Any, Any] = {"arms": Arm, "fit": FitSettings, "reading": Reading}
+        table = Study if len(place) == 1 else tables[place[0]]
         message = f"there is no such key; choose from {', '.join(table.model_fields)}"
     if problem["type"] == "unexpected_keyword_argument":
         message = f"there is no such key; choose from {', '.join(vars(Template()))}"

@@ -8,12 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SerializeAsAny
 
 import dyvec_tl as dv
 from dyvec_tl.files import atomic_write
-from interp.studies.definition import Study
-from interp.studies.jobs import Cell, Part
+from interp.studies.definition import Cell, Outline, Part
 
 FORMAT_VERSION = 3
 MANIFEST = "study.json"
@@ -36,7 +35,7 @@ class StudyFolder(BaseModel):
     root: Path = Field(exclude=True)
     format_version: int = FORMAT_VERSION
     version: str = ""
-    study: Study
+    study: SerializeAsAny[Outline]
     notes: list[str] = []
     rows: dict[str, str] = {}
     models: dict[str, str] = {}
@@ -64,10 +63,10 @@ class StudyFolder(BaseModel):
 
     def in_order(self, cells: set[Cell]) -> list[Cell]:
         """Those that are in the study's grid, which may be too large to go through."""
-        study, places = self.study, {}
+        study, models, places = self.study, list(self.study.checkpoints), {}
         for cell in cells:
             with suppress(ValueError):
-                model, seed = study.models.index(cell.model), range(study.seeds).index(cell.seed)
+                model, seed = models.index(cell.model), range(study.seeds).index(cell.seed)
                 task, shots = study.tasks.index(cell.task), study.shots.index(cell.shots)
                 places[cell] = model, seed, task, shots
         return sorted(places, key=places.__getitem__)
@@ -79,10 +78,8 @@ class StudyFolder(BaseModel):
         for (kind, name), key in self.keys(cell).items():
             record, label = self.stored.get(key, {}), name if kind == "arms" else f"({name})"
             if "result" in record:
-                found[kind][name], found["classification"] = (
-                    record["result"],
-                    record["classification"],
-                )
+                found[kind][name] = record["result"]
+                found["classification"] = record["classification"]
             if "vector" in record:
                 found["vectors"][name] = record["vector"]
             for table in record.keys() & {"skipped", "failed", "warnings"}:
@@ -120,17 +117,22 @@ class StudyFolder(BaseModel):
             except OSError as error:
                 raise ValueError(f"Can't write in {wanted}: {error.strerror}.") from error
 
-    def save(self, tasks: dict[str, dv.Task]) -> None:
-        """Write the ``tasks``' test rows, and make this the study that the folder shows."""
+    def manifest(self) -> bytes:
+        """The contents of this study's ``study.json``."""
+        return _json(self.model_dump(mode="json", exclude_none=True))
+
+    def add_rows(self, tasks: dict[str, dv.Task]) -> None:
+        """Save the ``tasks``' test rows."""
         for name, key in self.rows.items():
             self._write_sealed("rows", key, {"rows": tasks[name].test})
-        write(self.root / MANIFEST, _json(self.model_dump(mode="json", exclude_none=True)))
 
     def add(self, cell: Cell, records: dict[Part, dict[str, Any]]) -> None:
-        """Save a cell's new records. A failure never replaces a result."""
+        """Save a cell's new records. A failure never replaces a result, even another command's."""
         keys = self.keys(cell)
         for part, record in records.items():
-            if "result" not in record and "result" in self.stored.get(keys[part], ()):
+            kept = read_sealed(self.root / "records" / f"{keys[part]}.json", keys[part])
+            if "result" not in record and "result" in kept:
+                self.stored[keys[part]] = kept
                 continue
             if vector := record.get("vector"):
                 write(self.root / "vectors" / f"{digest(vector)}.safetensors", vector)
@@ -152,8 +154,12 @@ def read_sealed(path: Path, name: str) -> dict[str, Any]:
     return {}
 
 
+def holds(path: Path, data: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == data
+
+
 def write(path: Path, data: bytes) -> None:
-    if path.is_file() and path.read_bytes() == data:
+    if holds(path, data):
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_symlink():  # What it points to isn't ours to replace.

@@ -1,7 +1,7 @@
 """From a study's arm to the method that it stands for, in one cell."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +10,15 @@ import torch
 import dyvec_tl as dv
 from dyvec_tl.edits.segments import nearest_divisor
 from dyvec_tl.methods.origin import Origin
-from dyvec_tl.tasks.task import looks_like_classification
+from dyvec_tl.prompts import in_groups
+from dyvec_tl.tasks.task import looks_like_classification, split_rows
 from interp.analyses.sources import control, other_tasks
 from interp.circuits.finding import circuit
-from interp.studies.definition import HEAD_MULTIPLE, Study
-from interp.studies.jobs import Job, Part
+from interp.studies.definition import HEAD_MULTIPLE, Arm, Cell, Part, Study
+
+
+class LastingSkipError(dv.NotApplicableError):
+    """A skip that follows from the cell's settings, rows and model, so no later run tries again."""
 
 
 def needs_first(study: Study, part: Part) -> bool:
@@ -23,24 +27,45 @@ def needs_first(study: Study, part: Part) -> bool:
     return arm is None or bool(arm.frozen or arm.transfer or arm.baseline == "random-mask")
 
 
-def config_of(job: Job, name: str, shots: dv.Shots, model: Any = None) -> dv.FitConfig:
-    """The resolved settings of an arm. Without a model, they are resolved as far as they can be."""
-    arm, settings = job.study.arms[name], job.study.settings_of(job.study.arms[name])
+def config_of(settings: dict[str, Any], shots: dv.Shots, model: Any = None) -> dv.FitConfig:
+    """An arm's settings as a fit's config. Without a model, they are resolved as far as can be."""
+    settings = dict(settings)
     changes = settings.pop("config", {})
-    settings |= {key: range(settings[key]) for key in ("train", "unlabelled") if key in settings}
-    if arm.map:
-        settings.setdefault("template", job.maps[name].template)
-    elif arm.shared:  # fit_map's defaults.
-        settings = {"site": "aha", "search": "soft"} | settings
-    else:
-        settings["start"] = job.maps.get(name)
-    if heads := HEAD_MULTIPLE.fullmatch(str(settings.get("segments"))):
-        settings["segments"] = None
+    for key in settings.keys() & {"train", "unlabelled"}:
+        settings[key] = range(settings[key])  # Only the number of rows decides a default.
+    if settings.get("heads") == "circuit":  # It isn't found yet, and any head gives these defaults.
+        settings["heads"] = ["L0H0"]
+    if multiple := HEAD_MULTIPLE.fullmatch(str(settings.get("segments"))):
+        del settings["segments"]
         if model:
             width = model.width(dv.FitConfig.resolve(None, shots, **settings).site)
-            wanted = model.n_heads * int(heads[1] or 1) / int(heads[2] or 1)
+            wanted = model.n_heads * int(multiple[1] or 1) / int(multiple[2] or 1)
             settings["segments"] = nearest_divisor(width, wanted)
-    return dv.FitConfig.resolve(model, shots, seed=job.cell.seed, **settings).replace(**changes)
+    return dv.FitConfig.resolve(model, shots, **settings).replace(**changes)
+
+
+def as_in_the_paper(model: Any, method: Any, baseline: str | None, rows: list[dv.Example]) -> Any:
+    """The method decoding freely, and TV or FV at the layer that is best on the test rows."""
+    if baseline == "calibrated-icl":
+        raise LastingSkipError("It chooses among labels, and this protocol decodes freely.")
+    if baseline in ("probe", "majority"):
+        return method
+    if not isinstance(method, dv.Intervention | dv.MaskedICL):
+        return replace(method, labels=None)
+    free: Any = replace(method, shots=dv.Shots(list(method.shots)))
+    return dv.baselines.oracle(model, free, rows) if baseline in ("tv", "tv-eqr", "fv") else free
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """What a baseline shares with the first arm, whether or not that arm has a result."""
+
+    shots: dv.Shots
+    prompt_shots: dv.Shots
+    labels: tuple[str, ...] | None
+    template: dv.Template
+    shots_per_prompt: int | None
+    seed: int
 
 
 @dataclass
@@ -48,99 +73,104 @@ class Maker:
     """Makes a cell's methods.
 
     Attributes:
-        learned: The shared maps that this process has learned for the model, by their settings.
         first: The first arm's method, once it is there.
+        circuits: The circuits that have been found for the cell, by their template.
     """
 
-    job: Job
+    study: Study
+    cell: Cell
+    task: dv.Task
     model: dv.Adapter
-    learned: dict[str, dv.SharedMap]
     first: Any
+    circuits: dict[dv.Template | None, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.seed, self.store = self.job.cell.seed, not self.job.study.timed
+        self.seed, self.store = self.cell.seed, not self.study.timed
 
     @cached_property
     def shots(self) -> dv.Shots:
-        return self.job.task.sample(self.job.cell.shots, self.seed)
+        return self.task.sample(self.cell.shots, self.seed)
 
     def make(self, name: str) -> Any:
-        arm = self.job.study.arms[name]
-        template = self.job.study.settings_of(arm).get("template")
-        match arm.kind:
-            case "baseline":
-                return self._baseline(name)
-            case "frozen":
-                return self._with_latents(self.first, arm.latents)
-            case "transfer":
-                others = self._other_rows(arm.transfer or 0).sample(arm.transfer or 0, self.seed)
-                return self.first.transfer(self.model, others, store=self.store)
-            case "fitted":
-                return self._fitted(name)
-            case "circuit":
-                how: dict[str, Any] = {"shots": len(self.shots), "seed": self.seed}
-                found = circuit(self.model, self.job.task, template=template, **how)
-                return found.masked_icl(self.model, self.shots)
-        shared = self.job.maps[name] if arm.map else self._learned_map(name)
-        make = shared.masked_icl if shared.kind == "readers" else shared.vector
-        method = make(self.model, self.shots, template=template, store=self.store)
-        method = replace(method, origin=replace(method.origin, seed=self.seed))
-        return self._with_latents(method, arm.latents)
+        arm = self.study.arms[name]
+        if arm.baseline:
+            return self._baseline(arm)
+        if arm.frozen:
+            return self._with_latents(self.first, arm.latents)
+        if arm.transfer:
+            others = self._other_rows(arm.transfer).sample(arm.transfer, self.seed)
+            return self.first.transfer(self.model, others, store=self.store)
+        if arm.circuit:
+            return self._circuit(arm).masked_icl(self.model, self.shots)
+        return self._fitted(arm)
 
-    def _baseline(self, name: str) -> Any:
-        study, model, task = self.job.study, self.model, self.job.task
-        arm, more = study.arms[name], self._more_data(name)
+    def _baseline(self, arm: Arm) -> Any:
+        study, model, shots = self.study, self.model, self.shots
         if arm.baseline == "random-mask":
             return dv.baselines.random_mask(self.first, seed=self.seed)
-        # The others take only the first arm's shots and prompts, so they outlive its failure.
-        like = self._blank(config_of(self.job, study.first, self.shots))
-        options: dict[str, Any] = {"template": like.template, "store": self.store}
+        first = config_of(study.settings_of(study.arms[study.first]), shots)
+        shown = dv.Shots(in_groups(shots, first.shots_per_prompt)[0], shots.labels)
+        options: dict[str, Any] = {"template": first.template, "store": self.store}
         if arm.baseline == "contrast":
-            return dv.contrast(model, self.shots, arm.layers, **options)
+            return dv.contrast(model, shots, arm.layers, **options)
         if arm.baseline == "mtv" and study.protocol == "paper":
             # To decode freely it must learn to give a label at all, so it keeps its authors' loss.
             mtv = dv.baselines.multimodal_task_vector
-            return mtv(model, like.prompt_shots, among_labels=False, seed=self.seed, **options)
-        more |= {"more_rows": more.get("train"), "train": task.train, "store": self.store}
-        text = arm.instruction or task.instruction
-        return dv.baselines.by_name(str(arm.baseline), model, like, text=text, **more)
+            return mtv(model, shown, among_labels=False, seed=self.seed, **options)
+        terms: Any = _Terms(
+            shots, shown, shots.labels, first.template, first.shots_per_prompt, self.seed
+        )
+        more = self._more_data(arm)
+        more |= {"more_rows": more.get("train"), "train": self.task.train, "store": self.store}
+        text = arm.instruction or self.task.instruction
+        return dv.baselines.by_name(str(arm.baseline), model, terms, text=text, **more)
 
-    def _fitted(self, name: str) -> dv.DyVec:
-        more, config = self._more_data(name), config_of(self.job, name, self.shots, self.model)
-        if (source := self.job.study.arms[name].latents) != "eqr":
-            zeros = torch.zeros(self.model.n_layers, self.model.width(config.site))
-            mask = torch.ones(len(zeros), config.segments or 1)
-            answer = zeros if config.answer_latents else None
-            blank = self._blank(config, site=config.site, mask=mask, answer_latents=answer)
-            own = control(self.model, blank, "eqr", self.seed, store=self.store)
-            other = self._with_latents(own, source)
+    def _circuit(self, arm: Arm) -> Any:
+        """The cell's circuit, confirmed on rows that are held out of the training rows.
+
+        If the study's test rows confirmed it, the arm would keep only the cells where it does well.
+        """
+        template = self.study.settings_of(arm).get("template")
+        if template not in self.circuits or self.study.timed:
+            train, held_out = split_rows(self.task.train, self.seed)
+            name = f"{self.task.name}, less the rows that are held out to confirm a circuit,"
+            task = replace(self.task, name=name, train=train, test=held_out)
+            how: dict[str, Any] = {"shots": self.cell.shots, "seed": self.seed}
+            self.circuits[template] = circuit(self.model, task, template=template, **how)
+        if not (found := self.circuits[template]).heads:
+            raise LastingSkipError(found.finding)
+        return found
+
+    def _fitted(self, arm: Arm) -> dv.DyVec:
+        settings, more = self.study.settings_of(arm) | {"seed": self.seed}, self._more_data(arm)
+        if settings.get("heads") == "circuit":
+            settings["heads"] = self._circuit(arm).heads
+        config = config_of(settings, self.shots, self.model)
+        if arm.latents != "eqr":
+            other = self._with_latents(self._before_the_search(config), arm.latents)
             more |= {"latents": other.latents, "answer_latents": other.answer_latents}
-        start = self.job.maps.get(name)
-        return dv.fit(self.model, self.shots, config=config, start=start, store=self.store, **more)
+        return dv.fit(self.model, self.shots, config=config, store=self.store, **more)
 
-    def _learned_map(self, name: str) -> dv.SharedMap:
-        settings = self.job.study.settings_of(self.job.study.arms[name])
-        if "segments" in settings:
-            settings["segments"] = config_of(self.job, name, self.shots, self.model).segments
-        if (key := repr(settings)) not in self.learned:
-            self.learned[key] = dv.fit_map(self.model, self.job.map_tasks, folds=0, **settings)
-        return self.learned[key]
-
-    def _blank(self, config: dv.FitConfig, **shape: Any) -> dv.Intervention:
-        """A vector of zeros, with the cell's shots and seed, and the config's prompts."""
-        made = dv.intervention(self.model, template=config.template, shots=self.shots, **shape)
-        origin = Origin(seed=self.seed, shots_per_prompt=config.shots_per_prompt)
-        return replace(made, origin=origin)
+    def _before_the_search(self, config: dv.FitConfig) -> dv.Intervention:
+        """The shots' own latents, with every gate open."""
+        model, size, template = self.model, config.shots_per_prompt, config.template
+        at: Any = "both" if config.answer_latents else "prompt"
+        how: dict[str, Any] = {"template": template, "shots_per_prompt": size, "store": self.store}
+        means = dv.extract_latents(model, self.shots, config.site, at=at, **how).mean(0)
+        last, answer = means if config.answer_latents else (means, None)
+        mask = torch.ones(model.n_layers, config.segments or 1)
+        vector = dv.intervention(
+            model, config.site, mask, last, answer_latents=answer, template=template
+        )
+        return replace(vector, shots=self.shots, origin=Origin(shots_per_prompt=size))
 
     def _with_latents(self, vector: Any, source: str) -> Any:
-        if source == "eqr":
-            return vector
-        other = _control_task(self.job.task) if source == "other-task" else None
+        other = _control_task(self.task) if source == "other-task" else None
         return control(self.model, vector, source, self.seed, other, self.store)
 
-    def _more_data(self, name: str) -> dict[str, Any]:
+    def _more_data(self, arm: Arm) -> dict[str, Any]:
         """``fit``'s ``train`` and ``unlabelled``, from the training rows that aren't shots."""
-        settings = self.job.study.settings_of(self.job.study.arms[name])
+        settings = self.study.settings_of(arm)
         train, unlabelled = settings.get("train", 0), settings.get("unlabelled", 0)
         others, more = self._other_rows(train + unlabelled), dict[str, Any]()
         if train:
@@ -153,14 +183,14 @@ class Maker:
 
     def _other_rows(self, needed: int) -> dv.Task:
         """The task without the cell's shots."""
-        others = self.job.task.besides(self.shots)
+        others = self.task.besides(self.shots)
         if needed > (count := len(others.train)):
-            raise dv.NotApplicableError(f"The task has only {count} other training rows.")
+            raise LastingSkipError(f"The task has only {count} other training rows.")
         return others
 
 
 def _control_task(task: dv.Task) -> dv.Task:
     """A demo task that isn't this one. One of the other kind is best, since it shares no labels."""
     has_classes = looks_like_classification(task.train)
-    others = other_tasks(None, [*task.train, *task.test], "other-task")
+    others = other_tasks(None, task.train, "other-task")
     return min(others, key=lambda other: bool(other.labels) == has_classes)

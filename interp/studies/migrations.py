@@ -3,17 +3,14 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from copy import deepcopy
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dyvec_tl.files import StrPath
-from interp.studies.checks import unused_settings
-from interp.studies.definition import Study
+from interp.studies.definition import Cell, Outline, Study
 from interp.studies.folder import DAMAGE, FORMAT_VERSION, MANIFEST, StudyFolder, digest, fingerprint
-from interp.studies.jobs import Cell
 
 # The defaults of versions 1 and 2, besides None. A cell's stamp is a hash of the other settings.
 _DEFAULTS = {"question": "", "shots": [8], "seeds": 3, "fit": {}, "timed": False, "map_tasks": []}
@@ -22,6 +19,12 @@ _DEFAULTS |= {"shared": False, "frozen": False}
 _TEMPLATE = {"format": "Q: {input}\nA: {output}", "chat": False, "multiline": False}
 _TEMPLATE |= {"separator": "\n\n", "instruction": "", "own_opening": True}
 _UNSTAMPED = ("name", "question", "seeds", "arms", "models", "tasks", "shots", "analyses")
+# The keys that each kind of arm, and each baseline, had a use for in versions 1 and 2.
+_MAP_KEYS = {"site", "segments", "search", "steps", "template", "budget", "answer_latents"}
+_KINDS = {"baseline": set(), "transfer": set(), "frozen": {"latents"}}
+_KINDS |= {"map": {"latents", "template"}, "shared": {"latents", *_MAP_KEYS}}
+_BASELINES = {"lora": {"train"}, "probe": {"train"}, "free": {"train", "unlabelled"}}
+_BASELINES |= {"instruction": {"instruction"}, "contrast": {"layers"}}
 _Amount = Annotated[float, Field(ge=0)]
 
 
@@ -45,14 +48,46 @@ def open_folder(folder: StrPath) -> StudyFolder:
 
 
 def _migrated(root: Path, manifest: dict[str, Any]) -> StudyFolder:
+    stored = manifest["study"]
+    study, notes = _as_stored(stored)
+    fields = manifest | {"root": root, "study": study}
     if manifest["format_version"] == FORMAT_VERSION:
-        return StudyFolder(root=root, **manifest)
-    given = _given(manifest["study"])
-    given["arms"] = {name: _given(arm) for name, arm in manifest["study"]["arms"].items()}
-    study, removed = _without_removed_settings(deepcopy(given))
-    folder = _OlderFolder.model_validate(manifest | {"root": root, "study": study, "given": given})
-    folder.notes += [*removed, *unused_settings(study), *_caveats(folder)]
+        folder = StudyFolder(**fields)
+    else:
+        arms = {name: _given(arm) for name, arm in stored["arms"].items()}
+        folder = _OlderFolder(**fields, given=_given(stored) | {"arms": arms})
+        notes += _caveats(folder)
+    if tasks := stored.get("map_tasks"):
+        notes.append(
+            f"Each shared arm's gates were learned with one seed, on {', '.join(tasks)}. The "
+            "intervals don't cover that seed, and the fitting times leave that learning out."
+        )
+    folder.notes += notes
     return folder
+
+
+def _as_stored(stored: dict[str, Any]) -> tuple[Outline, list[str]]:
+    """The ``Study`` or, failing that, its outline with a note for each setting that is gone."""
+
+    def in_use(table: dict[str, Any]) -> dict[str, Any]:
+        """Earlier releases also stored the keys that a study didn't use."""
+        unused = [key for key in ("shared", "readers", "map_tasks") if not table.get(key)]
+        return {k: v for k, v in table.items() if v is not None and k not in unused}
+
+    arms = {name: in_use(arm) for name, arm in stored["arms"].items()}
+    settings = in_use(stored) | {"arms": arms, "fit": in_use(stored["fit"])}
+    outline, notes = Outline(**settings), []
+    try:
+        return Study(**settings), []
+    except ValidationError as error:
+        for place in filter(None, (problem["loc"] for problem in error.errors())):
+            name, table, key = "The study", settings, place[0]
+            if key == "arms":
+                name, table, key = f"The arm {place[1]!r}", arms[place[1]], place[2]
+            elif key == "fit":
+                name, table, key = "[fit]", settings["fit"], place[1]
+            notes.append(f"{name} ran with {key} = {table[key]!r}, which is no longer allowed.")
+    return outline, list(dict.fromkeys(notes))
 
 
 def _given(table: dict[str, Any], defaults: Any = _DEFAULTS) -> dict[str, Any]:
@@ -62,32 +97,25 @@ def _given(table: dict[str, Any], defaults: Any = _DEFAULTS) -> dict[str, Any]:
     return {k: v for k, v in table.items() if v is not None and v != defaults.get(k)}
 
 
-def _without_removed_settings(settings: dict[str, Any]) -> tuple[Study, list[str]]:
-    """The study, and a note in place of each setting of a fit that is no longer accepted."""
-    notes = []
-    try:
-        Study(**settings)
-    except ValidationError as error:
-        for problem in error.errors():
-            table, *place = problem["loc"]
-            name = f"The arm {place[0]!r}" if table == "arms" else "[fit]"
-            holder = settings["arms"][place.pop(0)] if table == "arms" else settings["fit"]
-            if (value := holder.pop(place[0], None)) is not None:
-                notes.append(f"{name} ran with {place[0]} = {value!r}, which is no longer allowed.")
-    return Study(**settings), notes
-
-
-def _caveats(folder: StudyFolder) -> Iterator[str]:
+def _caveats(folder: "_OlderFolder") -> Iterator[str]:
     """What earlier releases let pass with a warning, and today's makes right or refuses."""
     study, finished = folder.study, [record for record in folder.cells() if "arms" in record]
     for model in study.models:
         if len({r.get("model_digest") for r in finished if r["model"] == model}) > 1:
             yield f"Some cells don't record which model {model!r} was, so it may have changed."
-    for name, arm in study.arms.items():
-        lost = [key for key, value in study.fit if value and key not in study.settings_of(arm)]
-        if arm.recipe and lost:
+    fit, arms = folder.given.get("fit", {}), folder.given["arms"]
+    first = fit | arms[study.first]
+    for name, arm in arms.items():
+        learns_from = _BASELINES.get(arm.get("baseline"), set())
+        if kind := next((kind for kind in _KINDS if kind in arm), None):
+            given = fit | arm if kind in ("map", "shared") else arm
+            if unused := sorted(given.keys() - {kind, "paper", *_KINDS[kind], *learns_from}):
+                yield f"The {kind} arm {name!r} doesn't use {', '.join(unused)}."
+        decided = {"site", "search", "segments", "strategies"}
+        decided |= {"budget"} if arm.get("recipe") == "map" else set()
+        if "recipe" in arm and (lost := sorted(decided & fit.keys() - arm.keys())):
             yield f"The arm {name!r} isn't its recipe, since [fit] overrode its {', '.join(lost)}."
-        if arm.baseline and (lost := list(study.inherited_by(arm))):
+        if lost := sorted(learns_from & first.keys() - arm.keys()):
             yield f"The baseline {name!r} didn't get the first arm's {' and '.join(lost)} rows."
 
 

@@ -1,4 +1,4 @@
-"""Checking a study, and finding the records that its folder lacks. It writes nothing."""
+"""Checking a study, and finding the records that its folder lacks."""
 
 import uuid
 import warnings
@@ -8,14 +8,16 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 import dyvec_tl as dv
+from dyvec_tl.evaluation.rows import LEARNED, fair_test, sampled
 from dyvec_tl.files import StrPath
-from dyvec_tl.methods.shared_map import describe
+from dyvec_tl.tasks.named import NAMED_TASKS
 from interp.studies import checks
-from interp.studies.definition import Study
-from interp.studies.folder import MANIFEST, StudyFolder, digest, fingerprint, write
-from interp.studies.inputs import load_maps, load_tasks
-from interp.studies.jobs import Cell, Job, Part
+from interp.studies.cells import Job
+from interp.studies.definition import Cell, Part, Study
+from interp.studies.folder import MANIFEST, StudyFolder, digest, fingerprint, holds, write
 from interp.studies.methods import config_of, needs_first
 from interp.studies.migrations import open_folder
 
@@ -27,26 +29,52 @@ class Plan:
     Attributes:
         jobs: Model by model, a check for each task, and then the cells that lack records. Those go
             seed by seed, so that a study that is stopped early has covered every task.
-        earlier: The folder's ``study.json``, if that shows results which this study doesn't.
     """
 
     folder: StudyFolder
     tasks: dict[str, dv.Task]
     jobs: list[Job]
-    earlier: bytes | None
 
     @property
     def to_run(self) -> list[Job]:
         return [job for job in self.jobs if job.parts]
 
-    def save(self) -> None:
-        """Make this the folder's study. The earlier one is kept first, so a crash loses nothing."""
-        if self.earlier:
-            write(self.folder.root / "earlier" / digest(self.earlier) / MANIFEST, self.earlier)
-        self.folder.save(self.tasks)
+    def save(self, new: dict[Cell, dict[Part, dict[str, Any]]]) -> None:
+        """Make this the study that the folder shows, and add some cells' ``new`` records.
+
+        Another command may be running in the folder, so the two take turns here.
+        """
+        folder, path, manifest = self.folder, self.folder.root / MANIFEST, self.folder.manifest()
+        folder.add_rows(self.tasks)
+        if holds(path, manifest) and not new:  # A finished folder may be read-only.
+            return
+        with FileLock(folder.root / ".lock"):
+            if path.exists() and not holds(path, manifest):
+                self._set_aside(path)
+            write(path, manifest)
+            for cell, records in new.items():
+                folder.add(cell, records)
+
+    def _set_aside(self, path: Path) -> None:
+        """Keep the study that the folder shows, if it has results that this one doesn't."""
+        root, content = self.folder.root, path.read_bytes()
+        aside = root / "earlier" / digest(content)
+        if others := open_folder(root).finished() - self.folder.finished():
+            write(aside / MANIFEST, content)
+            warnings.warn(
+                f"{len(others)} results in {root} aren't part of this study, or are from other "
+                f"rows or another version of dyvec-tl. They are kept, and open as {aside}.",
+                stacklevel=4,
+            )
 
 
 def plan(study: Study, path: StrPath, data_dir: StrPath | None, placement: dict[str, Any]) -> Plan:
+    """Refuse a study that can't run, or else list its jobs. This writes nothing."""
+    if not isinstance(study, Study):
+        raise ValueError(
+            "This isn't a Study that can run. A stored one can't if it used a setting that no "
+            "longer exists, and its results' notes name that setting."
+        )
     if fault := next(checks.faults(study), None):
         raise ValueError(fault)
     root = Path(path).expanduser()
@@ -54,12 +82,13 @@ def plan(study: Study, path: StrPath, data_dir: StrPath | None, placement: dict[
     if old.root != root:
         raise ValueError(f"{root} was set aside, and can only be read. Run in {old.root}.")
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as said:
-        tasks, map_tasks = load_tasks(study, data_dir)
-        maps = {model: load_maps(study, model) for model in study.models}
+        tasks = _load_tasks(study, data_dir)
     notes = [str(one.message) for one in said if issubclass(one.category, UserWarning)]
     # Not refused: leaving arms out of a sound study can bring this about.
     for key in checks.overridden_defaults(study):
         notes.append(f"fit.{key} has no effect, since every arm that is fitted has its own.")
+    for task in tasks.values():
+        _check_arms(study, task)
     folder = StudyFolder(
         root=root,
         version=version("dyvec-tl"),
@@ -67,51 +96,81 @@ def plan(study: Study, path: StrPath, data_dir: StrPath | None, placement: dict[
         notes=list(dict.fromkeys(notes)),
         rows={name: _rows_hash(task) for name, task in tasks.items()},
         models=old.models,
-        hashes={model: _hashes(study, maps[model], map_tasks) for model in study.models},
+        hashes=dict.fromkeys(study.checkpoints, _hashes(study)),
     )
-    jobs, run = list[Job](), uuid.uuid4().hex
-    for model in study.models:
-        if fault := next(checks.reader_faults(study, maps[model]), None):
-            raise ValueError(fault)
-        bare = {}
-        for name, task in tasks.items():
-            cell = Cell(model, name, max(study.shots), 0)
-            bare[name] = Job(study, cell, task, placement, run, map_tasks, maps[model])
-            _check_arms(bare[name])
-        jobs += bare.values()
-        for seed, name, shots in product(range(study.seeds), tasks, study.shots):
-            job = replace(bare[name], cell=Cell(model, name, shots, seed))
-            if (job := _with_missing_parts(job, folder)).parts:
-                jobs.append(job)
     for note in folder.notes:
         warnings.warn(note, stacklevel=3)
-    earlier = None
-    if others := old.finished() - folder.finished():
-        earlier = (root / MANIFEST).read_bytes()
-        warnings.warn(
-            f"{len(others)} results in {root} aren't part of this study, or are from other rows or "
-            "another version of dyvec-tl. They are kept: once a cell has run, the earlier study "
-            f"opens as {root / 'earlier' / digest(earlier)}.",
-            stacklevel=3,
-        )
-    return Plan(folder, tasks, jobs, earlier)
+    jobs, run = list[Job](), uuid.uuid4().hex
+    for model in study.checkpoints:
+        for name, task in tasks.items():
+            jobs.append(Job(study, Cell(model, name, max(study.shots), 0), task, placement, run))
+        for seed, name, shots in product(range(study.seeds), tasks, study.shots):
+            job = Job(study, Cell(model, name, shots, seed), tasks[name], placement, run)
+            if (job := _with_missing_parts(job, folder)).parts:
+                jobs.append(job)
+    return Plan(folder, tasks, jobs)
 
 
-def _check_arms(job: Job) -> None:
-    """Resolve each arm's settings for the task, so that a mistake is refused before any work."""
-    shots = dv.Shots(job.task.train[: job.cell.shots], job.task.labels)
-    for name in (name for name, arm in job.study.arms.items() if arm.fits):
+def _load_tasks(study: Study, data_dir: StrPath | None) -> dict[str, dv.Task]:
+    """The tasks, with only the test rows in use."""
+    if data_dir and not any(Path(data_dir, name).expanduser().is_dir() for name in study.tasks):
+        if set(study.tasks) & set(NAMED_TASKS):
+            raise ValueError(f"The data folder {data_dir} holds none of the study's tasks.")
+        warnings.warn(f"The data folder {data_dir} has no effect on these tasks.", stacklevel=2)
+    tasks = {}
+    for name in study.tasks:
         try:
-            config_of(job, name, shots)
+            task = dv.load_task(name, data_dir=data_dir, **study.reading_of(name))
+        except ValueError as error:
+            if " --" not in str(error):
+                raise
+            keys = "--input-column is the key input_column, and --no-header is header = false"
+            raise ValueError(f"{error} In a study, a flag such as {keys}.") from error
+        tasks[name] = _for_testing(study, task)
+    return tasks
+
+
+def _for_testing(study: Study, task: dv.Task) -> dv.Task:
+    """Any training row may be drawn by some seed, and all the cells need the same test rows."""
+    task = fair_test(task, [dv.Prompted(dv.Template(), None, tuple(task.train))])
+    if left_out := task.dropped.get(LEARNED):
+        message = f"left out {left_out} test rows, since they also occur in the training rows"
+        warnings.warn(f"{task.name}: {message}.", stacklevel=2)
+    rows = with_papers_rows(task) if study.protocol == "paper" else task.test
+    rows = sampled(rows, study.limit, 0, by_label=bool(task.labels)) if study.limit else rows
+    if absent := sorted(set(task.labels or ()) - {row.output for row in rows}):
+        message = f"none of the {len(rows)} test rows in use has the labels {absent[:6]}"
+        warnings.warn(f"{task.name}: {message}.", stacklevel=2)
+    return replace(task, test=rows)
+
+
+def with_papers_rows(task: dv.Task) -> list[dv.Example]:
+    """The test rows. The paper's ADE is balanced, so ours takes its classes in turn."""
+    if task.name != "ade" or not task.labels:
+        return task.test
+    by_label = [[row for row in task.test if row.output == label] for label in task.labels]
+    return [row for turn in zip(*by_label, strict=False) for row in turn]
+
+
+def _check_arms(study: Study, task: dv.Task) -> None:
+    """Resolve each arm's settings for the task, so that a mistake is refused before any work."""
+    shots = dv.Shots(task.train[: max(study.shots)], task.labels)
+    for name, arm in study.arms.items():
+        try:
+            if arm.fits:
+                config_of(study.settings_of(arm), shots)
         except (ValueError, TypeError) as error:
-            raise ValueError(f"The arm {name!r} can't run on {job.task.name}: {error}") from error
+            raise ValueError(f"The arm {name!r} can't run on {task.name}: {error}") from error
 
 
 def _with_missing_parts(job: Job, folder: StudyFolder) -> Job:
-    """The job for the cell's records that are absent, damaged or failures."""
+    """The job for the cell's records that are absent, damaged, failures or skips.
+
+    A skip's cause, such as a package that wasn't installed, may be gone, unless it is ``lasting``.
+    """
     study, keys, first = job.study, folder.keys(job.cell), Part("arms", job.study.first)
     stored = {part: folder.stored.get(key, {}) for part, key in keys.items()}
-    missing = {part for part in keys if not stored[part].keys() & {"result", "skipped"}}
+    missing = {part for part in keys if not stored[part].keys() & {"result", "lasting"}}
     family, vector = {first, *(part for part in keys if needs_first(study, part))}, None
     if missing & family:
         vector = folder.vector(folder.results(job.cell) or {}, study.first)
@@ -123,21 +182,16 @@ def _with_missing_parts(job: Job, folder: StudyFolder) -> Job:
     return replace(job, parts=tuple(parts.values()), first=vector)
 
 
-def _hashes(
-    study: Study, maps: dict[str, dv.SharedMap], map_tasks: list[dv.Task]
-) -> dict[str, dict[str, str]]:
+def _hashes(study: Study) -> dict[str, dict[str, str]]:
     """A hash of all that each arm and analysis depends on, besides its cell, model and rows.
 
     The library's version counts, since defaults and methods change between releases.
     """
-    common, own = [version("dyvec-tl"), study.protocol, study.score, study.timed], {}
-    learned_on = [(task.name, _rows_hash(task)) for task in map_tasks]
-    for name, arm in study.arms.items():
-        settings = arm.model_dump(exclude_defaults=True, exclude={"paper"}) | study.settings_of(arm)
-        own[name] = [settings, learned_on if arm.shared else None]
-        if shared := maps.get(name):
-            facts = describe(shared).model_dump(mode="json", exclude={"fit_seconds"})
-            own[name] += [facts, shared.mask.tolist(), shared.probs.tolist()]
+    common = [version("dyvec-tl"), study.protocol, study.score, study.timed]
+    own = {
+        name: arm.model_dump(exclude_defaults=True, exclude={"paper"}) | study.settings_of(arm)
+        for name, arm in study.arms.items()
+    }
     first = own[study.first]
     arms = {name: [own[name], None if arm.fits else first] for name, arm in study.arms.items()}
     return {

@@ -9,12 +9,18 @@ import jinja2
 import pandas as pd
 
 from dyvec_tl.cli.terminal import printable
-from dyvec_tl.files import StrPath, atomic_write, write_csv
+from dyvec_tl.files import StrPath, atomic_write, check_distinct, check_writable, write_csv
 from interp.plots.style import Figure
 from interp.studies import figures, tables
-from interp.studies.outputs import check_report_files
 from interp.studies.results import StudyResults, as_text
 
+# How each file starts, in every release. A spreadsheet may have saved a CSV without its quotes.
+_OPENINGS = {
+    "report.html": r"<!doctype html>.*<title>DyVec study",
+    "summary.tex": r"\\begin\{tabular\}\{l+\}\s+\\toprule",
+    "summary.csv": r"\W*model\W+kind\W+shots\W+arm\W",
+    "cells.csv": r"\W*model\W+task\W+shots\W+seed\W",
+}
 _LATEX = str.maketrans(
     {c: rf"\{c}" for c in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -31,21 +37,19 @@ def write_report(folder: StrPath, against: str | None = None) -> Path:
         against: The arm to take differences from. The default is the first.
     """
     results, path = StudyResults.load(folder), Path(folder).expanduser()
-    check_report_files(path, results.study.tasks)
+    _check_files(path, results.study.tasks)
     summary = results.summary(against=against)
     against = against or results.study.first
     keys, cells, sections = ["model", "kind", "shots"], results.cells(), []
     for (model, kind, shots), group in summary.groupby(keys) if len(summary) else ():
-        sizes = figures.plot_sizes(results.study, group, cells[cells["model"] == model])
         tasks = cells.loc[(cells["model"] == model) & (cells["kind"] == kind), "task"].unique()
         places = [{"model": model, "task": task, "shots": shots} for task in tasks]
-        maps = figures.plot_masks(results, places)
+        maps = figures.plot_maps(results, places)
         sections.append(
             {
                 "title": f"{model}: {kind}, {shots} shots",
                 "table": tables.readable(group, against).drop(columns=keys),
                 "figure": _encoded(figures.plot_summary(group, against)),
-                "sizes": sizes and _encoded(sizes),
                 "maps": maps and _encoded(maps),
                 "errors": tables.errors(results, places),
             }
@@ -53,6 +57,7 @@ def write_report(folder: StrPath, against: str | None = None) -> Path:
     source = (Path(__file__).parent / "report.html.jinja").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, finalize=_shown).render(
         results=results,
+        fit={key: value for key, value in dict(results.study.fit).items() if value is not None},
         sections=sections,
         by_task=tables.readable(results.summary(by_task=True, against=against), against),
         problems=results.problems(),
@@ -69,6 +74,25 @@ def write_report(folder: StrPath, against: str | None = None) -> Path:
         values = as_text(table).astype(object).where(table.notna(), "")
         write_csv(path / name, [table.columns, *values.itertuples(index=False)])
     return path / "report.html"
+
+
+def _check_files(folder: Path, tasks: list[str]) -> None:
+    """Refuse, before anything is written, if a report's file name is taken by another file.
+
+    Tasks are named relative to where the study ran, which may not be here, so the contents are
+    looked at as well as the paths.
+    """
+    for name, opening in _OPENINGS.items():
+        path = check_writable(folder / name)
+        check_distinct(path, *tasks)
+        if not path.exists():
+            continue
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            start = file.read(1000).strip()
+        if start and not re.match(opening, start, re.DOTALL):
+            raise ValueError(
+                f"The report would overwrite {path}, which isn't from an earlier report. Move it."
+            )
 
 
 def _encoded(figure: Figure) -> str:

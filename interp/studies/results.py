@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 from html import escape
 from typing import Any, Self
 
@@ -14,12 +14,12 @@ from jaxtyping import Float
 import dyvec_tl as dv
 from dyvec_tl.cli.terminal import printable
 from dyvec_tl.files import StrPath
+from dyvec_tl.tasks.task import input_hash
 from interp.analyses.positions import unit_of
-from interp.studies.definition import Study
+from interp.studies.definition import Cell, Outline
 from interp.studies.folder import StudyFolder
-from interp.studies.jobs import Cell
 from interp.studies.migrations import open_folder
-from interp.studies.statistics import mean_interval, seeds_needed
+from interp.studies.statistics import by_input, mean_interval, seeds_needed
 
 _CELL = list(Cell._fields)
 _BOUNDS = {"log-prob": (-np.inf, 0), "logit-difference": (-np.inf, np.inf)}
@@ -31,14 +31,15 @@ class StudyResults:
     """The records of a study's cells, and how many haven't run.
 
     Attributes:
-        study: The study's settings.
+        study: The study's settings. This is a ``Study``, unless it used an option that no longer
+            exists. It then holds the same settings as plain data, and can't run.
         records: For each cell, its ``model``, ``task``, ``shots`` and ``seed``, and the results of
             its ``arms`` and ``analyses``. A cell in which no arm has a result has an ``error``.
         pending: The cells that haven't run, that lack some arms, or whose files are damaged.
         notes: What a reader of the numbers has to know, such as that test rows were left out.
     """
 
-    study: Study
+    study: Outline
     records: list[dict[str, Any]]
     pending: int
     notes: tuple[str, ...] = ()
@@ -47,7 +48,11 @@ class StudyResults:
     @classmethod
     def load(cls, folder: StrPath) -> Self:
         """Read a study's ``folder``, finished or not."""
-        opened = open_folder(folder)
+        return cls.of(open_folder(folder))
+
+    @classmethod
+    def of(cls, opened: StudyFolder) -> Self:
+        """Gather the results of a folder that is already ``opened``."""
         study, records = opened.study, opened.cells()
         short = sum(_lacks_parts(study, record) for record in records if "arms" in record)
         notes = (*opened.notes, *_notes_on_cells(study, records, short))
@@ -90,7 +95,7 @@ class StudyResults:
     def heads(self, arm: str | None = None) -> pd.DataFrame:
         """Return a row for each cell and each head that ``arm`` chose, named as in ``L5H1``.
 
-        The arm is masked ICL, or a vector at AHA with a segment for each head. A head with a soft
+        The arm is a circuit, or a vector at AHA with a segment for each head. A head with a soft
         gate counts if the gate is over a half.
         """
         table = []
@@ -109,10 +114,11 @@ class StudyResults:
             cell: Keep only cells with this ``model``, ``task``, ``shots`` or ``seed``.
         """
         name, table = self._arm(arm), []
-        rows_of = cache(lambda task: self._folder and self._folder.test_rows(task))
         for record in self._matching(cell):
             if "predictions" in (score := record["arms"].get(name, {})):
-                rows: Any = rows_of(record["task"]) or [(None, None)] * len(score["correct"])
+                rows: Any = self._test_rows.get(record["task"]) or [(None, None)] * len(
+                    score["correct"]
+                )
                 answers = zip(rows, score["predictions"], score["correct"], strict=True)
                 place = Cell.of(record)
                 table += [[*place, *row, text, right == "1"] for row, text, right in answers]
@@ -132,13 +138,13 @@ class StudyResults:
         """List the differences from the arm ``against`` whose interval holds zero.
 
         ``more_seeds`` is how many more seeds would decide each, if its mean and spread stayed as
-        they are. It is NaN where more test rows are needed first.
+        they are. It is NaN where no number would: the arms are level, or more test rows are needed.
         """
         against, keys, rows = self._arm(against), ["model", "kind", "shots", "arm"], []
         scores = self._scores(against)
         groups = scores.dropna(subset="gain").groupby(keys, sort=False) if len(scores) else ()
         for key, group in groups:
-            tasks = _by_task(group, "gain")
+            tasks = self._by_task(group, "gain")
             mean, low, high = mean_interval(tasks)
             if key[-1] != against and low <= 0 <= high:
                 rows.append([*key, mean, (seeds_needed(tasks) or np.nan) - min(map(len, tasks))])
@@ -207,9 +213,23 @@ class StudyResults:
             wanted += [("score_difference", paired, "score_gain", (least - most, most - least))]
         found: dict[str, float] = {}
         for name, cells, column, bounds in wanted:
-            values = mean_interval(_by_task(cells, column), bounds) if len(cells) else [np.nan] * 3
+            tasks = self._by_task(cells, column)
+            values = mean_interval(tasks, bounds) if tasks else [np.nan] * 3
             found |= zip(with_interval(name), values, strict=True)
         return found
+
+    @cached_property
+    def _test_rows(self) -> dict[str, list[list[str]] | None]:
+        folder = self._folder
+        return {task: folder.test_rows(task) for task in self.study.tasks} if folder else {}
+
+    def _by_task(self, cells: pd.DataFrame, column: str) -> list[Float[np.ndarray, "seed input"]]:
+        """Each task's values in a column, with the test rows that share an input joined."""
+        tasks = []
+        for task, of_task in cells.groupby("task"):
+            values, rows = np.stack(list(of_task[column])), self._test_rows.get(task)
+            tasks.append(by_input(values, [input_hash(row[0]) for row in rows]) if rows else values)
+        return tasks
 
     def _arm(self, name: str | None) -> str:
         if name is not None and name not in self.study.arms:
@@ -263,12 +283,12 @@ def _gaps(group: pd.DataFrame, paired: int, tasks: int, seeds: int) -> Iterator[
         yield f"difference on {paired} of its {len(group)} cells"
 
 
-def _lacks_parts(study: Study, record: dict[str, Any]) -> bool:
+def _lacks_parts(study: Outline, record: dict[str, Any]) -> bool:
     done = len(record["arms"]) + len(record["skipped"]) + len(record.get("analyses", ()))
     return done < len(study.arms) + len(study.analyses)
 
 
-def _notes_on_cells(study: Study, records: list[dict[str, Any]], short: int) -> Iterator[str]:
+def _notes_on_cells(study: Outline, records: list[dict[str, Any]], short: int) -> Iterator[str]:
     finished, total = [record for record in records if "arms" in record], study.cell_count
     if pending := total - len(records):
         yield f"{pending} of {total} cells haven't run, or are damaged. Repeat the study's command."
@@ -283,7 +303,3 @@ def _notes_on_cells(study: Study, records: list[dict[str, Any]], short: int) -> 
         yield f"The score is {study.score}."
     if study.protocol == "paper":
         yield "Answers are decoded freely, and TV's and FV's layer is chosen on the test rows."
-
-
-def _by_task(group: pd.DataFrame, column: str) -> list[np.ndarray]:
-    return [np.stack(list(seeds)) for _, seeds in group.groupby("task")[column]]

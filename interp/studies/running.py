@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dyvec_tl.files import StrPath
-from interp.studies.cells import release_model, run_cell
+from interp.studies.cells import Outcome, release_model, run_cell
 from interp.studies.cluster import run_on_cluster
 from interp.studies.definition import Study
 from interp.studies.folder import StudyFolder
-from interp.studies.jobs import Outcome
 from interp.studies.planning import plan
 from interp.studies.results import StudyResults
 
@@ -30,7 +29,8 @@ def run_study(
     """Run all that ``folder`` lacks of the study. What failed or is damaged is tried again.
 
     A result is used again only if its rows, its settings and the library's version are the same.
-    Any other results stay in the folder, and open as a study under ``earlier``.
+    Any other results stay in the folder, and open as a study under ``earlier``. So do those of
+    another command that runs in the folder at the same time.
 
     Args:
         study: The settings, as ``load_study`` gives them.
@@ -58,8 +58,7 @@ def run_study(
         for job, outcome in outcomes:
             _check_model(job.cell.model, outcome, store, in_use)
             if job.parts:
-                todo.save()
-                store.add(job.cell, outcome.records)
+                todo.save({job.cell: outcome.records})
                 number += 1
                 if on_cell:
                     on_cell(store.results(job.cell) or {}, number, total)
@@ -70,8 +69,8 @@ def run_study(
     finally:
         outcomes.close()
         release_model()
-    todo.save()
-    return StudyResults.load(folder)
+    todo.save({})
+    return StudyResults.of(store)  # Another command may have replaced study.json by now.
 
 
 def _check_model(name: str, outcome: Outcome, folder: StudyFolder, in_use: set[str]) -> None:

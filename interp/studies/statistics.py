@@ -32,6 +32,22 @@ def mean_interval(
     return mean, max(mean - half, bounds[0]), min(mean + half, bounds[1])
 
 
+def by_input(
+    scores: Float[np.ndarray, "seed row"], inputs: Sequence[str]
+) -> Float[np.ndarray, "seed input"]:
+    """Join the rows that share an input, since they are one piece of evidence.
+
+    Each seed's mean stays the same. An input's distance from that mean is weighted by its number
+    of rows, so an interval over the result is the cluster-robust one.
+    """
+    _, owners = np.unique(inputs, return_inverse=True)
+    if (count := owners.max() + 1) == len(owners):
+        return scores
+    means = scores.mean(axis=1, keepdims=True)
+    sums = np.stack([np.bincount(owners, distances) for distances in scores - means])
+    return means + sums * count / len(owners)
+
+
 def seeds_needed(tasks: Sequence[Float[np.ndarray, "seed row"]]) -> int | None:
     """The seeds at which the interval would exclude zero, if the mean and the spreads stayed.
 

@@ -20,7 +20,7 @@ def readable(summary: pd.DataFrame, against: str) -> pd.DataFrame:
 
     def estimate(row: dict[str, float], name: str, sign: str = "") -> str:
         value, low, high = (row.get(column, math.nan) for column in with_interval(name))
-        scale, form = (1, f"{sign}.3f") if "score" in name else (100, f"{sign}.1f")
+        scale, form = (1, f"{sign}z.3f") if "score" in name else (100, f"{sign}z.1f")
         ends = "" if pd.isna(low) else f" [{scale * low:{form}}, {scale * high:{form}}]"
         if (low, high) == (-1 if sign else 0, 1):
             ends = " [could be anything]"
@@ -74,13 +74,17 @@ def analysis(results: StudyResults, name: str) -> pd.DataFrame:
 
 
 def undecided(results: StudyResults, against: str | None) -> pd.DataFrame:
+    def needs(difference: float, seeds: float) -> str:
+        if round(100 * difference, 1) == 0:
+            return "nothing: the arms are level"
+        return (
+            "more test rows" if math.isnan(seeds) else f"{seeds:.0f} more seed{'s' * (seeds > 1)}"
+        )
+
     found = results.undecided(against)
-    needs = [
-        "more test rows" if math.isnan(count) else f"{count:.0f} more seed{'s' * (count > 1)}"
-        for count in found.pop("more_seeds")
-    ]
-    points = [f"{100 * value:+.1f}" for value in found["difference"]]
-    return found.assign(difference=points, needs=needs)
+    advice = list(map(needs, found["difference"], found.pop("more_seeds")))
+    points = [f"{100 * value:+z.1f}" for value in found["difference"]]
+    return found.assign(difference=points, needs=advice)
 
 
 def warnings(results: StudyResults) -> pd.DataFrame:
