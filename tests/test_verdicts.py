@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 import interp
-from benchmarks.verdicts import CLAIMS, Claim, commonest_share, table, verdict
+from benchmarks.verdicts import CLAIMS, WORD_CLAIMS, Claim, commonest_share, table, verdict
 
 ROOT = Path(__file__).parents[1]
 
-STUDY = ROOT / "benchmarks" / "studies" / "claims.toml"
+STUDIES = ROOT / "benchmarks" / "studies"
 
 
 @pytest.mark.parametrize(
@@ -46,13 +46,13 @@ def results(**right):
 
 def test_a_claim_is_judged_in_its_own_direction_and_study():
     studies = [results(a=80, b=50), results(a=80, c=80)]
-    claims = [Claim("1", "a", "b"), Claim("2", "b", "a"), Claim("3", "c", "a")]
-    assert list(table(studies, [*claims, Claim("4", "b", "c"), Claim("5", "a", "b", 4)])) == [
-        "| 1 | 2 | +30.0 [+20.9, +39.1] | Holds |",
-        "| 2 | 2 | -30.0 [-39.1, -20.9] | Doesn't hold |",
-        "| 3 | 2 | +0.0 [-3.0, +3.0] | Any effect is under 3 points |",
-        "| 4 | 0 | | Unmeasured |",
-        "| 5 | 0 | | Unmeasured |",
+    claims = [Claim("1", "a", "b", paper="+4.8"), Claim("2", "b", "a"), Claim("3", "c", "a")]
+    claims += [Claim("4", "b", "c"), Claim("5", "a", "b", 4)]
+    assert list(table(studies, [*claims, Claim("6", "a", "b", kind="open answers")])) == [
+        "| 1 | 2 | +30.0 [+20.9, +39.1] | +4.8 | Holds |",
+        "| 2 | 2 | -30.0 [-39.1, -20.9] | None given | Doesn't hold |",
+        "| 3 | 2 | +0.0 [-3.0, +3.0] | None given | Any effect is under 3 points |",
+        *(f"| {number} | 0 | | None given | Unmeasured |" for number in "456"),
     ]
 
 
@@ -60,7 +60,7 @@ def test_an_arm_that_has_not_run_is_unmeasured():
     study = results(a=80, b=50)
     for record in study.records:
         record["arms"] = {"a": record["arms"]["a"]}
-    assert list(table([study], [Claim("1", "a", "b")])) == ["| 1 | 0 | | Unmeasured |"]
+    assert list(table([study], [Claim("1", "a", "b")])) == ["| 1 | 0 | | None given | Unmeasured |"]
 
 
 def test_the_commonest_answer_is_counted_in_each_cell_alone():
@@ -69,9 +69,11 @@ def test_the_commonest_answer_is_counted_in_each_cell_alone():
     assert commonest_share(predictions) == (1 + 3 / 4) / 2
 
 
-def test_every_arm_of_the_study_serves_a_claim():
-    named = {arm for claim in CLAIMS for arm in (claim.ahead, claim.behind)}
-    assert named == interp.load_study(STUDY).arms.keys()
+@pytest.mark.parametrize(("name", "claims"), [("claims", CLAIMS), ("words", WORD_CLAIMS)])
+def test_every_arm_serves_a_claim_and_fits_its_own_gates_to_other_latents(name, claims):
+    arms = interp.load_study(STUDIES / f"{name}.toml").arms
+    assert {arm for claim in claims for arm in (claim.ahead, claim.behind)} == arms.keys()
+    assert all(arm.kind == "fitted" for arm in arms.values() if arm.latents != "eqr")
 
 
 def make(*arguments):
