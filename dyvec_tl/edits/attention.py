@@ -17,10 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.models import Adapter
-from dyvec_tl.models.adapter import SOFTMAXES, UNREACHABLE_ATTENTION
+from dyvec_tl.models.attention import SOFTMAXES, UNREACHABLE_ATTENTION, fused_arguments
 from dyvec_tl.models.patching import shadowing
-
-_ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 class Hidden(NamedTuple):
@@ -78,8 +76,7 @@ class _Blending(TorchFunctionMode):
             if keys is None:
                 return func(*args, **kwargs)
             if is_fused:
-                named = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs
-                return func(**self._masked(named, keys))
+                return func(**self._masked(fused_arguments(args, kwargs), keys))
             scores = first.masked_fill(self._aligned(keys, first, self.spare), -torch.inf)
             return func(scores, *args[1:], **kwargs)
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from dyvec_tl.errors import NotApplicableError, UnsuitedError
 from dyvec_tl.models import patching
+from dyvec_tl.models.attention import UNREACHABLE_ATTENTION, PatternReader
 from dyvec_tl.models.inspection import Inspection, Location, inspect
 from dyvec_tl.models.products import quick_products
 from dyvec_tl.models.sites import SITES, Site, check_site, site_width
@@ -29,12 +29,6 @@ SiteHook = Callable[[int, Float[Tensor, "batch pos d"]], Float[Tensor, "batch po
 
 Past = list[tuple[Float[Tensor, "batch head pos d_head"], ...]]
 """Each layer's keys and values. Nothing writes to them, so many runs can share one."""
-
-SOFTMAXES = (nn.functional.softmax, torch.softmax, Tensor.softmax)
-UNREACHABLE_ATTENTION = (
-    "Some layer's attention can't be reached, since it calls neither torch's softmax nor its fused "
-    "attention on all the heads at once. Load the model with attn_implementation='eager' or 'sdpa'."
-)
 
 
 class Layout(NamedTuple):
@@ -104,6 +98,11 @@ class Adapter(ABC):
     def unembedding(self) -> Float[Tensor, "vocab d_model"]:
         """``W_U``, transposed."""
 
+    @property
+    @abstractmethod
+    def windows(self) -> list[int]:
+        """How many positions each layer's attention spans."""
+
     @abstractmethod
     def output_weights(self, layer: int) -> Float[Tensor, "head d_head d_model"]:
         """Return ``W_O`` of ``layer``, with the share of any LoRA adapter in it."""
@@ -160,6 +159,7 @@ class Adapter(ABC):
         weights = (w for module in self.modules for w in module._parameters.values())
         self.parameters: list[Tensor] = list({id(w): w for w in weights if w is not None}.values())
         self._check_readable()
+        self._inference_tensors = patching.inference_tensors(self.modules)
         self.device = self.parameters[0].device
         floats = {weight.dtype for weight in self.parameters if weight.is_floating_point()}
         self.dtype = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
@@ -194,23 +194,12 @@ class Adapter(ABC):
         return inspect(self, self._state)
 
     @property
-    def windows(self) -> list[int]:
-        """How many positions each layer's attention spans."""
-        config = self.config
-        size = config.get("sliding_window") or config.get("window_size") or sys.maxsize
-        kinds = (
-            config.get("layer_types") or config.get("attention_layers") or config.get("attn_types")
-        )
-        if not kinds:
-            return [size] * self.n_layers
-        return [size if kind in ("sliding_attention", "local") else sys.maxsize for kind in kinds]
-
-    @property
     def steady_length(self) -> int:
         """The length past which the model's rotary angles change, or its attention is chunked."""
         lengths = [self.config.get("attention_chunk_size")]
         rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
-        if isinstance(rope, dict) and rope.get("rope_type") in ("longrope", "dynamic"):
+        rope = rope if isinstance(rope, dict) else {}
+        if rope.get("rope_type") in ("longrope", "dynamic") or rope.get("llama_4_scaling_beta"):
             lengths += [
                 part.get("original_max_position_embeddings") for part in (rope, self.config)
             ]
@@ -240,29 +229,33 @@ class Adapter(ABC):
     ) -> Float[Tensor, "layer batch head query key"]:
         """Return every head's attention weights on ``tokens``, whose rows have no padding.
 
+        They are the weights that the model gives to its values, after any hooks of yours.
+
         Args:
             last: Keep only this many of the last queries, which saves memory on a long prompt.
         """
-        patterns: list[Tensor] = []
-        (batch, length), device, n_heads = tokens.shape, self.device, self.n_heads
-
-        class Keeping(TorchFunctionMode):
-            def __torch_function__(
-                self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-            ) -> Any:
-                output = func(*args, **kwargs or {})
-                if func in SOFTMAXES and output.shape[:-1] == (batch, n_heads, length):
-                    kept = output[:, :, -(last or length) :, :length]
-                    patterns.append(kept.to(device, torch.float32, copy=True))
-                return output
-
-        with self._eager_attention(), Keeping():
-            self.run(tokens, tokens.new_empty(0))
-        if len(patterns) != self.n_layers:
+        batch, length = tokens.shape
+        reader = PatternReader((batch, self.n_heads, length), last or length)
+        with ExitStack() as stack:
+            for block in self.blocks:
+                stack.callback(block.register_forward_hook(reader.end_block).remove)
+            try:
+                stack.enter_context(self._torch_attention())
+            except UnsuitedError as reason:
+                raise NotApplicableError(UNREACHABLE_ATTENTION) from reason
+            with reader:
+                self.run(tokens, tokens.new_empty(0))
+        if len(reader.patterns) != self.n_layers:
             raise NotApplicableError(UNREACHABLE_ATTENTION)
-        return torch.stack(patterns)
+        patterns = torch.stack([pattern.to(self.device) for pattern in reader.patterns])
+        if not patterns.isfinite().all():
+            raise ValueError(
+                f"The model's attention isn't finite in {self.dtype}. Try bfloat16 or float32."
+            )
+        return patterns
 
-    def _eager_attention(self) -> AbstractContextManager[Any]:
+    def _torch_attention(self) -> AbstractContextManager[Any]:
+        """Attend by torch's own functions, which can be read and which take any mask."""
         return nullcontext()
 
     def known_tokenizer(self) -> Any:
@@ -318,7 +311,7 @@ class Adapter(ABC):
         unembeds: bool = True,
     ) -> tuple[Output, Past]:
         """Continue ``past`` as ``layout`` says, and return the longer past too."""
-        with self._keeping(keep, unembeds) as states, quick_products():
+        with self._keeping(keep, unembeds) as states, quick_products(), self._torch_attention():
             logits, longer = self._resume(tokens, past, layout)
         lengths = [keys.shape[2] if isinstance(keys, Tensor) else 0 for keys, _ in longer]
         if lengths != [layout.positions.shape[1]] * self.n_layers:
@@ -327,7 +320,11 @@ class Adapter(ABC):
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        with patching.frozen(self.modules, self.parameters), patching.uncompiled():
+        with (
+            patching.frozen(self.modules, self.parameters),
+            patching.as_ordinary(self._inference_tensors),
+            patching.uncompiled(),
+        ):
             yield
 
     @contextmanager

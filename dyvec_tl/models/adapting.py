@@ -4,6 +4,7 @@ from typing import Any
 
 from dyvec_tl.models.adapter import Adapter, Model
 from dyvec_tl.models.huggingface import HuggingFace
+from dyvec_tl.models.transformer_lens import Bridge
 
 
 def adapt(model: Model, tokenizer: Any = None) -> Adapter:
@@ -23,8 +24,6 @@ def adapt(model: Model, tokenizer: Any = None) -> Adapter:
     if "OptimizedModule" in classes:
         return adapt(model._orig_mod, tokenizer)
     if "TransformerBridge" in classes:
-        from dyvec_tl.models.bridge import Bridge
-
         return Bridge(model, tokenizer)
     if "HookedTransformer" in classes:
         from dyvec_tl.models.hooked import Hooked

@@ -1,5 +1,6 @@
 """``HookedTransformer``, which exists up to TransformerLens 3.9."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -39,6 +40,11 @@ class Hooked(TransformerLensAdapter):
 
     def settings(self) -> dict[str, Any]:
         return vars(self.model.cfg)
+
+    @property
+    def windows(self) -> list[int]:
+        size = self.model.cfg.window_size
+        return [size if block.attn.attn_type == "local" else sys.maxsize for block in self.blocks]
 
     def output_weights(self, layer: int) -> Tensor:
         return self.blocks[layer].attn.W_O.detach()

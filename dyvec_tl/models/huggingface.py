@@ -3,20 +3,21 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dyvec_tl.errors import UnsuitedError
 from dyvec_tl.models import transformers_parts as parts
 from dyvec_tl.models.adapter import Adapter, Layout, Model, Past
 from dyvec_tl.models.inspection import Location
-from dyvec_tl.models.patching import shadowing, without_user_hooks
+from dyvec_tl.models.patching import shadowing
 from dyvec_tl.models.sites import ATTENTION, SITES, Site
 from dyvec_tl.models.weights import Linear, Weights
-from dyvec_tl.prompts.tokens import load_tokenizer
+from dyvec_tl.prompts.tokens import saved_tokenizer
 
 _FINAL_NORM = r"norm|ln_f|norm_f|final_layer_?norm"
 _PROJECTIONS = {
@@ -51,7 +52,7 @@ class HuggingFace(Adapter):
     @property
     def tokenizer(self) -> Any:
         if self._tokenizer is None:
-            self._tokenizer = load_tokenizer(self.name)
+            self._tokenizer = saved_tokenizer(self._inner, self.name, self.revision, self.d_vocab)
         return self._tokenizer
 
     @property
@@ -67,14 +68,22 @@ class HuggingFace(Adapter):
 
     def output_weights(self, layer: int) -> Tensor:
         projection = self.blocks.get_submodule(self._locations("aha")[layer].name)
-        like = next(projection.parameters()).new_empty(0, dtype=self.dtype)
-        with self.frozen(), without_user_hooks(projection.modules()):
-            matrix = parts.matrix_of(projection, self.n_heads * self.d_head, like)
-        return matrix.unflatten(0, (self.n_heads, self.d_head))
+        return parts.output_weights(self, projection)
 
-    def _eager_attention(self) -> AbstractContextManager[Any]:
+    @property
+    def windows(self) -> list[int]:
+        return parts.windows(self._inner.config.get_text_config(), self.n_layers)
+
+    def _torch_attention(self) -> AbstractContextManager[Any]:
+        """Flash attention takes any mask for a mask of padding, and indexes out of range by it."""
         config = self._inner.config.get_text_config()
-        return shadowing(config, "_attn_implementation_internal", "eager")
+        if not re.search("flash|flex", config._attn_implementation or ""):
+            return nullcontext()
+        if any(type(module).__name__.endswith("FlashAttention2") for module in self.modules):
+            raise UnsuitedError(self.why_unsuited())  # These modules have no other kernel.
+        # torch's fused kernel can't cap the scores, as Gemma 2 does.
+        can_fuse = self._inner._supports_sdpa and not self.config.get("attn_logit_softcapping")
+        return shadowing(config, "_attn_implementation_internal", "sdpa" if can_fuse else "eager")
 
     def settings(self) -> dict[str, Any]:
         return self._inner.config.get_text_config().to_dict()

@@ -2,17 +2,23 @@
 
 import subprocess
 import textwrap
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dyvec_tl.models.adapter import Model
+from dyvec_tl.models.attention import with_float32_scores
 from dyvec_tl.models.patching import shadowing
+from dyvec_tl.prompts.tokens import load_tokenizer, saved_tokenizer
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_ADAPTER_CONFIG = "adapter_config.json"
+_CONFIGS = ("config.json", _ADAPTER_CONFIG)
 
 
 def load_model(
@@ -26,6 +32,9 @@ def load_model(
 ) -> Model:
     """Load a causal model from the Hugging Face hub or a folder, as a ``TransformerBridge``.
 
+    A folder of LoRA weights is merged into its base model. If TransformerLens has no bridge for
+    the model, you get the plain Hugging Face model, with a warning.
+
     Args:
         name: A hub id or a folder.
         revision: A branch, tag or commit of the hub's repository, such as Pythia's ``"step1000"``.
@@ -35,8 +44,6 @@ def load_model(
         process_weights: Fold the norms and centre the weights, as ``HookedTransformer`` does.
         device_map: Spread the layers over several devices, as in ``transformers``: ``"auto"``.
     """
-    from transformer_lens.model_bridge import TransformerBridge
-
     if device is not None and device_map is not None:
         raise ValueError("Give either a device or a device_map, not both.")
     place = _device(device)
@@ -47,20 +54,19 @@ def load_model(
         raise ValueError(f"dtype={dtype!r} is unknown; choose one of {', '.join(_DTYPES)}.")
     precision = _DTYPES[dtype] if isinstance(dtype, str) else dtype
     folder = Path(name).expanduser()
-    source = str(folder.resolve()) if (folder / "config.json").is_file() else str(name)
+    source = str(folder.resolve()) if any((folder / f).is_file() for f in _CONFIGS) else str(name)
     if revision is not None and Path(source).is_dir():
         raise ValueError(f"{str(name)!r} is a folder, so it has no revision {revision!r}.")
-    where = {"device": place} if device_map is None else {"device_map": device_map}
     try:
-        with _no_installs():
-            model = TransformerBridge.boot_transformers(
-                source, revision=revision, dtype=precision, **where
-            )
+        model = _load(source, revision, precision, place, device_map)
     except (OSError, ValueError) as error:
         reason = textwrap.shorten(str(error), 600)
+        what = f"{str(name)!r} at the revision {revision!r}" if revision else repr(str(name))
         raise ValueError(
-            f"Can't load the model {str(name)!r}; give a hub id or a model's folder. {reason}"
+            f"Can't load the model {what}; give a hub id or a model's folder. {reason}"
         ) from error
+    if process_weights and not hasattr(model, "enable_compatibility_mode"):
+        raise ValueError(f"{str(name)!r} has no bridge, so its weights can't be processed.")
     if process_weights:
         model.enable_compatibility_mode(disable_warnings=True)
         # TransformerLens 3.9 makes the biases that processing adds in float32, and then can't run.
@@ -69,6 +75,55 @@ def load_model(
                 weight.data = weight.data.to(precision)
     vars(model)["revision"] = revision  # Neither transformers nor TransformerLens keeps it.
     return model.eval()
+
+
+def _load(
+    source: str, revision: str | None, dtype: torch.dtype, device: torch.device, device_map: Any
+) -> Model:
+    from transformers import AutoModelForCausalLM
+
+    where = {"device": device} if device_map is None else {"device_map": device_map}
+    plainly = {"dtype": dtype, "device_map": device_map or {"": device}}
+    if Path(source, _ADAPTER_CONFIG).is_file():
+        merged = _merged(source, **plainly)
+        has_own = Path(source, "tokenizer_config.json").is_file()
+        tokenizer = load_tokenizer(source if has_own else merged.name_or_path)
+        return _bridge(source, None, dtype=dtype, hf_model=merged, tokenizer=tokenizer)
+    try:
+        return _bridge(source, revision, dtype=dtype, **where)
+    except ValueError as error:
+        reason = textwrap.shorten(str(error), 80)
+    model = AutoModelForCausalLM.from_pretrained(source, revision=revision, **plainly)
+    message = (
+        f"TransformerLens can't load {source!r}, so it is a plain Hugging Face model: {reason}"
+    )
+    warnings.warn(message, stacklevel=3)
+    return model
+
+
+def _bridge(source: str, revision: str | None, **options: Any) -> Model:
+    from transformer_lens.model_bridge import TransformerBridge
+
+    with _no_installs():
+        model = TransformerBridge.boot_transformers(source, revision=revision, **options)
+    for block in getattr(model, "blocks", ()):
+        if (attention := block._modules.get("attn")) is not None:
+            vars(attention)["forward"] = partial(with_float32_scores, attention.forward)
+    if revision is not None:  # A prompt's first token depends on the tokenizer as it was saved.
+        saved_tokenizer(model.tokenizer, model.tokenizer.name_or_path, revision)
+    return model
+
+
+def _merged(folder: str, **options: Any) -> Model:
+    """A Bridge around adapters that aren't merged gives wrong logits."""
+    try:
+        from peft import AutoPeftModelForCausalLM
+    except ImportError as error:
+        raise ValueError("It holds an adapter, which needs the peft package.") from error
+    tuned = AutoPeftModelForCausalLM.from_pretrained(folder, **options)
+    if tuned.active_peft_config.is_prompt_learning:
+        raise ValueError("Its adapter adds virtual tokens, so positions can't be followed.")
+    return tuned.merge_and_unload()
 
 
 def _device(device: torch.device | str | None) -> torch.device:

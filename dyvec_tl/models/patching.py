@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 # These libraries keep hooks of their own on a model, which leave its outputs as they are.
-_PLUMBING = ("transformer_lens.", "transformers.", "accelerate.", "peft.")
+_LIBRARIES = ("transformer_lens.", "transformers.", "accelerate.", "peft.")
+_PLUMBING = (*_LIBRARIES, "dyvec_tl.models.attention")  # The last is load_model's.
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _HOOKS = (*_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 
@@ -52,7 +53,9 @@ def shadowing(owner: object, name: str, replacement: Any) -> Iterator[None]:
 def frozen(modules: Iterable[nn.Module], parameters: Iterable[Tensor]) -> Iterator[None]:
     """Run without dropout, and keep the weights out of any graph built meanwhile."""
     training = [module for module in modules if module.training]
-    learning = [weight for weight in parameters if weight.requires_grad]
+    learning = [
+        weight for weight in parameters if weight.requires_grad and not weight.is_inference()
+    ]
     try:
         for module in training:
             vars(module)["training"] = False
@@ -64,6 +67,43 @@ def frozen(modules: Iterable[nn.Module], parameters: Iterable[Tensor]) -> Iterat
             vars(module)["training"] = True
         for weight in learning:
             weight.requires_grad = True
+
+
+def inference_tensors(modules: Iterable[nn.Module]) -> list[tuple[dict[str, Any], str]]:
+    """The dictionary and the key of each weight or buffer that was made in inference mode."""
+    return [
+        (tensors, name)
+        for module in modules
+        for tensors in (module._parameters, module._buffers)
+        for name, tensor in tensors.items()
+        if tensor is not None and tensor.is_inference()
+    ]
+
+
+def ordinary(tensor: Tensor) -> Tensor:
+    """A detached view. Autograd can use it even if the tensor was made in inference mode."""
+    if not tensor.is_inference():
+        return tensor.detach()
+    with torch.inference_mode(False):
+        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        memory = tensor.untyped_storage()
+        return view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@contextmanager
+def as_ordinary(places: Iterable[tuple[dict[str, Any], str]]) -> Iterator[None]:
+    """Put ordinary views in the places of ``inference_tensors``, so that gradients can pass."""
+    replaced = []
+    try:
+        for tensors, name in places:
+            view = ordinary(own := tensors[name])
+            replaced.append((tensors, name, own, view))
+            tensors[name] = view
+        yield
+    finally:
+        for tensors, name, own, view in replaced:
+            if tensors[name] is view:  # A model may renew a buffer as it runs.
+                tensors[name] = own
 
 
 @contextmanager

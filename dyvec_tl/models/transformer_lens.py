@@ -1,4 +1,4 @@
-"""What the two TransformerLens classes share: their hooks, and their names for weights."""
+"""``TransformerBridge``, and the hooks and names that ``HookedTransformer`` shares with it."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyvec_tl.models.adapter import Adapter, Model
+from dyvec_tl.models import transformers_parts as parts
+from dyvec_tl.models.adapter import Adapter, Layout, Model, Past
 from dyvec_tl.models.inspection import Location
 from dyvec_tl.models.sites import SITES, Site
+from dyvec_tl.models.weights import Linear, Weights
 
 _FINAL = "unembed.hook_in"
 
@@ -44,11 +46,11 @@ class TransformerLensAdapter(Adapter):
         return self.model.W_U.detach().T
 
     def matrices(self) -> dict[str, list[Tensor]]:
-        parts = {"embed": [self.model.W_E], "unembed": [self.model.W_U]}
+        found = {"embed": [self.model.W_E], "unembed": [self.model.W_U]}
         for layer, block in enumerate(self.blocks):
-            parts[f"attention {layer}"] = _weights(block, "attn", "W_Q", "W_K", "W_V", "W_O")
-            parts[f"mlp {layer}"] = _weights(block, "mlp", "W_in", "W_gate", "W_out")
-        return parts
+            found[f"attention {layer}"] = _weights(block, "attn", "W_Q", "W_K", "W_V", "W_O")
+            found[f"mlp {layer}"] = _weights(block, "mlp", "W_in", "W_gate", "W_out")
+        return found
 
     def candidates(self, site: Site, layer: int) -> list[Location]:
         name = f"blocks.{layer}.{SITES[site].hook_name}"
@@ -77,6 +79,42 @@ class TransformerLensAdapter(Adapter):
             return lambda act, hook: function(act)
 
         return self.model.hooks(fwd_hooks=[(name, as_hook(function)) for name, function in hooks])
+
+
+class Bridge(TransformerLensAdapter):
+    def __init__(self, model: Model, tokenizer: Any = None) -> None:
+        self.name = model.cfg.model_name
+        # compatibility_mode won't do: it is also on under no_processing=True.
+        self.processed = bool(getattr(model, "_weights_processed", False))
+        super().__init__(model, tokenizer, [model, model.original_model])
+
+    def settings(self) -> dict[str, Any]:
+        return vars(self.model.cfg) | self.model.original_model.config.get_text_config().to_dict()
+
+    @property
+    def windows(self) -> list[int]:
+        return parts.windows(self.model.original_model.config.get_text_config(), self.n_layers)
+
+    def output_weights(self, layer: int) -> Tensor:
+        projection = parts.unwrapped(self.blocks[layer].attn.o)
+        return parts.output_weights(self, projection)
+
+    def fused_weights(self) -> Weights:
+        return parts.read_weights(self.model.original_model, self.n_heads, self.d_head)
+
+    def output_head(self) -> Linear:
+        return parts.linear_of(self.model.unembed)
+
+    def projections(self, layer: int) -> dict[str, tuple[nn.Module, nn.Module]]:
+        attention = self.blocks[layer].attn
+        found = {name: getattr(attention, name, None) for name in "qkvo"}
+        return {name: (p.hook_in, p.hook_out) for name, p in found.items() if p is not None}
+
+    def _unembedding_with(self, product: Callable[..., Tensor]) -> AbstractContextManager[Any]:
+        return parts.unembedding_with(self.model.unembed, product)
+
+    def _resume(self, tokens: Tensor, past: Past, layout: Layout) -> tuple[Tensor, Past]:
+        return parts.resume(self, self.model, tokens, past, layout)
 
 
 def _weights(block: nn.Module, part: str, *names: str) -> list[Tensor]:

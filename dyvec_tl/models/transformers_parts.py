@@ -1,5 +1,6 @@
 """What a Hugging Face model and the Bridge around one share: their modules, and their cache."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from dyvec_tl.errors import UnsuitedError
 from dyvec_tl.models.adapter import Adapter, Layout, Past
-from dyvec_tl.models.patching import shadowing
+from dyvec_tl.models.patching import shadowing, without_user_hooks
 from dyvec_tl.models.weights import Block, Linear, Norm, Weights, activation_named, detached
 
 _LLAMA_FAMILY = ("llama", "qwen2", "qwen3", "mistral")
@@ -19,6 +20,24 @@ _LLAMA_FAMILY = ("llama", "qwen2", "qwen3", "mistral")
 def unwrapped(module: Any) -> Any:
     """The module itself, if a Bridge has wrapped it."""
     return module._modules.get("_original_component", module)
+
+
+def windows(config: Any, n_layers: int) -> list[int]:
+    """How many positions each layer's attention spans.
+
+    A ``config.json`` may hold keys that its architecture never reads, as when a Llama was made from
+    a Mistral. So for transformers' own architectures, only the keys that they declare count.
+    """
+    is_known = type(config).__module__.startswith("transformers.")
+
+    def declared(key: str) -> Any:
+        return None if is_known and not hasattr(type(config), key) else getattr(config, key, None)
+
+    size = declared("sliding_window") or declared("window_size") or sys.maxsize
+    kinds = declared("layer_types") or getattr(config, "attention_layers", None)
+    if not kinds:
+        return [size] * n_layers
+    return [size if kind in ("sliding_attention", "local") else sys.maxsize for kind in kinds]
 
 
 def read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
@@ -137,14 +156,16 @@ def _norm(module: Any) -> Norm:
 
 
 @torch.no_grad()
-def matrix_of(projection: nn.Module, width: int, like: Tensor) -> Tensor:
-    """The ``[width, out]`` matrix that a projection applies, found by running it.
+def output_weights(adapter: Adapter, projection: nn.Module) -> Tensor:
+    """``Adapter.output_weights``, found by running the projection.
 
     So it doesn't matter how the weights are laid out, quantised or adapted.
     """
-    basis = torch.eye(width + 1, width, device=like.device, dtype=like.dtype)
-    outputs = projection(basis[None])[0]
-    return outputs[:-1] - outputs[-1]
+    width, device = adapter.n_heads * adapter.d_head, next(projection.parameters()).device
+    basis = torch.eye(width + 1, width, device=device, dtype=adapter.dtype)
+    with adapter.frozen(), without_user_hooks(projection.modules()):
+        outputs = projection(basis[None])[0]
+    return (outputs[:-1] - outputs[-1]).unflatten(0, (adapter.n_heads, adapter.d_head))
 
 
 def unembedding_with(head: Any, product: Callable[..., Tensor]) -> AbstractContextManager[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, Literal
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dyvec_tl.errors import UnsuitedError
+from dyvec_tl.models.patching import ordinary
 from dyvec_tl.models.products import linear
 
 Layer = Callable[[Tensor], Tensor]
@@ -108,7 +109,7 @@ def detached(tensor: Any) -> Any:
         return None
     if type(tensor) not in PLAIN_TENSORS or not tensor.is_floating_point():
         raise UnsuitedError("its weights are quantised")
-    return tensor.detach()
+    return ordinary(tensor)
 
 
 def unembed_in_float32(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -116,5 +117,24 @@ def unembed_in_float32(states: Tensor, weight: Tensor, bias: Tensor | None) -> T
     states = states.float()
     if weight.dtype == torch.float32:
         return linear(states, weight, bias)
-    logits = torch.cat([states @ part.float().T for part in weight.split(_FLOAT32_ROWS)], dim=-1)
+    logits = _WidenedProduct.apply(states, weight)
     return logits if bias is None else logits + bias.float()
+
+
+class _WidenedProduct(torch.autograd.Function):
+    """``x @ weight.T`` in float32, which widens only a part of the weight at a time.
+
+    Autograd would keep every widened part, so the backward pass widens them again.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.weight = weight
+        if len(weight) >= weight.shape[1]:
+            return torch.cat([x @ part.float().T for part in weight.split(_FLOAT32_ROWS)], dim=-1)
+        pairs = zip(x.split(_FLOAT32_ROWS, -1), weight.split(_FLOAT32_ROWS, 1), strict=True)
+        return reduce(torch.add, (columns @ part.float().T for columns, part in pairs))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return unembed_in_float32(gradient, context.weight.detach().T, None), None

@@ -26,6 +26,7 @@ _QUICK_LENGTH = 100_000  # Tokenising this much takes no longer than listing a v
 _MAX_COMPOSED = 4  # Unicode normalisation makes one character out of at most this many.
 _END_LENGTH = 100  # The characters of a prompt that stand in for it, if they hold all its ending.
 _PROBE = "\U0010fff8"  # A private-use character, which no demonstration begins with.
+_LEADS = ("", "\n", _PROBE, "0", "q")  # Characters that seldom merge with what follows them.
 _FIRST_TOKEN = "<|endoftext|>"
 _ROLES = {"input": "input", "answer": "output"}
 
@@ -191,13 +192,30 @@ class Encoder:
         prompt = self._prompt_tokens(text)
         written = list(map(self._answer_text, outputs))
         wholes = self._encode([text + answer for answer in written])
-        answers = [whole[len(prompt) :] for whole in wholes]
-        # Generation can't fuse an answer with the prompt's last token, so those stand alone.
-        fused = [n for n, whole in enumerate(wholes) if whole[: len(prompt)] != prompt]
-        alone = self._vocabulary.plain([written[n].replace(HIDDEN, "") for n in fused])
-        for n, tokens in zip(fused, alone, strict=True):
-            answers[n] = tokens
-        return answers
+        pairs = zip(written, wholes, strict=True)
+        return [self._continuation(prompt, answer, whole) for answer, whole in pairs]
+
+    def _continuation(self, start: Tokens, text: str, whole: Tokens) -> Tokens:
+        """The tokens that spell ``text`` after ``start``. ``whole`` is the two encoded together.
+
+        Generation can't merge a token with the one before it, so a text that would merge is encoded
+        apart. Some tokenizers put a space before a text that stands alone, so it is also tried
+        after other characters, until it decodes to what was written.
+        """
+        if whole[: len(start)] == start:
+            return whole[len(start) :]
+        decode = self._vocabulary.decode
+        encode = self._vocabulary.marked_up if self._chat else self._vocabulary.plain
+        spellings = decode(whole), decode(start) + text.replace(HIDDEN, "")
+        for lead in _LEADS:
+            before, together = encode([lead, lead + text])
+            tokens = together[len(before) :]
+            if together[: len(before)] == before and decode(start + tokens) in spellings:
+                return tokens
+        raise ValueError(
+            f"The model's tokenizer joins {text[:40]!r} to the text before it, and has no tokens "
+            "that spell it apart. Use a template with a space or a newline between the two."
+        )
 
     def _boundary(self, text: str) -> tuple[object, ...]:
         """All of a prompt that the tokens after it depend on.
@@ -245,9 +263,7 @@ class Encoder:
         else:
             following = self.template.ending + self.template.question("a")
         start, whole = self._encode([answered, answered + following])
-        if whole[: len(start)] != start:  # The ending fused with the answer.
-            start, whole = (), self._vocabulary.marked_up([following])[0]
-        if ending := whole[len(start) :]:
+        if ending := self._continuation(start, following, whole):
             return ending
         if self.tokenizer.eos_token_id is None:
             raise ValueError(

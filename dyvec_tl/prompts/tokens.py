@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain, pairwise, takewhile
 from typing import Any
+from weakref import WeakKeyDictionary
 
 Tokens = tuple[int, ...]
 
@@ -12,6 +13,7 @@ HIDDEN = "\U0010fffd"
 """A private-use character, which breaks up a special token's spelling."""
 
 _SPACE_MARKS = (" ", "Ġ", "▁")  # How plain, byte-level and SentencePiece vocabularies spell it.
+_saved: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
 
 
 class Vocabulary:
@@ -81,20 +83,31 @@ def opens_with_bos(tokenizer: Any) -> bool:
     if tokenizer("a")["input_ids"][:1] != [tokenizer.bos_token_id]:
         return False
     try:
-        saved = load_tokenizer(tokenizer.name_or_path)
+        saved = saved_tokenizer(tokenizer, tokenizer.name_or_path)
     except ValueError:
         return True
     is_changed = saved.bos_token != tokenizer.bos_token
     return is_changed or saved("a")["input_ids"][:1] == [saved.bos_token_id]
 
 
-@lru_cache(maxsize=8)
-def load_tokenizer(name: str) -> Any:
+def saved_tokenizer(owner: Any, name: str, revision: str | None = None, size: int = 0) -> Any:
+    """The tokenizer that is saved under ``name``, which is read once for each ``owner``.
+
+    A folder may be written again. A model that is loaded afterwards then gets the new tokenizer,
+    and an earlier model keeps its own until the ``size`` of its vocabulary changes.
+    """
+    known, tokenizer = _saved.get(owner, (None, None))
+    if known != (name, size):
+        _saved[owner] = (name, size), (tokenizer := load_tokenizer(name, revision))
+    return tokenizer
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
     missing = f"No tokenizer is found for the model {name!r}; pass tokenizer=."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
     except (OSError, ValueError) as error:
         raise ValueError(missing) from error
     # For a folder with no tokenizer's files, transformers makes one with no vocabulary.
