@@ -43,7 +43,7 @@ FAMILIES = {
     "Falcon with ALiBi": ("falcon", NEOX | {"alibi": True}),
     "BLOOM": ("bloom", {"hidden_size": 32, "n_layer": 3, "n_head": 4}),
 }
-HEADER = "| Family | Sites | Vectors | Masked ICL | Swaps and circuits |\n|---|---|---|---|---|"
+HEADER = "| Family | Sites | Vectors | Swaps and circuits |\n|---|---|---|---|"
 
 
 def backend_of(adapter, make):
@@ -72,11 +72,7 @@ def facts(family, kind):
         latents = dv.extract_latents(adapter, tiny.WORDS, "aha").mean(0)
         return dv.intervention(adapter, "aha", mask, latents, steer="all")
 
-    methods = [
-        vector,
-        lambda: dv.masked_icl(adapter, tiny.WORDS, mask),
-        lambda: dv.masked_icl(adapter, tiny.WORDS, mask, rival=rival),
-    ]
+    methods = [vector, lambda: dv.masked_icl(adapter, tiny.WORDS, mask, rival=rival)]
     sites = [site for site in SITES if not isinstance(adapter.inspection.sites[site], str)]
     with warnings.catch_warnings(action="ignore", category=dv.SlowPathWarning):
         backends = [backend_of(adapter, make) for make in methods]
@@ -127,29 +123,33 @@ def test_a_model_with_large_rounding_errors_stays_fast():
     assert_close(fast(masks), plain(masks), 1e-3)
 
 
-def late_by_one(cache, chunk, layout):
+def late_by_one(new, layout):
     positions = layout.positions.clone()
-    positions[:, positions.shape[1] - chunk.width :] += positions.shape[1] > chunk.width
+    positions[:, positions.shape[1] - new :] += positions.shape[1] > new
     return type(layout)(positions, layout.visible)
 
 
-def blind_to_a_token(cache, chunk, layout):
+def blind_to_a_token(new, layout):
     visible = layout.visible.clone()
-    visible[..., 1] &= visible.shape[-1] == chunk.width
+    visible[..., 1] &= visible.shape[-1] == new
     return type(layout)(layout.positions, visible)
 
 
-def seeing_other_samples(cache, chunk, layout):
+def seeing_other_samples(new, layout):
     visible = layout.visible.clone()
-    visible[..., -chunk.width :] |= visible.shape[-1] > chunk.width
+    visible[..., -new:] |= visible.shape[-1] > new
     return type(layout)(layout.positions, visible)
 
 
 @pytest.mark.parametrize("bug", [late_by_one, blind_to_a_token, seeing_other_samples])
 @pytest.mark.parametrize("make", [lambda: tiny.hugging_face("gpt_neox"), magnifying])
 def test_the_self_check_catches_a_planted_bug(make, bug, monkeypatch):
-    right = cached._layout
-    monkeypatch.setattr(cached, "_layout", lambda c, k, seen: bug(c, k, right(c, k, seen)))
+    resume = dv.Adapter.resume
+
+    def faulty(adapter, tokens, past, keep, layout, *rest):
+        return resume(adapter, tokens, past, keep, bug(tokens.shape[1], layout), *rest)
+
+    monkeypatch.setattr(dv.Adapter, "resume", faulty)
     with pytest.warns(dv.SlowPathWarning, match="differ by more than rounding"):
         dv.MaskScorer(make(), tiny.WORDS, torch.ones(3, 32), tokenizer=tiny.tokenizer())
 

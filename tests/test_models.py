@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -229,3 +230,30 @@ def test_overflow_is_refused_and_never_scored(classifier):
     ):
         with pytest.raises(ValueError, match="finite"):
             call()
+
+
+def test_a_list_of_pairs_means_heads_however_many_there_are(model):
+    pairs, names = [[0, 1], [1, 0], [1, 1]], ["L0H1", "L1H0", "L1H1"]
+    for given in (pairs, list(np.array(pairs)), list(torch.tensor(pairs)), np.array(names)):
+        assert list(dv.intervention(model, "aha", given).heads) == names
+    for gates in ([[0.0, 1.0], [1, 0], [1, 1]], [[0, 1, 0, 0]] * 3, torch.tensor(pairs)):
+        assert dv.intervention(model, "aha", gates).mask.equal(torch.as_tensor(gates).float())
+
+
+def test_only_the_same_edit_is_refused_inside_its_own_apply(model):
+    first = dv.intervention(model, "aha", ["L0H0"])
+    others = [
+        dv.intervention(model, "aha", ["L2H3"]),
+        dv.intervention(model, "sar", first.mask),
+        dv.intervention(model, "aha", ["L0H0"], alpha=0.5),
+        dv.intervention(model, "aha", ["L0H0"], steer="answer"),
+    ]
+    wanted = dv.Scorer(model, tiny.WORDS)([first + others[0]])
+    with first.apply(model):
+        assert_close(dv.Scorer(model, tiny.WORDS)(others)[:1], wanted, 1e-4)
+        for other in others:
+            other.predict(model, "hot", max_new_tokens=1)
+        with pytest.raises(ValueError, match="already applied"):
+            first.predict(model, "hot")
+        with pytest.raises(ValueError, match="already applied"):
+            dv.Scorer(model, tiny.WORDS)([first + others[0]])

@@ -68,9 +68,9 @@ def test_a_weight_that_onednn_doesnt_suit_is_left_to_torch(onednn):
     assert weight.grad.eq(8).all()
 
 
-def test_a_bridges_three_projections_run_as_one_until_one_is_replaced():
+def test_one_of_a_bridges_three_projections_can_be_replaced():
     model, masks = tiny.bridge("gpt2"), random_masks(2, 3, 4)
-    assert len(dv.adapt(model).fused_weights().blocks[0].qkv) == 1
+    before = dv.MaskScorer(model, tiny.WORDS, torch.ones(3, 32), backend="fused")(masks)
     values = model.blocks[0].attn.v.original_component
     values.weight = torch.nn.Parameter(-values.weight.detach())
     fused, plain = (
@@ -78,3 +78,4 @@ def test_a_bridges_three_projections_run_as_one_until_one_is_replaced():
         for name in ("fused", "plain")
     )
     assert_close(fused, plain, 1e-4)
+    assert (fused - before).abs().max() > 1e-3

@@ -295,3 +295,31 @@ def test_many_labels_cost_few_calls_and_share_a_list(calls, format, chat):
         assert made.labels(f"row {n}", labels) is first
         assert len(calls) <= (1 if chat or "A:" in format else 5)
     assert made.labels("row", labels[::-1]) == first[::-1]
+
+
+def merging_tokenizers():
+    """Llama 2's kind, which puts a space before a text that stands alone, and BERT's kind."""
+    merges = [("e", "d"), ("▁", "ed"), ("k", "ed"), ("b", ";")]
+    pieces = ["<unk>", "<s>", "</s>", *"▁\n;abdeklwz", *map("".join, merges)]
+    vocabulary = {piece: n for n, piece in enumerate(pieces)}
+    yield transformers.LlamaTokenizer(vocab=vocabulary, merges=merges), "ed"
+    pieces = ["[UNK]", "[CLS]", "[SEP]", "a", "b", "q", "walk", "walked", "ed", "##ed"]
+    yield transformers.BertTokenizer(vocab={piece: n for n, piece in enumerate(pieces)}), "##ed"
+
+
+def test_an_answer_that_merges_with_its_prompt_gains_no_space():
+    for tokenizer, piece in merging_tokenizers():
+        made = Encoder(tokenizer, dv.Template("{input}{output}"), 99)
+        wanted = (tokenizer.convert_tokens_to_ids(piece),)
+        assert made.answer("walk", "ed") == made.labels("walk", ["ed"])[0] == wanted
+
+
+def test_an_ending_that_merges_with_an_answer_gains_no_space():
+    tokenizer, _ = next(merging_tokenizers())
+    made = Encoder(tokenizer, dv.Template("{input} {output}", ";"), 99)
+    assert tokenizer.convert_ids_to_tokens(made.answer("walk", "ed", ended=True)) == ["▁ed", ";"]
+
+
+def test_a_template_given_as_a_string_is_a_clear_error(model):
+    with pytest.raises(ValueError, match=r"must be a Template.*dv\.Template"):
+        dv.extract_latents(model, tiny.WORDS, template="{input} -> {output}")

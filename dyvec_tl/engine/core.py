@@ -18,8 +18,14 @@ from dyvec_tl.engine.layout import choose_shared, reach_of
 from dyvec_tl.engine.memory import Batcher, cache_budget, token_budget
 from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
-from dyvec_tl.engine.self_check import check_cached, check_fused, check_masking, on_trial
-from dyvec_tl.errors import SlowPathWarning, UnsuitedError
+from dyvec_tl.engine.self_check import (
+    check_cached,
+    check_can_swap,
+    check_fused,
+    check_long_swap,
+    on_trial,
+)
+from dyvec_tl.errors import NotApplicableError, SlowPathWarning, UnsuitedError
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.sites import Site
 from dyvec_tl.models.weights import Weights
@@ -39,7 +45,7 @@ class Engine:
         room: How many tokens may follow a prompt.
         sites: Where the prompts will be edited or read.
         backend: Use this one, or refuse. The default is the fastest that holds.
-        views: For masked ICL, what the heads see of each prompt.
+        views: In a swap, what the heads see of each prompt.
     """
 
     def __init__(
@@ -56,14 +62,15 @@ class Engine:
         self.adapter, self.prompts, self._room = adapter, list(prompts), room
         self.state = adapter.refresh()
         self._sites, self._wanted, self._batcher = set(sites), backend, Batcher()
-        self.views, self._is_masked = views_or_plain(prompts, views), views is not None
+        self.views, self._is_swap = views_or_plain(prompts, views), views is not None
         pairs = list(zip(self.prompts, self.views, strict=True))
         self._prefixes = [prompt[: view.stop] for prompt, view in pairs]
         shared = choose_shared(self._prefixes)
         view = next(view for prompt, view in pairs if prompt[: len(shared)] == shared)
         self._shared = SharedPrefix(shared, view)
-        if self._is_masked:
-            check_masking(adapter, bool(view.rival))
+        if self._is_swap:
+            check_can_swap(adapter)
+            self._check_steady()
         # An apply block knows where a prompt ends only in a whole pass.
         self._is_plain = backend == "plain" or (backend is None and bool(applied_edits(adapter)))
 
@@ -115,6 +122,8 @@ class Engine:
                 return FusedBackend(self.adapter, prompts, nodes, self._shared, weights, views)
             if self._wanted == "fused":
                 raise ValueError(f"The fused back end doesn't suit this model: {weights}.")
+        if self._is_swap:
+            check_long_swap(self.adapter, *self._longest())
         if not self._is_plain:
             try:
                 with on_trial(self.adapter):
@@ -122,6 +131,24 @@ class Engine:
             except UnsuitedError as reason:
                 self._give_up_caching(prompts[0][views[0].rival :], reason)
         return PlainBackend(self.adapter, prompts, nodes, views)
+
+    def _longest(self) -> tuple[Tokens, View]:
+        """The prompt that ends at the last position, with any tokens in the room for its answer."""
+        pairs = zip(self.prompts, self.views, strict=True)
+        prompt, view = max(pairs, key=lambda pair: pair[1].position(len(pair[0])))
+        room = min(self._room, self.adapter.context - view.position(len(prompt)))
+        return prompt + prompt[-1:] * room, view
+
+    def _check_steady(self) -> None:
+        """Refuse a swap in which one prompt's length would change how the other is read."""
+        steady, (prompt, view) = self.adapter.steady_length, self._longest()
+        pairs = zip(self.prompts, self.views, strict=True)
+        shortest = min(len(p) - max(v.rival, v.stop - v.rival) for p, v in pairs)
+        if shortest <= steady < view.position(len(prompt)):
+            raise NotApplicableError(
+                f"This model's attention changes past {steady} tokens, and the swap's prompts lie "
+                "on both sides of that, so it wouldn't be exact. Use fewer or shorter shots."
+            )
 
     def _fused(self, length: int) -> Weights | str:
         """The weights for the fused back end, or why it can't be used on prompts this long."""
@@ -156,7 +183,7 @@ class Engine:
                 "on its batch; shorter prompts or fewer shots run fast"
             )
         backend = CachedBackend(adapter, prompts, nodes, self._shared, views)
-        kind = self.state[1], self._is_masked, bool(views[0].rival)
+        kind = self.state[1], self._is_swap
         shortest, longest = min(map(len, prompts)), max(map(len, prompts))
         low, high = adapter.verified.get(kind, (shortest + 1, 0))
         if shortest < low or longest > high:
@@ -180,7 +207,7 @@ class Engine:
 
 def check_can_mask(adapter: Adapter, swaps: bool = True) -> None:
     """Refuse a model on which a swap wouldn't be exact."""
-    check_masking(adapter, swaps)
+    check_can_swap(adapter)
 
 
 def check_not_applied(adapter: Adapter, edits: Iterable[Change]) -> None:

@@ -1,10 +1,13 @@
 """Checking a fast back end against the plain one, on the user's own model."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from dyvec_tl.edits.batch import EditBatch
@@ -23,7 +26,7 @@ from dyvec_tl.models.sites import Site
 from dyvec_tl.models.state import is_foreign
 from dyvec_tl.models.weights import Weights
 from dyvec_tl.prompts import Tokens
-from dyvec_tl.prompts.question import BOTH, CHOSEN, OTHERS, View
+from dyvec_tl.prompts.question import CHOSEN, OTHERS, View
 
 _NEGLIGIBLE = 2e-5  # Of the spread of the values. An error below this needs no further pass.
 _TIMES_ROUNDING, _ROUNDING_DRAWS = 6, 3
@@ -60,47 +63,77 @@ def check_cached(fast: Backend) -> None:
 
 
 @torch.no_grad()
-def check_masking(adapter: Adapter, swaps: bool) -> None:
-    """Refuse a model in which hiding or swapping a head's tokens doesn't do just that."""
-    if ("masking", swaps) in adapter.verified:
+def check_can_swap(adapter: Adapter) -> None:
+    """Refuse a model in which swapping a head's prefix doesn't do just that."""
+    if "swaps" in adapter.verified:
         return
     adapter.width("aha")  # It refuses a model that has no such site.
     tokens = _some_tokens(adapter)
-    prompt, other = tokens[:5], tokens[:1] + tokens[6:8] + tokens[3:5]
+    prompt = tokens[:1] + tokens[6:8] + tokens[:5]
+    view = View(6, (OTHERS,) * 3 + (CHOSEN,) * 3, 3, (0, 1, 2) * 2, -3)
     ones = torch.ones(adapter.n_layers, adapter.n_heads, device=adapter.device)
-    odd = ones * (torch.arange(adapter.n_heads, device=adapter.device) % 2)
+    odd = torch.arange(adapter.n_heads, device=adapter.device) % 2 * ones
 
-    def heads(prompt: Tokens, gates: Tensor, view: View | None = None) -> Tensor:
+    def first_heads(gates: Tensor) -> Float[Tensor, "head d_head"]:
         recorder = Recorder("aha", gates[None, None])
-        PlainBackend(adapter, [prompt], [Node(0)], view and [view]).predict(recorder)
-        return recorder.means(1, 1)[0, 0].view(*ones.shape, -1)
+        PlainBackend(adapter, [prompt], [Node(0)], [view]).predict(recorder)
+        return recorder.means(1, 1)[0, 0, 0].view(adapter.n_heads, -1)
 
-    def require(fault: str, got: Tensor, wanted: Callable[[], Tensor]) -> None:
-        if not _is_rounding(adapter, got.flatten(), lambda: wanted().flatten()):
-            raise NotApplicableError(f"Masked ICL wouldn't be exact on this model: {fault}.")
-
-    hidden = View(3, (BOTH, CHOSEN, CHOSEN))
+    _check_ends(adapter, prompt, view)
     with without_user_hooks(adapter.modules):
-        own = heads(prompt, 0 * ones, hidden)
-        require(
-            "the hidden tokens still reach the query, by another path than attention",
-            own,
-            lambda: heads(other, 0 * ones, hidden),
-        )
-        require(
-            "its heads aren't in the same order in its attention and in their outputs",
-            heads(prompt, odd, hidden)[0],
-            lambda: own[0].lerp(heads(prompt, ones)[0], odd[0, :, None]),
-        )
-        if swaps:
-            swap = View(6, (OTHERS,) * 3 + (CHOSEN,) * 3, 3, (0, 1, 2) * 2, -3)
+        # All three passes are masked, so they use one kernel and round alike.
+        wanted = first_heads(0 * ones).lerp(first_heads(ones), odd[0, :, None]).flatten()
+        if not _is_rounding(adapter, first_heads(odd).flatten(), lambda: wanted):
+            raise _inexact("its heads aren't in the same order in its attention and its outputs")
+    adapter.verified["swaps"] = True
+
+
+def check_long_swap(adapter: Adapter, prompt: Tokens, view: View) -> None:
+    """A short swap shows nothing of a window, so one that may outrun a window is checked too."""
+    length = view.position(len(prompt))
+    settings = [value for key, value in adapter.config.items() if re.search("window|chunk", key)]
+    may_outrun = any(isinstance(span, int) and 1 < span < length for span in settings)
+    if (may_outrun or adapter.foreign) and length > adapter.verified.get("longest swap", 0):
+        _check_ends(adapter, prompt, view)
+        adapter.verified["longest swap"] = length
+
+
+@torch.no_grad()
+def _check_ends(adapter: Adapter, prompt: Tokens, view: View) -> None:
+    """With every gate at 0 or at 1, a swap must give what the model itself gives on that prompt.
+
+    The model's own pass has no mask, position or cache of ours. An end whose tokens the swap has
+    moved is left out, since other rotary angles round in another way.
+    """
+    prefixes = range(view.rival), range(view.rival, view.stop)
+    sides = (OTHERS,) * len(prefixes[0]) + (CHOSEN,) * len(prefixes[1])
+    swap = PlainBackend(adapter, [prompt], [Node(0)], [view._replace(sides=sides)])
+
+    def own_logits(indices: list[int]) -> Tensor:
+        tokens = torch.tensor([[prompt[n] for n in indices]], device=adapter.device)
+        check_finite(logits := adapter.run(tokens, tokens.new_tensor([-1])).logits, adapter.dtype)
+        return logits.to(adapter.device, torch.float32)
+
+    for gate, prefix in enumerate(prefixes):
+        indices = [*prefix, *range(view.stop, len(prompt))]
+        if [view.position(n) for n in indices] != list(range(len(indices))):
+            continue
+        gates = torch.full((1, 1, adapter.n_layers, adapter.n_heads), float(gate))
+        with without_user_hooks(adapter.modules):
             try:
                 with on_trial(adapter):
-                    rivals = heads(other[:3] + prompt, 0 * ones, swap)
+                    got = swap.predict(Recorder(None, gates.to(adapter.device))).logits[0]
             except UnsuitedError as reason:
                 raise NotApplicableError(f"A swap can't run on this model: {reason}.") from reason
-            require("it can't run two prompts side by side", rivals, lambda: heads(other, ones))
-    adapter.verified["masking", swaps] = True
+            if not _is_rounding(adapter, got, partial(own_logits, indices)):
+                raise _inexact(
+                    "a prompt's logits change when it stands beside another, so tokens reach the "
+                    "query by another path than attention, or by a rule that we don't know"
+                )
+
+
+def _inexact(fault: str) -> NotApplicableError:
+    return NotApplicableError(f"A swap wouldn't be exact on this model: {fault}.")
 
 
 def check_gradients(adapter: Adapter) -> None:

@@ -208,7 +208,9 @@ class Adapter(ABC):
 
     @property
     def is_rotary(self) -> bool:
-        return bool(self.config.get("rope_parameters") or self.config.get("rotary_dim"))
+        """Whether the model sees only the distances between tokens, and not their places."""
+        has_angles = any("Rotary" in type(module).__name__ for module in self.modules)
+        return has_angles or bool(self.config.get("rotary_dim"))
 
     def why_unsuited(self) -> str:
         """Why the model may not run tokens as a ``Layout`` says, and what its user can do."""

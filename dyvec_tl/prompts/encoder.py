@@ -207,15 +207,10 @@ class Encoder:
         decode = self._vocabulary.decode
         encode = self._vocabulary.marked_up if self._chat else self._vocabulary.plain
         spellings = decode(whole), decode(start) + text.replace(HIDDEN, "")
-        for lead in _LEADS:
-            before, together = encode([lead, lead + text])
-            tokens = together[len(before) :]
-            if together[: len(before)] == before and decode(start + tokens) in spellings:
-                return tokens
-        raise ValueError(
-            f"The model's tokenizer joins {text[:40]!r} to the text before it, and has no tokens "
-            "that spell it apart. Use a template with a space or a newline between the two."
-        )
+        encoded = (encode([lead, lead + text]) for lead in _LEADS)
+        ways = [both[len(lead) :] for lead, both in encoded if both[: len(lead)] == lead]
+        # A tokenizer that can't decode exactly gets the first way that follows another character.
+        return next((way for way in ways if decode(start + way) in spellings), ways[:2][-1])
 
     def _boundary(self, text: str) -> tuple[object, ...]:
         """All of a prompt that the tokens after it depend on.
