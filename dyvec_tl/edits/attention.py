@@ -1,7 +1,6 @@
-"""Hiding some keys from some heads, inside a model's own forward pass.
+"""A swap inside a model's own forward pass, where each head sees one prefix and not the other.
 
-Models share no hook on their attention scores, and the plain Hugging Face ones have none. They all
-call torch's softmax or its fused attention, though, so those calls are caught inside each block.
+It catches torch's softmax and its fused attention, as ``models.attention`` does.
 ``engine.self_check`` shows on each model that this is exact.
 """
 
@@ -26,22 +25,19 @@ class Hidden(NamedTuple):
 
     gates: Float[Tensor, "#batch #pos layer head"]
     from_others: Bool[Tensor, "#batch pos key"]
-    from_chosen: Bool[Tensor, "#batch pos key"] | None = None
+    from_chosen: Bool[Tensor, "#batch pos key"]
 
 
 @contextmanager
-def hiding(adapter: Adapter, plan: Callable[[Tensor], Hidden | None]) -> Iterator[None]:
+def hiding(adapter: Adapter, plan: Callable[[Tensor], Hidden]) -> Iterator[None]:
     """Blend each head's attention as ``plan(a block's input)`` says."""
 
     def wrapped(layer: int, block: nn.Module) -> Callable[..., Any]:
         forward = block.forward
-        # gpt-oss gives each head's softmax a last column that is no key.
-        spare = any("sinks" in module._parameters for module in block.modules())
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if (hidden := plan(args[0] if args else kwargs["hidden_states"])) is None:
-                return forward(*args, **kwargs)
-            with (blending := _Blending(hidden, layer, int(spare))):
+            hidden = plan(args[0] if args else kwargs["hidden_states"])
+            with (blending := _Blending(hidden, layer)):
                 output = forward(*args, **kwargs)
             if not blending.has_attended:
                 raise NotApplicableError(UNREACHABLE_ATTENTION)
@@ -56,10 +52,10 @@ def hiding(adapter: Adapter, plan: Callable[[Tensor], Hidden | None]) -> Iterato
 
 
 class _Blending(TorchFunctionMode):
-    def __init__(self, hidden: Hidden, layer: int, spare: int) -> None:
+    def __init__(self, hidden: Hidden, layer: int) -> None:
         super().__init__()
         self.hidden, self.gates = hidden, hidden.gates[:, :, layer].transpose(1, 2)[..., None]
-        self.spare, self.has_attended = spare, False
+        self.has_attended = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, is_fused = kwargs or {}, func is functional.scaled_dot_product_attention
@@ -72,38 +68,36 @@ class _Blending(TorchFunctionMode):
         if first.ndim != 4 or (first.shape[1:3] != by_head and not is_folded):
             return func(*args, **kwargs)
 
-        def without(keys: Tensor | None) -> Tensor:
-            if keys is None:
-                return func(*args, **kwargs)
+        def without(keys: Tensor) -> Tensor:
             if is_fused:
-                return func(**self._masked(fused_arguments(args, kwargs), keys))
-            scores = first.masked_fill(self._aligned(keys, first, self.spare), -torch.inf)
+                return func(**_masked(fused_arguments(args, kwargs), keys))
+            scores = first.masked_fill(_aligned(keys, first), -torch.inf)
             return func(scores, *args[1:], **kwargs)
 
         self.has_attended = True
         full, other = without(self.hidden.from_chosen), without(self.hidden.from_others)
         # Padding may attend to nothing, and its NaNs must stay out of the gates' gradient.
-        is_masked = self.hidden.from_others.any(-1)[:, None, :, None].to(full.device)
-        if self.hidden.from_chosen is not None:
-            is_masked = is_masked | self.hidden.from_chosen.any(-1)[:, None, :, None].to(is_masked)
+        is_masked = (self.hidden.from_others | self.hidden.from_chosen).any(-1)
+        is_masked = is_masked[:, None, :, None].to(full.device)
         other, heads = (part.reshape(len(full), *by_head, -1) for part in (other, full))
         blend = other.where(is_masked, 0).lerp(heads.where(is_masked, 0), self.gates.to(full))
         return blend.where(is_masked, heads).reshape(full.shape)
 
-    def _aligned(self, keys: Tensor, scores: Tensor, spare: int = 0) -> Tensor:
-        """A sliding cache has dropped its first keys, and a static one has room for later keys."""
-        more = scores.shape[-1] - spare - keys.shape[-1]
-        return functional.pad(keys, (min(more, 0), max(more, 0) + spare))[:, None].to(scores.device)
 
-    def _masked(self, arguments: dict[str, Any], keys: Tensor) -> dict[str, Any]:
-        mask, hidden = arguments.get("attn_mask"), self._aligned(keys, arguments["key"].mT)
-        if mask is None:
-            mask = torch.ones_like(hidden)
-            mask = mask.tril() if arguments.get("is_causal") else mask
-        mask = mask & ~hidden if mask.dtype == torch.bool else mask.where(~hidden, -torch.inf)
-        if arguments.pop("enable_gqa", False):  # With a mask, that takes a GPU's slowest kernel.
-            groups = arguments["query"].shape[1] // arguments["key"].shape[1]
-            arguments |= {
-                part: arguments[part].repeat_interleave(groups, 1) for part in ("key", "value")
-            }
-        return arguments | {"attn_mask": mask, "is_causal": False}
+def _aligned(keys: Tensor, scores: Tensor) -> Tensor:
+    """The hidden keys, shaped like the scores. gpt-oss has a last column that is no key."""
+    return functional.pad(keys, (0, scores.shape[-1] - keys.shape[-1]))[:, None].to(scores.device)
+
+
+def _masked(arguments: dict[str, Any], keys: Tensor) -> dict[str, Any]:
+    """The arguments of torch's fused attention, with these keys hidden too."""
+    mask, hidden = arguments.get("attn_mask"), _aligned(keys, arguments["key"].mT)
+    if mask is None:
+        mask = torch.ones_like(hidden)
+        mask = mask.tril() if arguments.get("is_causal") else mask
+    mask = mask & ~hidden if mask.dtype == torch.bool else mask.where(~hidden, -torch.inf)
+    if arguments.pop("enable_gqa", False):  # With a mask, that takes a GPU's slowest kernel.
+        groups = arguments["query"].shape[1] // arguments["key"].shape[1]
+        for part in ("key", "value"):
+            arguments[part] = arguments[part].repeat_interleave(groups, 1)
+    return arguments | {"attn_mask": mask, "is_causal": False}

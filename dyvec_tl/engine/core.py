@@ -20,7 +20,7 @@ from dyvec_tl.engine.plain import PlainBackend
 from dyvec_tl.engine.predictions import check_finite
 from dyvec_tl.engine.self_check import (
     check_cached,
-    check_can_swap,
+    check_can_mask,
     check_fused,
     check_long_swap,
     on_trial,
@@ -69,7 +69,7 @@ class Engine:
         view = next(view for prompt, view in pairs if prompt[: len(shared)] == shared)
         self._shared = SharedPrefix(shared, view)
         if self._is_swap:
-            check_can_swap(adapter)
+            check_can_mask(adapter)
             self._check_steady()
         # An apply block knows where a prompt ends only in a whole pass.
         self._is_plain = backend == "plain" or (backend is None and bool(applied_edits(adapter)))
@@ -203,11 +203,6 @@ class Engine:
             self.adapter.warned_slow = True
             message = f"Using a slower path, whose results are exact, because {reason}."
             warnings.warn(message, SlowPathWarning, stacklevel=6)
-
-
-def check_can_mask(adapter: Adapter, swaps: bool = True) -> None:
-    """Refuse a model on which a swap wouldn't be exact."""
-    check_can_swap(adapter)
 
 
 def check_not_applied(adapter: Adapter, edits: Iterable[Change]) -> None:

@@ -63,7 +63,7 @@ def check_cached(fast: Backend) -> None:
 
 
 @torch.no_grad()
-def check_can_swap(adapter: Adapter) -> None:
+def check_can_mask(adapter: Adapter) -> None:
     """Refuse a model in which swapping a head's prefix doesn't do just that."""
     if "swaps" in adapter.verified:
         return
