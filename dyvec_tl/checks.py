@@ -5,10 +5,11 @@ from numbers import Integral
 from typing import Any, get_args
 
 
-def check_choice(name: str, value: Any, kind: Any) -> None:
-    """Refuse a ``value`` of the argument ``name`` that the ``Literal`` type ``kind`` lacks."""
+def check_choice(name: str, value: Any, kind: Any) -> Any:
+    """Return the argument ``name``'s ``value``, if the ``Literal`` type ``kind`` has it."""
     if value not in get_args(kind):
         raise ValueError(f"{name}={value!r} is unknown; choose one of {', '.join(get_args(kind))}.")
+    return value
 
 
 def check_count(name: str, value: Any, least: float = 1) -> int:
@@ -27,3 +28,15 @@ def check_budget(budget: Any) -> float:
         return check_count("budget", budget)
     except ValueError as error:
         raise ValueError(f"{str(error)[:-1]}, or a fraction between 0 and 1.") from None
+
+
+def check_template(template: Any) -> Any:
+    """Return ``template``, if it is a ``Template``."""
+    from dyvec_tl.prompts.template import Template  # That package imports this module.
+
+    if not isinstance(template, Template):
+        raise ValueError(
+            f"template= takes a dyvec_tl.Template, not {template!r:.60}. Wrap a format in one, as "
+            "in dyvec_tl.Template('{input} -> {output}')."
+        )
+    return template

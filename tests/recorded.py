@@ -35,7 +35,9 @@ def fits(model):
         "default, labels": partial(earlier_default, reviews),
         "default, open answers": partial(earlier_default, words),
         "paper": partial(fit, words, search="paper"),
-        "gradient, budget": partial(fit, reviews, search="gradient", segments=8, budget=6),
+        "gradient, budget": partial(
+            fit, reviews, search="gradient", segments=8, budget=6, strategies=[(0, 2), (1, 2)]
+        ),
         "soft, kl": partial(fit, words, "aha", 8, "soft", objective="kl", steer="all"),
         "best, answer latents": partial(fit, words, answer_latents=True, **soft),
         "unlabelled": partial(fit, words, unlabelled=[row.input for row in rows], **soft),

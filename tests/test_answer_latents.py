@@ -109,11 +109,9 @@ def test_the_lens_reads_either_set(model, vector):
     assert tokens != interp.logit_lens(model, vector)["token"].tolist()
 
 
-def test_maps_commands_and_studies_take_them(model_folder, tmp_path):
-    where, path, out = ["--model", model_folder], str(tmp_path / "m"), str(tmp_path / "v")
-    quick = ["--steps=2", "--shots=2", "--draws=1", "--rows=2", "--folds=2", "--answer-latents"]
-    assert main(["fit-map", "demo-antonym", "demo-capitalize", *where, *quick, "--out", path]) == 0
-    assert main(["fit", "demo-gerund", *where, "--map", path, "--out", out]) == 0
+def test_commands_and_studies_take_them(model_folder, tmp_path):
+    where = ["--model", model_folder, "--out", out := str(tmp_path / "v")]
+    assert main(["fit", "demo-gerund", *where, "--steps=1", "--shots=2", "--answer-latents"]) == 0
     assert dv.load_vector(out).answer_latents is not None
     fit = {"search": "soft", "steps": 1, "objective": "ce", "answer_latents": True}
     arms = {

@@ -1,12 +1,14 @@
 import json
 import subprocess
 import sys
+from argparse import ArgumentParser
+from dataclasses import replace
 
 import pytest
 import tiny
 
 import dyvec_tl as dv
-from dyvec_tl.cli import main
+from dyvec_tl.cli import flags, main
 
 QUICK = ["--search", "soft", "--steps", "2", "--shots", "4"]
 
@@ -70,6 +72,9 @@ def test_the_tables(saved, output):
         json.loads(output("inspect", saved, "--json"))["edits"][0]["mask"]
         == dv.load_vector(saved).mask.tolist()
     )
+    assert "Effects at sar, by layer and" in output("inspect", saved)
+    effects = json.loads(output("inspect", saved, "--json"))["effects"]
+    assert effects == dv.load_vector(saved).effects.tolist()
     assert "classification (inferred" in output("data", "demo-sentiment")
     assert json.loads(output("data", "demo-antonym", "--json"))["test"] == list(
         map(list, dv.load_task("demo-antonym").test)
@@ -172,7 +177,7 @@ def test_a_sum_can_be_inspected_and_used(saved, model_folder, output, tmp_path):
     model, vector = dv.load_model(model_folder), dv.load_vector(saved)
     total = vector + dv.baselines.task_vector(model, vector.shots)
     total.save(path := tmp_path / "sum")
-    assert "block segments" in output("inspect", path)
+    assert "Gates at block, by layer and segment" in output("inspect", path)
     assert [e["site"] for e in json.loads(output("inspect", path, "--json"))["edits"]] == [
         "sar",
         "block",
@@ -191,9 +196,34 @@ def test_no_command_overwrites_an_input(saved, model_folder, tmp_path, capsys):
         f"fit {task} --model {model_folder} --out {link}",
         f"fit {tmp_path} --model {model_folder} --out {task}",
         f"fit {task} --model {model_folder} --out {model_folder}/model.safetensors",
-        f"fit-map demo-antonym {task} --model {model_folder} --out {task}",
         f"eval {saved} {task} --predictions {task}",
     ):
         assert main(command.split()) == 2
         assert "Can't write" in capsys.readouterr().err
     assert task.read_text() == text
+
+
+@pytest.mark.parametrize("heads", [["L2H0", "L1H3"], ["L2H0,L1H3"], ["L2H0,", "L1H3"]])
+def test_heads_are_a_flag(model_folder, output, tmp_path, heads):
+    where = ["--model", model_folder, "--out", tmp_path / "v"]
+    output("fit", "demo-sentiment", *where, "--shots=4", "--steps=2", "--heads", *heads)
+    assert dv.load_vector(tmp_path / "v").config.heads == ("L1H3", "L2H0")
+    assert "Effects at aha, by layer and head" in output("inspect", tmp_path / "v")
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ([], ("lab/model", "step8")),
+        (["--model", "lab/model"], ("lab/model", "step8")),
+        (["--revision", "step9"], ("lab/model", "step9")),
+        (["--model", "lab/other"], ("lab/other", None)),
+    ],
+)
+def test_a_stored_revision_is_used_only_for_the_stored_model(vector, monkeypatch, given, wanted):
+    monkeypatch.setattr(
+        "dyvec_tl.models.loading.load_model", lambda name, revision, **_: (name, revision)
+    )
+    flags.add_model(parser := ArgumentParser(), for_vector=True)
+    stored = replace(vector.fingerprint, name="lab/model", revision="step8")
+    assert flags.model_from(parser.parse_args(given), stored) == wanted

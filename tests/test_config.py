@@ -66,7 +66,7 @@ def test_arguments_override_a_config(model, classifier):
     other = dv.fit(model, SHOTS, config=classifier.config, site="aha", steps=3)
     assert other.config == classifier.config.replace(site="aha", steps=3)
     assert (other.site, len(other.history[0].losses)) == ("aha", 3)
-    assert "steps=3" in repr(other)
+    assert "3 steps" in repr(other)
 
 
 def test_what_a_config_cant_hold_is_asked_for(model, tmp_path):
@@ -114,15 +114,21 @@ def test_unrelated_fits_with_one_seed_share_no_noise(model):
     assert (first == second).float().mean() == pytest.approx(0.5, abs=0.15)
 
 
-def test_only_fine_gates_on_long_answers_have_answer_latents():
+def test_only_the_default_search_on_long_answers_has_answer_latents():
     long = [(f"input {n}", "an answer that runs on for a whole sentence or so") for n in range(3)]
 
     def chosen(shots, **given):
         config = dv.FitConfig.resolve(None, shots, **given)
         return config.answer_latents, config.steer
 
-    assert chosen(long) == chosen(long, recipe="best") == (True, "all")
-    assert chosen(long, recipe="best", answer_latents=False) == (False, "prompt")
-    assert chosen(long, recipe="best", steer="prompt") == (False, "prompt")
-    assert chosen(long, recipe="map") == chosen(long, search="paper") == (False, "prompt")
-    assert chosen(tiny.WORDS, recipe="best") == (False, "prompt")
+    assert chosen(long) == (True, "all")
+    assert chosen(long, answer_latents=False) == chosen(long, steer="prompt") == (False, "prompt")
+    assert chosen(long, search="paper") == chosen(tiny.WORDS) == (False, "prompt")
+
+
+def test_a_warm_up_is_a_count_that_keeps_its_share_of_the_steps(model):
+    config = dv.FitConfig.resolve(model, SHOTS)
+    assert (config.search.steps, config.search.warm_up) == (15, 13)
+    assert config.replace(steps=30).search.warm_up == 26
+    assert config.replace(steps=30, warm_up=4).search.warm_up == 4
+    assert Reinforce(steps=8, warm_up=0.75) == Reinforce(steps=8, warm_up=6)

@@ -1,6 +1,10 @@
 import re
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import planted
 import pytest
 import tiny
 import torch
@@ -8,8 +12,9 @@ from conftest import assert_close, quick_fit, random_masks
 from reference import edit_of
 
 import dyvec_tl as dv
-from dyvec_tl.fitting import training
+from dyvec_tl.fitting import training, verdict
 from dyvec_tl.fitting.queries import sample_examples
+from dyvec_tl.methods.display import pooled
 from dyvec_tl.search import Gradient, Paper, Reinforce, Soft, Step, round_probs
 
 QUICK = [Reinforce(steps=3, samples=4), Paper(steps=3), Gradient(steps=3), Soft(steps=3)]
@@ -144,6 +149,85 @@ def test_a_budget_holds(model, search, invented):
     assert dv.fit(model, tiny.WORDS, search=search, budget=3).mask.count_nonzero() <= 3
 
 
+@pytest.mark.parametrize("search", ["reinforce", QUICK[0], *QUICK[2:]])
+def test_every_gate_outside_the_heads_is_shut(model, reference, search):
+    options = {"search": search, "steps": 3, "objective": "ce", "labels": tiny.LABELS}
+    vector = dv.fit(model, tiny.REVIEWS, heads=["L2H0", (1, 3), "L0H1"], **options)
+    assert (vector.site, vector.config.heads) == ("aha", ("L0H1", "L1H3", "L2H0"))
+    assert set() < set(vector.heads) <= set(vector.config.heads)
+    wanted = reference.loss(tiny.REVIEWS, edit_of(vector)).item()
+    assert vector.search["score"] == pytest.approx(wanted, abs=1e-3)
+    again = dv.fit(model, vector.shots, config=dv.FitConfig.from_dict(vector.config.to_dict()))
+    assert again == vector
+
+
+def test_heads_and_a_budget_hold_together(model):
+    vector = dv.fit(model, tiny.WORDS, heads=["L1H1", "L2H2"], segments=32, budget=3, steps=4)
+    assert 0 < vector.mask.count_nonzero() <= 3
+    assert set(vector.heads) <= {"L1H1", "L2H2"}
+
+
+def test_heads_that_were_found_in_another_model_are_refused(model):
+    found = SimpleNamespace(heads=["L1H1"], fingerprint=dv.intervention(model).fingerprint)
+    assert quick_fit(model, tiny.WORDS, heads=found).config.heads == ("L1H1",)
+    with pytest.raises(ValueError, match="found in another model"):
+        quick_fit(tiny.bridge("llama", seed=1), tiny.WORDS, heads=found)
+
+
+def test_the_planted_head_has_the_effect_and_is_enough_for_a_vector():
+    model, shots = dv.adapt(planted.model(), planted.tokenizer()), planted.TASK.sample(4)
+    by_head = pooled(dv.fit(model, shots, "aha").effects, planted.HEADS, "sum")
+    assert by_head[planted.TASK_HEAD] > 0.8 * by_head.abs().sum()
+    for head, wanted in [(planted.TASK_HEAD, 1), (planted.DECOY, 0)]:
+        with warnings.catch_warnings(action="ignore"):
+            vector = dv.fit(model, shots, heads=[head])
+        assert dv.evaluate(model, vector, planted.TASK.test).accuracy == wanted
+
+
+@pytest.mark.parametrize(
+    ("shots", "options"),
+    [
+        (dv.Shots(tiny.REVIEWS, tiny.LABELS), {}),
+        (tiny.WORDS, {"search": "soft", "strategies": [(1, 0.01), (0, 2)]}),
+        (tiny.WORDS, {"search": "paper", "site": "aha"}),
+    ],
+)
+def test_effects_are_the_references_integrated_gradients(model, reference, shots, options):
+    vector = dv.fit(model, shots, steps=3, **options)
+    site, latents, mask, *strategy = edit_of(vector)
+    wanted = torch.zeros_like(mask)
+    for share in (0.1, 0.3, 0.5, 0.7, 0.9):
+        gates = (share * mask).requires_grad_()
+        loss = reference.loss(list(shots), (site, latents, gates, *strategy))
+        wanted -= mask * torch.autograd.grad(loss, gates)[0] / 5
+    assert wanted.abs().max() > 0.01
+    assert_close(vector.effects, wanted, 1e-4)
+
+
+def test_a_model_that_gives_no_gradient_has_no_effects(model):
+    with mock.patch("torch.autograd.grad", side_effect=RuntimeError("not implemented")):
+        assert quick_fit(model, tiny.WORDS).effects is None
+
+
+@pytest.mark.filterwarnings("ignore:The vector is far")
+def test_the_held_out_figure_gives_no_credit_for_copying(model, monkeypatch):
+    def copying(adapter, methods, rows, stop_when_wrong):
+        correct = [row.input == row.output for row in rows]
+        predictions, accuracy = [row.input for row in rows], sum(correct) / len(rows)
+        return {
+            "vector": SimpleNamespace(correct=correct, accuracy=accuracy, predictions=predictions)
+        }
+
+    queries = [dv.Example(x, x if n < 15 else y) for n, (x, y) in enumerate(INVENTED)]
+    monkeypatch.setattr(training, "sample_examples", lambda *_: queries)
+    monkeypatch.setattr(verdict, "score_methods", copying)
+    vector = quick_fit(model, tiny.WORDS, objective=None)
+    assert "0 of 3 held-out" in vector.summary()["held out"]
+    assert "not counting 5" in vector.summary()["held out"]
+    echoes = quick_fit(model, [(x, x) for x, _ in tiny.WORDS], objective=None)
+    assert "5 of 8 held-out" in echoes.summary()["held out"]
+
+
 @pytest.mark.real
 def test_gpt2_writes_queries_and_learns_the_task(gpt2):
     task, adapter = dv.load_task("demo-capitalize"), dv.adapt(gpt2)
@@ -184,6 +268,14 @@ def test_the_plug_ins_in_the_docs_run(model):
         ({"strategies": [1, 2]}, "pairs"),
         ({"objective": "mse"}, "ce, centred, kl"),
         ({"selection": "held-out"}, "sampled_queries"),
+        ({"template": "{input} {output}"}, "takes a dyvec_tl.Template"),
+        ({"heads": []}, "lists no heads"),
+        ({"heads": 3}, "such as 'L5H1'"),
+        ({"heads": ["L1"]}, "such as 'L5H1'"),
+        ({"heads": ["L3H0"]}, "from 'L0H0' to 'L2H3'"),
+        ({"heads": ["L1H0"], "site": "sar"}, "Only site='aha'"),
+        ({"heads": ["L1H0"], "segments": 2}, "cut across heads"),
+        ({"heads": ["L1H0"], "search": "paper"}, "as printed"),
         ({"model": "gpt2"}, "load_model"),
     ],
 )

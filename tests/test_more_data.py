@@ -1,4 +1,4 @@
-"""Recipes, and fits on more rows than a prompt holds."""
+"""Fits on more rows than a prompt holds."""
 
 import gc
 import warnings
@@ -41,21 +41,10 @@ def seen(monkeypatch):
     return batches
 
 
-def test_a_recipe_gives_defaults_that_other_arguments_override(model):
-    sparse = dv.fit(model, SHOTS, recipe="map", steps=2)
-    assert (sparse.site, sparse.segments, sparse.search["name"]) == ("aha", 4, "reinforce")
-    assert set(sparse.mask.unique().tolist()) <= {0, 1}
-    assert sparse.mask.sum() <= 0.15 * 12
-    changed = dv.FitConfig.resolve(model, SHOTS, recipe="map", site="sar", budget=5)
-    assert (changed.site, changed.budget) == ("sar", 5)
-    assert isinstance(dv.FitConfig.resolve(model, SHOTS, recipe="best").search, Soft)
-    assert dv.fit(model, sparse.shots, config=sparse.config) == sparse
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"recipe": "fast"}, "best, map"),
+        ({"recipe": "fast"}, "no setting 'recipe'"),
         ({"train": TASK}, r"Pass its \.train"),
         ({"train": []}, "train= is empty"),
         ({"train": [("Fine", "neutral")]}, "neutral"),
@@ -195,7 +184,7 @@ def test_the_flags(model_folder, tmp_path, capsys):
     inputs, out = tmp_path / "inputs.txt", tmp_path / "v"
     inputs.write_text("\ufeffFine\r\n\r\nAwful\r\n")
     command = ["fit", "demo-sentiment", "--model", model_folder, "--shots", "4", "--steps", "2"]
-    more = ["--recipe", "best", "--train", "20", "--unlabelled", str(inputs)]
+    more = ["--search", "soft", "--train", "20", "--unlabelled", str(inputs)]
     assert main([*command, *more, "--out", str(out)]) == 0
     assert dv.load_vector(out).summary()["more data"] == "20 rows, 2 unlabelled inputs"
     assert "held-out rows" in capsys.readouterr().out
@@ -219,7 +208,7 @@ def test_a_studys_baseline_gets_the_same_rows_as_its_vector(model_folder, tmp_pa
         shots = [4]
         seeds = 1
         limit = 8
-        arms.v = {{ recipe = "best", steps = 2, train = 20, unlabelled = 6 }}
+        arms.v = {{ search = "soft", steps = 2, train = 20, unlabelled = 6 }}
         arms.probe = {{ baseline = "probe", train = 20 }}
         arms.free = {{ baseline = "free", train = 6 }}
         arms.large = {{ train = 5000 }}

@@ -2,6 +2,7 @@
 
 import stat
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -23,6 +24,10 @@ ROWS = [dv.Example(f"row {n}", "ab"[n % 2]) for n in range(24)]
 LABELS = ("a", "b")
 
 
+def flipped(rows):
+    return [(text, "b" if label == "a" else "a") for text, label in rows]
+
+
 @pytest.fixture(scope="module")
 def learners(model):
     """Methods that have each learned from the first 8 rows, in another way."""
@@ -35,7 +40,7 @@ def learners(model):
         "transfer": first.transfer(model, second.shots),
         "contrast": dv.contrast(model, triples),
         "icl": dv.baselines.icl(model, ROWS[:8]),
-        "masked": dv.masked_icl(model, ROWS[:8], ["L1H1"]),
+        "masked": dv.masked_icl(model, ROWS[:8], ["L1H1"], rival=flipped(ROWS[:8])),
     }
 
 
@@ -77,7 +82,10 @@ def test_a_derived_vector_meets_the_same_icl(model, derive):
 
 
 def test_each_methods_kl_is_from_icl_on_its_own_shots(model):
-    methods = {n: dv.masked_icl(model, ROWS[n : n + 3], torch.ones(3, 4)) for n in (0, 3)}
+    methods = {
+        n: dv.masked_icl(model, ROWS[n : n + 3], torch.ones(3, 4), rival=flipped(ROWS[:3]))
+        for n in (0, 3)
+    }
     methods["icl"] = dv.baselines.icl(model, ROWS[6:9])
     results = dv.evaluate_each(model, methods, ROWS[20:], score="kl")
     assert [result.score for result in results.values()] == pytest.approx([0, 0, 0], abs=1e-4)
@@ -144,12 +152,12 @@ def test_a_users_hook_on_the_last_column_is_scored_as_it_runs(build):
 @torch.no_grad()
 def test_masked_icl_has_one_result_however_it_runs(model, query):
     template = dv.Template("{input}={output}", separator=", ", instruction="Examples:")
-    method = dv.masked_icl(model, ROWS[:3], ["L1H1"], rest="mean", labels=LABELS, template=template)
-    with method.apply(model):
-        log_probs = model(method.tokens(model, query))[0, -1].log_softmax(-1)
-    wanted = pytest.approx(float(log_probs[tiny.tokenizer().convert_tokens_to_ids("a")]), abs=1e-3)
-    assert method.answer(model, [query], 1)[0].label_log_probs[0] == wanted
-    assert -float(dv.Scorer(model, [(query, "a")])([method])) == wanted
+    method = dv.masked_icl(
+        model, ROWS[:3], ["L1H1"], rival=flipped(ROWS[:3]), labels=LABELS, template=template
+    )
+    (answer,) = method.answer(model, [query], 1)
+    loss = float(dv.Scorer(model, [(query, "a")])([method]))
+    assert -loss == pytest.approx(answer.label_log_probs[0], abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -199,17 +207,15 @@ def hub(tmp_path, monkeypatch):
     return api
 
 
-@pytest.mark.parametrize("kind", ["vector", "map"])
-def test_a_push_is_private_shows_no_folder_and_keeps_a_persons_card(hub, tmp_path, kind):
+def test_a_push_is_private_shows_no_folder_and_keeps_a_persons_card(hub, tmp_path):
     model = dv.load_model(str(tiny.save(tmp_path / "secret-project" / "model")))
-    parts = {"secret-project/one.csv": ROWS[:12], "secret-project/two.csv": ROWS[12:]}
-    tasks = [dv.Task(str(tmp_path / name), rows, []) for name, rows in parts.items()]
-    shared = dv.fit_map(model, tasks, steps=1, shots=2, draws=1, rows=2)
-    made = shared if kind == "map" else shared.vector(model, ROWS[:2])
+    made = quick_fit(model, ROWS[:2])
+    origin = replace(made.origin, tasks=(str(tmp_path / "secret-project" / "one.csv"),))
+    made = replace(made, origin=origin)
     for _ in range(2):  # Our own card is replaced.
         made.push_to_hub("flip")
     assert hub.create_repo.call_args.kwargs["private"] is True
-    assert {path.name for path in hub.folder.iterdir()} == {"README.md", f"{kind}.safetensors"}
+    assert {path.name for path in hub.folder.iterdir()} == {"README.md", "vector.safetensors"}
     assert not any(b"secret-project" in path.read_bytes() for path in hub.folder.iterdir())
     (card := hub.folder / "README.md").write_text(edited := f"Mine.\n{card.read_text()}")
     made.push_to_hub("flip")
@@ -230,16 +236,6 @@ def test_a_failed_step_doesnt_lose_the_audits_others(model, vector, monkeypatch)
     assert "KeyError" in found.skipped["controls"]
     assert {"necessity", "portability"} <= found.results.keys()
     assert "It failed with KeyError" in found.to_html()
-
-
-def test_a_map_takes_as_many_shots_as_fit_and_scores_whole_questions(model):
-    question = "{} " + "x y " * 11 + "\nA. up\nB. down"
-    quiz = [dv.Example(question.format(n), "AB"[n % 2]) for n in range(20)]
-    tasks = [dv.Task("quiz", quiz, [], ("A", "B")), dv.Task("rows", ROWS, [])]
-    with pytest.raises(dv.NotApplicableError, match="context holds"):
-        dv.evaluate(model, dv.baselines.icl(model, quiz[:8]), quiz[8:])
-    shared = dv.fit_map(model, tasks, kind="readers", steps=1, draws=1, rows=2)
-    assert {one.task for one in shared.held_out} == {"quiz", "rows"}
 
 
 class Small(TorchFunctionMode):
@@ -283,8 +279,3 @@ def test_a_scorers_batches_dont_grow_with_its_rows(model, vector, monkeypatch):
     dv.Scorer(model, MANY * 4, whole_answers=True)([vector])
     assert sum(sizes) == 120
     assert max(sizes) <= 10
-
-
-def test_a_model_with_no_map_is_told_what_to_do():
-    with pytest.raises(ValueError, match=r"interp\.circuit"):
-        dv.load_map("pythia-410m", kind="readers")

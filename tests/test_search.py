@@ -17,10 +17,10 @@ from dyvec_tl.search import (
     Problem,
     Reinforce,
     Soft,
-    by_name,
     round_probs,
 )
 from dyvec_tl.search.base import straight_through
+from dyvec_tl.search.effects import integrated_gradients
 from dyvec_tl.search.reinforce import antithetic, estimate_gradient
 
 WARM = Reinforce(warm_up=0.75)
@@ -138,10 +138,22 @@ def test_without_a_gradient_the_warm_up_says_so_and_sampling_alone_succeeds(blin
     assert torch.equal(run(Reinforce(steps=60), problem)[-1].probs.round(), target)
 
 
-def test_a_name_gives_the_settings_for_the_kind_of_task():
-    assert not by_name("reinforce", classification=True).per_example
-    shortened = by_name("reinforce", classification=False, steps=2)
-    assert (shortened.steps, shortened.per_example) == (2, True)
+def test_an_error_that_isnt_about_gradients_is_raised_as_it_is():
+    def broken(masks, runs):
+        raise RuntimeError("a hook failed")
+
+    with pytest.raises(RuntimeError, match="a hook failed"):
+        run(WARM, Problem(broken, (3, 4)))
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_integrated_gradients_share_out_the_fall_in_loss(at_once):
+    def loss(gates):
+        first, second, third = gates.unbind(-1)
+        return (5 - 2 * first + third**2 - 6 * first * second).sum()
+
+    shares = integrated_gradients(loss, torch.tensor([1, 0.5, 0]), 3, at_once=at_once)
+    assert_close(shares, torch.tensor([2 + 1.5, 1.5, 0]), 1e-6)
 
 
 def test_the_paper_search_is_algorithm_1():

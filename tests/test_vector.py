@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 
 import dyvec_tl as dv
 from dyvec_tl.methods import container
+from dyvec_tl.methods.display import pooled
 
 HERE = Path(__file__).parent
 words = st.text(min_size=1).filter(str.strip)
@@ -47,6 +48,53 @@ def test_format_version_1_opens_whole():
         logits = model(vector.tokens(model, "good"))[0, -1, :6]
     as_released = [0.69887, -0.29432, -0.78309, -0.46338, 0.80158, 0.15641]
     assert logits.tolist() == pytest.approx(as_released, abs=2e-5)
+
+
+def test_format_version_5_opens_whole():
+    model, stored = tiny.bridge("llama"), dv.load_vector(tiny.FIXTURES / "vector-v5.safetensors")
+    again = dv.fit(model, stored.shots, config=stored.config)
+    assert stored.config.heads == ("L1H3", "L2H0")
+    assert torch.allclose(again.effects, stored.effects, atol=1e-3)
+
+
+def test_effects_are_saved_and_belong_to_the_vector_as_it_was_fitted(model, vector, tmp_path):
+    vector.save(tmp_path / "v")
+    assert torch.equal(dv.load_vector(tmp_path / "v").effects, vector.effects)
+    edited = [
+        vector.replace(beta=3),
+        2 * vector,
+        vector + vector,
+        vector.gated(torch.ones(3, 1) / 2),
+    ]
+    edited += [vector.transfer(model, tiny.REVIEWS), dv.intervention(model)]
+    edited.append(dv.load_vector(tiny.FIXTURES / "vector-v4.safetensors"))
+    for one in edited:
+        assert one.effects is None
+        assert "Gates at" in one._repr_html_()
+
+
+@pytest.mark.parametrize("site", ["aha", "sar"])
+def test_effects_are_drawn_by_head_only_at_aha(model, site):
+    fitted, effects = quick_fit(model, tiny.WORDS, site=site, segments=8), torch.zeros(3, 8)
+    effects[1, 4:6], effects[2, 0] = 1, -1
+    vector = replace(fitted, fit=replace(fitted.fit, effects=effects))
+    html, text = vector._repr_html_(), repr(vector)
+    assert re.findall(r'opacity="(.*?)" fill="(.*?)"', html) == [
+        ("1.00", "#0072b2"),
+        ("0.50", "#d55e00"),
+    ]
+    assert f"Effects at {site}" in html
+    assert "Full blue is 2 nats" in html
+    assert f"1.00 nats in all; most from {'L1H2' if site == 'aha' else 'layer 1'} (2.00)" in text
+    assert ("head" in html) == ("L1H2" in html) == (site == "aha")
+    assert max(map(len, text.split("\n"))) < 100
+
+
+def test_pooling_keeps_each_layers_total():
+    values = torch.tensor([[1.0, 2.0, 4.0]])
+    assert pooled(values, 2, "sum").tolist() == [[2, 5]]
+    assert pooled(values, 6, "sum").tolist() == [[0.5, 0.5, 1, 1, 2, 2]]
+    assert pooled(values, 6).tolist() == [[1, 1, 2, 2, 4, 4]]
 
 
 def test_format_version_4_opens_whole():
@@ -228,7 +276,7 @@ def test_a_very_fine_mask_is_drawn_with_fewer_columns(vector):
     edit = dv.Edit("sar", fine, torch.zeros(3, 960))
     html = dv.Intervention([edit], vector.template, vector.shots, wide)._repr_html_()
     assert set(re.findall(r'opacity="(.*?)"', html)) == {"0.25"}
-    assert "pooled into 4" in html
+    assert "960 segments averaged into 4" in html
 
 
 def test_a_round_trip_through_a_mock_hub(vector, tmp_path, monkeypatch):
@@ -247,6 +295,9 @@ def test_a_round_trip_through_a_mock_hub(vector, tmp_path, monkeypatch):
     card = huggingface_hub.ModelCard.load(tmp_path / "README.md")
     assert card.data.library_name == "dyvec-tl"
     assert '\n    ["hot", "cold"]\n' in card.text
+    checkpoint = replace(vector, fingerprint=replace(vector.fingerprint, revision="step8"))
+    checkpoint.push_to_hub("flip")
+    assert "revision='step8'" in (tmp_path / "README.md").read_text()
 
 
 def test_a_private_push_to_a_public_repository_is_refused(vector, monkeypatch):

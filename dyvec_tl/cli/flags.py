@@ -2,7 +2,6 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,17 +21,10 @@ if TYPE_CHECKING:
     from dyvec_tl.models.fingerprint import Fingerprint
 
 
-_READING = ["data_dir", "input_column", "output_column", "label_map", "classification"]
-_READING += [
-    "encoding",
-    "delimiter",
-    "sheet",
-    "config",
-    "split_seed",
-    "choices_column",
-    "answer_form",
-    "negative_column",
-    "ignore_column",
+_READING = [
+    *("data_dir", "encoding", "delimiter", "sheet", "config", "split_seed"),
+    *("input_column", "output_column", "choices_column", "negative_column", "ignore_column"),
+    *("label_map", "classification", "answer_form"),
 ]
 FIT_FLAGS = [name for name in SETTINGS if name not in ("seed", "template")]
 """The other two settings have flags that more commands share."""
@@ -56,10 +48,9 @@ def check_output(path: str, options: Namespace, tasks: list[str], *inputs: str |
     check_distinct(path, *task_files, *weights, *inputs)
 
 
-def add_task(parser: ArgumentParser, *, several: bool = False) -> None:
-    """Add the task argument to ``parser``, or ``several`` of them, with the flags for reading."""
-    meaning = "a task's name, a file, a folder or a hub data set"
-    parser.add_argument("task", nargs="+" if several else None, help=meaning)
+def add_task(parser: ArgumentParser) -> None:
+    """Add the task argument to ``parser``, with the flags for reading it."""
+    parser.add_argument("task", help="a task's name, a file, a folder or a hub data set")
     add = parser.add_argument_group("reading the task").add_argument
     add("--data-dir", metavar="DIR", help="a folder of named tasks, used instead of downloading")
     add_repeatable = partial(add, metavar="COLUMN", action="append", default=[])
@@ -131,6 +122,7 @@ def add_model(parser: ArgumentParser, *, for_vector: bool, adjusts: bool = True)
     if for_vector and adjusts:
         add("--rebind", action="store_true", help="accept a model that it wasn't fitted on")
         add("--strength", metavar="X", type=float, default=1.0, help="0 is the unsteered model")
+    add("--revision", help="a branch, tag or commit on the hub, such as Pythia's step1000")
     add("--process-weights", action=BooleanOptionalAction, help="fold norms and centre weights")
     add(
         "--dtype",
@@ -145,13 +137,16 @@ def model_from(options: Namespace, stored: "Fingerprint | None" = None) -> Any:
     """Load the model that the parsed ``options`` of ``add_model`` give.
 
     Args:
-        stored: The model that a file names, which supplies whatever the flags leave out.
+        stored: The model that a file names, which supplies whatever the flags leave out. Its
+            revision is used only if ``--model`` names no other model.
     """
     from dyvec_tl.models.loading import load_model
 
     name, processed = (stored.name, stored.processed) if stored else ("", False)
+    is_stored = options.model in (None, name)
     return load_model(
         options.model or name,
+        revision=options.revision or (stored.revision if stored and is_stored else None),
         dtype=options.dtype,
         device=options.device,
         device_map=options.device_map,
@@ -165,22 +160,27 @@ def model_for(vector: "Intervention", options: Namespace) -> tuple[Any, "Interve
     return model, options.strength * vector
 
 
-def add_settings(parser: ArgumentParser, names: Iterable[str] = FIT_FLAGS, **helps: str) -> None:
-    """Add a flag for each of these fields of ``FitConfig``, which checks the flag's value."""
+def add_settings(parser: ArgumentParser) -> None:
+    """Add a flag for each setting in ``FitConfig``, which checks the flag's value."""
     add = parser.add_argument_group("the search").add_argument
-    for name in names:
+    for name in FIT_FLAGS:
         flag, field = f"--{name.replace('_', '-')}", FitConfig.model_fields[name]
         how: dict[str, Any] = {"type": partial(_setting, name)}
         if field.annotation is bool:
             how = {"action": BooleanOptionalAction}
         if name == "strategies":
             flag, how = "--strategy", how | {"metavar": "ALPHA,BETA", "action": "extend"}
-        add(flag, dest=name, help=helps.get(name, str(field.description).split("\n\n")[0]), **how)
+        if name == "heads":
+            how = {"metavar": "HEAD", "nargs": "+", "action": "extend"}
+        add(flag, dest=name, help=str(field.description).split("\n\n")[0], **how)
 
 
 def settings_from(options: Namespace) -> dict[str, Any]:
     """The settings that were given as flags, as arguments for ``fit``."""
-    return {name: value for name in FIT_FLAGS if (value := vars(options).get(name)) is not None}
+    given = {name: value for name in FIT_FLAGS if (value := vars(options).get(name)) is not None}
+    if "heads" in given:  # A list that was copied from a finding has commas.
+        given["heads"] = " ".join(given["heads"]).replace(",", " ").split()
+    return given
 
 
 def _setting(name: str, text: str) -> Any:

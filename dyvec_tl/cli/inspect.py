@@ -12,7 +12,9 @@ _SHADES = "·░▒▓█"
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("vector", help="a vector's file or hub id, or a shared map's file")
-    parser.add_argument("--json", action="store_true", help="print its settings and mask as JSON")
+    parser.add_argument(
+        "--json", action="store_true", help="print its settings, mask and effects as JSON"
+    )
 
 
 def execute(options: Namespace) -> None:
@@ -37,7 +39,7 @@ def execute(options: Namespace) -> None:
         title = "Held-out queries, which the model wrote"
         print_table([list(row.values()) for row in queries], ("query", "ICL", "the vector"), title)
     for edit in vector.edits:
-        _draw(edit.mask, edit.site, vector.fingerprint)
+        _draw(edit.mask, vector.effects, edit.site, vector.fingerprint)
 
 
 def _show_map(options: Namespace) -> None:
@@ -48,27 +50,26 @@ def _show_map(options: Namespace) -> None:
         print_json(describe(shared) | {"mask": shared.mask.tolist()})
         return
     print_table(shared.summary().items())
-    _draw(shared.mask, shared.site, shared.fingerprint)
+    _draw(shared.mask, None, shared.site, shared.fingerprint)
 
 
 def _as_data(vector: Any) -> dict[str, Any]:
-    """The file's settings, with each edit's mask."""
+    """The file's settings, with each edit's mask, and the effects."""
     from dyvec_tl.methods.vector_file import describe
 
     data = describe(vector).model_dump(mode="json")
     for described, edit in zip(data["edits"], vector.edits, strict=True):
         described |= {"segments": edit.mask.shape[1], "mask": edit.mask.tolist()}
-    return data
+    return data | {"effects": None if vector.effects is None else vector.effects.tolist()}
 
 
-def _draw(mask: Any, site: str, model: Any) -> None:
-    from dyvec_tl.methods.display import gate_columns, pooled, unit_name
+def _draw(mask: Any, effects: Any, site: Any, model: Any) -> None:
+    from dyvec_tl.methods.display import Picture
 
-    shown = pooled(mask, gate_columns(mask.shape[1], model))
-    heading = f"{site} {unit_name(site, mask.shape[1], model)}s"
-    heading += "" if shown.shape == mask.shape else f", pooled into {shown.shape[1]}"
-    rows = []
-    for layer, gates in enumerate(shown.clamp(0, 1).tolist()):
-        shades = "".join(_SHADES[round(4 * gate)] for gate in gates)
-        rows.append((layer, shades, f"{mask[layer].sum():.3g}"))
-    print_table(rows, ("layer", heading, "total"))
+    picture = Picture.of(mask, effects, site, model)
+    levels = (4 * picture.shades).round().int().tolist()
+    lines = ["".join(_SHADES[level] if level >= 0 else "-" for level in row) for row in levels]
+    rows = [(n, line, f"{picture.totals[n]:.3g}") for n, line in enumerate(lines)]
+    legend = f"{_SHADES[-1]} is {picture.scale}"
+    legend += ", and - raises the loss" if "-" in "".join(lines) else ""
+    print_table(rows, ("layer", "map", "total"), f"{picture.caption}. {legend}.")

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -12,7 +13,7 @@ from torch import Tensor
 from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.edits.parts import Steer
 from dyvec_tl.engine.core import Engine
-from dyvec_tl.engine.predictions import Teacher
+from dyvec_tl.engine.predictions import Predictions, Teacher
 from dyvec_tl.engine.scoring import NodeLoss, RowScorer, ScoredRows, scored_tokens
 from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.models.sites import Site
@@ -25,21 +26,12 @@ Runs = Int[Tensor, " sample"]
 """For each sample, the number of the run that it belongs to."""
 
 
-class Scored(Protocol):
-    """What the runner needs of a batch."""
-
-    @property
-    def size(self) -> int: ...
-
-    def losses(self, gates: Gates, runs: Runs) -> Float[Tensor, "sample example"]: ...
-
-
 @dataclass(frozen=True, eq=False)
 class Batch:
     """A few rows, and the loss on them.
 
     Attributes:
-        gating: What the gates mean. A new kind of gate needs only another such function.
+        gating: The edits that a search's gates stand for.
     """
 
     scorer: RowScorer
@@ -68,7 +60,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BatchBuilder:
-    """Makes the batches whose gates inject latents, for ``fit`` and ``fit_map`` alike.
+    """Makes the batches whose gates inject latents.
 
     Attributes:
         strategies: The (alpha, beta) of each run.
@@ -102,14 +94,26 @@ class BatchBuilder:
         prompts = [self.extractor.encoder.prompt(text, room=len(one) - 1) for text, one in pairs]
         engine = Engine(self.extractor.adapter, prompts, max(map(len, answers)) - 1, [self.site])
         latents = each[0] if all(one is each[0] for one in each) else torch.stack(each)
-        last, *answer_latents = latents.unbind(-3)
-
-        def injecting(gates: Gates, runs: Runs) -> EditBatch:
-            alpha, beta = self.strategies[runs].T
-            return EditBatch.of_masks(
-                self.site, gates, last, alpha, beta, self.steer, *answer_latents
-            )
-
         teacher = Teacher(torch.cat(logits)) if self.objective.needs_icl else None
         scorer = RowScorer(ScoredRows(engine, list(answers)))
-        return Batch(scorer, injecting, node_loss(self.objective, teacher))
+        return Batch(scorer, partial(self._injecting, latents), node_loss(self.objective, teacher))
+
+    def for_effects(self, batch: Batch, rows: Shots, latents: Tensor) -> Batch:
+        """The ``batch`` of these ``rows`` as a ``Scorer`` would score it, whatever the objective.
+
+        That is by cross-entropy on the answers' first tokens, with the vector's own ``latents``.
+        The rows' prefixes aren't run again.
+        """
+        firsts = scored_tokens(self.extractor.encoder, rows, whole_answers=False)
+        pairs = zip(firsts, batch.scorer.answers, strict=True)
+        counted = [place < len(first) for first, whole in pairs for place in range(len(whole))]
+
+        def loss(predictions: Predictions, tokens: Tensor) -> Tensor:
+            return predictions.cross_entropy(tokens) * tokens.new_tensor(counted)
+
+        return Batch(batch.scorer, partial(self._injecting, latents), loss)
+
+    def _injecting(self, latents: Tensor, gates: Gates, runs: Runs) -> EditBatch:
+        last, *answer_latents = latents.unbind(-3)
+        alpha, beta = self.strategies[runs].T
+        return EditBatch.of_masks(self.site, gates, last, alpha, beta, self.steer, *answer_latents)

@@ -3,9 +3,8 @@
 import dataclasses
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,22 +16,21 @@ from dyvec_tl.edits.segments import count_positions
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NoGradientError, NotApplicableError
 from dyvec_tl.fitting.more_data import MoreData
-from dyvec_tl.fitting.selection import run_search, training_set
+from dyvec_tl.fitting.selection import Outcome, run_search, training_set
 from dyvec_tl.fitting.training import TrainingSet
-from dyvec_tl.fitting.verdict import against_icl, shortfall, warn_if_far_behind
+from dyvec_tl.fitting.verdict import against_icl, effects_of, warn_if_far_behind
 from dyvec_tl.methods.dyvec import DyVec, FitRecord
 from dyvec_tl.methods.latents import Extractor, rotations
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
+from dyvec_tl.models.heads import Heads
 from dyvec_tl.models.sites import Site
-from dyvec_tl.search.base import Circumstances, Search
+from dyvec_tl.search.base import Search
 from dyvec_tl.search.config import FitConfig
+from dyvec_tl.search.defaults import Kind, as_search, overridden
 from dyvec_tl.search.names import describe
-from dyvec_tl.search.recipes import steering
 from dyvec_tl.search.reinforce import Reinforce
 from dyvec_tl.tasks.examples import Pairs, Shots
-
-_MOST_OF_THE_HEADS = 0.6
 
 
 @torch.inference_mode(False)
@@ -44,6 +42,7 @@ def fit(
     search: str | Search | None = None,
     seed: int | None = None,
     *,
+    heads: Heads | None = None,
     train: Pairs | None = None,
     unlabelled: Iterable[str] | None = None,
     labels: Sequence[str] | None = None,
@@ -56,12 +55,14 @@ def fit(
     """Fit a vector: extract the shots' latents, and search for where and how to inject them.
 
     With no settings, this is the paper's method: latents from EQR at SAR, a binary mask, and a
-    search that ends in REINFORCE.
+    search that ends in REINFORCE. The fit also measures the vector's ``effects``.
 
     Args:
         shots: The ``(input, output)`` examples to learn from. At least two are needed.
-        settings: Any field of ``FitConfig``, such as ``recipe``, ``steps`` or ``template``. So are
+        settings: Any field of ``FitConfig``, such as ``budget``, ``steps`` or ``template``. So are
             ``site``, ``segments``, ``search`` and ``seed``.
+        heads: Fit at the ``"aha"`` site, with every gate outside these heads shut. They may be
+            names such as ``"L5H1"``, ``(layer, head)`` pairs, or a circuit.
         train: More labelled rows for the search to train on. The latents still come from the shots.
         unlabelled: Real inputs without answers. ICL answers them, and they replace the queries that
             the model would otherwise write for itself.
@@ -70,53 +71,94 @@ def fit(
         latents: Latents to inject in place of the shots' own, for controls and ablations. The fit
             then has no answer latents, unless ``answer_latents`` is true or is a tensor of them.
     """
-    settings |= {"site": site, "segments": segments, "search": search, "seed": seed}
-    given = {name: value for name, value in settings.items() if value is not None}
     began, adapter, shots = time.perf_counter(), adapt(model, tokenizer), Shots(shots, labels)
     rotations(shots[:2])  # It refuses fewer than two shots.
     more = MoreData.checked(shots, train, unlabelled)
-    if isinstance(answer_latents := given.get("answer_latents"), Tensor):
-        if latents is None or latents.shape != answer_latents.shape:
-            raise ValueError("A tensor of answer_latents needs latents= of the same shape.")
-        given["answer_latents"] = True
-    elif latents is not None:  # Or the shots' own answer latents would leak into a control.
-        given.setdefault("answer_latents", False)
-    configure = partial(_configure, adapter, shots, more, base := config, latents)
-    config = configure(given)
-    if latents is not None:
-        latents = _checked(adapter, config, latents, answer_latents)
-    extractor = Extractor(adapter, config.template, store)
-    training = training_set(extractor, config, shots, more, latents)
-    search_with = partial(_searched, adapter, shots, more, training)
+    if fingerprint := getattr(heads, "fingerprint", None):
+        _check_same_model(adapter, fingerprint)
+
+    settings |= {"site": site, "segments": segments, "search": search, "seed": seed, "heads": heads}
+    given = {name: value for name, value in settings.items() if value is not None}
+    answer_latents = given.get("answer_latents", False)
+    if latents is not None or isinstance(answer_latents, Tensor):
+        # Unless they are asked for, the shots' own answer latents mustn't leak into a control.
+        given["answer_latents"] = isinstance(answer_latents, Tensor) or answer_latents
+    request = _requested(config, given, more, has_latents=latents is not None)
+    config = _resolved(adapter, shots, more, request)
+
+    injected = _own_latents(adapter, config.site, latents, answer_latents)
+    training = training_set(
+        Extractor(adapter, config.template, store), config, shots, more, injected
+    )
+
     try:
-        vector = search_with(config)
+        found = run_search(config, shots, training)
     except NoGradientError as error:
         if not isinstance(config.search, Reinforce):
             raise
         warnings.warn(
             f"REINFORCE goes on with no warm-up, which needs gradients. {error}", stacklevel=3
         )
-        cold = Reinforce.named(Circumstances(config.classification, has_gradient=False))
-        if base is not None or isinstance(given.get("search"), Reinforce):
-            cold = dataclasses.replace(config.search, warm_up=0)
-        vector = search_with(configure(given | {"search": cold, "strategies": config.strategies}))
-    if given.get("recipe") == "map" and "budget" not in given and latents is None:
-        vector = _with_enough_heads(vector, search_with, extractor)
-    elif latents is None:  # A control is expected to lose.
+        config = _resolved(adapter, shots, more, _without_warm_up(request, config))
+        found = run_search(config, shots, training)
+
+    vector = _recorded(adapter, shots, more, config, training, found)
+    if latents is None:  # A control is expected to lose.
         warn_if_far_behind(vector)
     record = dataclasses.replace(vector.fit, fit_seconds=time.perf_counter() - began)
     return dataclasses.replace(vector, fit=record)
 
 
-def _searched(
+def _requested(
+    config: FitConfig | None, given: dict[str, Any], more: MoreData, has_latents: bool
+) -> dict[str, Any]:
+    """The settings that the user asked for: those of ``config``, overridden by those ``given``."""
+    passed = {"latents": has_latents, "train": more.train, "unlabelled": more.unlabelled}
+    needs = tuple(name for name, value in passed.items() if value)
+    if config is None:
+        return given | {"needs": needs}
+    if missing := [name for name in config.needs if name not in needs]:
+        name = missing[0] if "=" in missing[0] else f"{missing[0]}="
+        remedy = "this release no longer has. Use"
+        if missing[0] in passed:
+            remedy = "a config doesn't hold. Pass that again, or use"
+        raise ValueError(
+            f"This config's fit was also given {name}, which {remedy} config.replace(needs=()) to "
+            "fit without it."
+        )
+    return overridden(config.given, given) | {"needs": needs}
+
+
+def _resolved(adapter: Adapter, shots: Shots, more: MoreData, request: dict[str, Any]) -> FitConfig:
+    config = FitConfig.resolve(
+        adapter, shots, train=more.train, unlabelled=more.unlabelled, **request
+    )
+    if config.selection == "held-out" and not (
+        config.objective.sampled_queries or config.has_more_data(len(shots))
+    ):
+        raise ValueError("selection='held-out' needs more shots than shots_per_prompt.")
+    return config
+
+
+def _without_warm_up(request: dict[str, Any], config: FitConfig) -> dict[str, Any]:
+    """The request for a search by sampling alone, on the batches that were made for ``config``."""
+    if isinstance(request.get("search"), Reinforce):
+        search = dataclasses.replace(config.search, warm_up=0)
+    else:
+        search = as_search("reinforce", Kind(config.classification, has_gradient=False))
+    kept = ("strategies", "objective", "answer_latents", "steer")
+    return request | {"search": search} | {name: getattr(config, name) for name in kept}
+
+
+def _recorded(
     adapter: Adapter,
     shots: Shots,
     more: MoreData,
-    training: TrainingSet,
     config: FitConfig,
+    training: TrainingSet,
+    found: Outcome,
 ) -> DyVec:
-    """The vector that the search ends on, with how it does on any held-out rows."""
-    found = run_search(config, shots, training)
+    """The vector that the search ended on, with its effects and its score on held-out rows."""
     trace, choice = found.trace, found.choice
     mask, probs, (alpha, beta) = trace.at(choice.step, choice.run)
     _check_budget(mask, config.budget)
@@ -128,72 +170,45 @@ def _searched(
         "score": choice.score,
     }
     last, *answer = training.latents
-    vector = DyVec(
-        (Edit(config.site, mask, last, alpha, beta, config.steer, *answer),),
-        config.template,
-        shots,
-        Fingerprint.of(adapter),
-        origin=more.origin(config, training),
-        fit=FitRecord(probs.to("cpu", torch.float32), facts, trace.curves(), config=config),
-    )
-    if training.held_out is not None:
-        with suppress(NotApplicableError):  # A row that is too long for ICL mustn't lose the fit.
-            facts["held_out"] = against_icl(adapter, vector, training.held_out)
+    edit = Edit(config.site, mask, last, alpha, beta, config.steer, *answer)
+    effects = effects_of(mask, choice.run, training.for_effects)
+    probs = probs.to("cpu", torch.float32)
+    record = FitRecord(probs, facts, trace.curves(), config=config, effects=effects)
+    origin, fingerprint = more.origin(config, training), Fingerprint.of(adapter)
+    vector = DyVec((edit,), config.template, shots, fingerprint, origin=origin, fit=record)
+    with suppress(NotApplicableError):  # A row that is too long for ICL mustn't lose the fit.
+        if training.held_out and (figure := against_icl(adapter, vector, training.held_out)):
+            facts["held_out"] = figure
     return vector
 
 
-def _with_enough_heads(
-    vector: DyVec, search_with: Callable[[FitConfig], DyVec], extractor: Extractor
-) -> DyVec:
-    """Double a sparse mask's budget until the vector does its task, or else refuse."""
-    while fault := shortfall(extractor, vector):
-        if (budget := vector.config.budget) >= _MOST_OF_THE_HEADS:
-            raise NotApplicableError(
-                f"No sparse mask does this task. With a budget of {budget:.0%} of the positions, "
-                f"{fault}. Leave out recipe='map' for finer gates, or pass budget= to get such a "
-                "mask all the same."
-            )
-        vector = search_with(vector.config.replace(budget=2 * budget))
-    return vector
-
-
-def _configure(
-    adapter: Adapter,
-    shots: Shots,
-    more: MoreData,
-    config: FitConfig | None,
-    latents: Tensor | None,
-    given: dict[str, Any],
-) -> FitConfig:
-    needs = () if latents is None else ("latents",)
-    needs += tuple(name for name, rows in vars(more).items() if rows)
-    if config is not None:
-        if "recipe" in given:
-            raise ValueError("Pass config= or recipe=, not both.")
-        if missing := [name for name in config.needs if name not in needs]:
-            name = missing[0] if "=" in missing[0] else f"{missing[0]}="
-            raise ValueError(
-                f"This config's fit was also given {name}, which a config doesn't hold. Pass that "
-                "again, or use config.replace(needs=()) to fit without it."
-            )
-        given = config.given | given | steering(dict(config), given)
-    config = FitConfig.resolve(adapter, shots, **given | vars(more) | {"needs": needs})
-    if config.selection == "held-out" and not (
-        config.objective.sampled_queries or config.has_more_data(len(shots))
-    ):
-        raise ValueError("selection='held-out' needs more shots than shots_per_prompt.")
-    return config
-
-
-def _checked(adapter: Adapter, config: FitConfig, *given: Any) -> Float[Tensor, "*prompt part l d"]:
-    parts = [part for part in given if isinstance(part, Tensor)]
-    wanted, shape = (adapter.n_layers, adapter.width(config.site)), given[0].shape
-    if len(shape) > 3 or shape[-2:] != wanted or not all(part.isfinite().all() for part in parts):
+def _own_latents(
+    adapter: Adapter, site: Site, latents: Tensor | None, answer_latents: Tensor | bool
+) -> Float[Tensor, "*prompt part layer d"] | None:
+    """The latents that the user gave, if any. Answer latents are their second part."""
+    parts = [latents]
+    if isinstance(answer_latents, Tensor):
+        if latents is None or latents.shape != answer_latents.shape:
+            raise ValueError("A tensor of answer_latents needs latents= of the same shape.")
+        parts.append(answer_latents)
+    if latents is None:
+        return None
+    wanted, shape = (adapter.n_layers, adapter.width(site)), latents.shape
+    given = [part.detach().to(adapter.device, torch.float32) for part in parts if part is not None]
+    if len(shape) > 3 or shape[-2:] != wanted or not all(part.isfinite().all() for part in given):
         raise ValueError(
-            f"The latents have shape {list(shape)}, but the {config.site!r} site "
+            f"The latents have shape {list(shape)}, but the {site!r} site "
             f"needs finite ones of {list(wanted)}, or one such for each prompt."
         )
-    return torch.stack([part.detach().to(adapter.device, torch.float32) for part in parts], -3)
+    return torch.stack(given, -3)
+
+
+def _check_same_model(adapter: Adapter, wanted: Fingerprint) -> None:
+    if reason := wanted.mismatch(Fingerprint.of(adapter)):
+        raise ValueError(
+            f"These heads were found in another model ({wanted.full_name}): {reason}. To use them "
+            "all the same, pass their names, as in heads=found.heads."
+        )
 
 
 def _check_budget(mask: Tensor, budget: float | None) -> None:

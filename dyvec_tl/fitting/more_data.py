@@ -14,8 +14,8 @@ from dyvec_tl.fitting.training import HeldOut, TrainingSet, from_shots
 from dyvec_tl.methods.latents import Extractor, mean_latents
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.prompts import in_groups
-from dyvec_tl.search.base import tuning_of
 from dyvec_tl.search.config import FitConfig
+from dyvec_tl.search.defaults import rows_per_step
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
 from dyvec_tl.tasks.task import Task, input_hash, input_key
 
@@ -60,13 +60,10 @@ def with_more_data(
     builder: BatchBuilder, config: FitConfig, shots: Shots, more: MoreData, given: Tensor | None
 ) -> TrainingSet:
     """The first group of shots, as in any fit, and then all the other rows in a random order."""
-    extractor, rng, hold_out = (
-        builder.extractor,
-        random.Random(config.seed),
-        config.selection == "held-out",
-    )
+    extractor, rng = builder.extractor, random.Random(config.seed)
+    hold_out = config.selection == "held-out"
     prompt = Shots(in_groups(shots, config.shots_per_prompt)[0], shots.labels)
-    size, steps = tuning_of(config.search).rows_per_step, getattr(config.search, "steps", None)
+    size, steps = rows_per_step(config.search), getattr(config.search, "steps", None)
     most = steps and steps * size
 
     shown = {input_key(shot.input) for shot in prompt}
@@ -101,7 +98,8 @@ def with_more_data(
 
     batches = _Minibatches(list(base.batches), _dealt(rows, size), make, steps)
     held_out = replace(held_out, batches=list(map(make, _dealt(held, 16))), rows=held)
-    return TrainingSet(base.latents, batches, held_out if held else None, True, unread)
+    kept = held_out if held else None
+    return replace(base, batches=batches, held_out=kept, is_streamed=True, unread=unread)
 
 
 class _Minibatches(Sequence[Batch]):

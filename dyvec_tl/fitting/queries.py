@@ -63,14 +63,23 @@ def answered_by_icl(
     icl = Question(encoder.template, shots.labels, tuple(shots))
     (answers,) = answer_each(adapter, icl, [()], texts, _answer_limit(encoder, shots))
     outputs = [answer.text for answer in answers]
-    if shots.labels and is_one_label(outputs):
+    if shots.labels and _is_one_label(outputs):
         scores = torch.tensor([answer.label_log_probs for answer in answers])
         means = scores.where(scores.isfinite(), torch.nan).nanmean(0).nan_to_num()
         outputs = [shots.labels[best] for best in (scores - means).argmax(1).tolist()]
     return [Example(*row) for row in zip(texts, outputs, strict=True) if row[1]]
 
 
-def is_one_label(answers: Sequence[str]) -> bool:
+def is_copied(row: Example, shots: Shots) -> bool:
+    """Whether a row's answer only repeats its input, in a task where most answers don't."""
+
+    def repeats(example: Example) -> bool:
+        return example.output.strip() == example.input.strip()
+
+    return repeats(row) and sum(map(repeats, shots)) < len(shots) / 2
+
+
+def _is_one_label(answers: Sequence[str]) -> bool:
     """Whether there are enough answers to tell, and nearly all are the same."""
     commonest = max(Counter(answers).values(), default=0)
     return len(answers) >= _FEWEST_TO_TELL and commonest >= _NEARLY_ALL * len(answers)

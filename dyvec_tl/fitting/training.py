@@ -39,13 +39,15 @@ class TrainingSet:
     """The latents to inject, and the batches to score masks on. The first batch is the shots.
 
     Attributes:
+        for_effects: The shots, with the loss that a vector's effects are shares of.
         is_streamed: Whether batches are made on demand, so that none should be held on to.
         unread: The numbers of the shots that are held out, and so gave no latents.
     """
 
     latents: Float[Tensor, "part layer d"]
     batches: Sequence[Batch]
-    held_out: HeldOut | None
+    for_effects: Batch
+    held_out: HeldOut | None = None
     is_streamed: bool = False
     unread: tuple[int, ...] = ()
 
@@ -72,16 +74,18 @@ def from_shots(
     each = leave_one_out(latents) if is_per_shot else [mean] * len(shots)
     first = list(map(Row, [shot.input for shot in shots], answers, each, logits))
 
-    queries = sampled(builder.extractor, shots, objective.sampled_queries, config.seed)
+    queries = _sampled(builder.extractor, shots, objective.sampled_queries, config.seed)
     count = round(len(queries) / _BATCH_SIZE)
     groups = [queries[n::count] for n in range(count)]
     batches = list(map(builder.batch, [first, *builder.rows(groups, shots, mean)]))
+    for_effects = builder.for_effects(batches[0], shots, mean)
     if not (hold_out and groups):
-        return TrainingSet(mean, batches, None)
-    return TrainingSet(mean, batches[:-1], HeldOut(batches[-1:], groups[-1], shots, False, True))
+        return TrainingSet(mean, batches, for_effects)
+    held_out = HeldOut(batches[-1:], groups[-1], shots, are_sampled=True)
+    return TrainingSet(mean, batches[:-1], for_effects, held_out)
 
 
-def sampled(extractor: Extractor, shots: Shots, count: int, seed: int) -> list[Example]:
+def _sampled(extractor: Extractor, shots: Shots, count: int, seed: int) -> list[Example]:
     """Up to ``count`` queries that the model writes and answers, from the store if it has them."""
     if not count:
         return []

@@ -1,31 +1,63 @@
-"""How a new vector does against ICL, on the rows that its search held out."""
+"""What a fit measures of its new vector: its effects, and how it does against ICL."""
 
 import warnings
 from typing import Any
 
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from dyvec_tl.errors import NoGradientError
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.intervals import paired_difference
 from dyvec_tl.evaluation.methods import Prompted
-from dyvec_tl.fitting.queries import is_one_label
-from dyvec_tl.fitting.training import HeldOut, sampled
+from dyvec_tl.fitting.batches import Batch
+from dyvec_tl.fitting.queries import is_copied
+from dyvec_tl.fitting.training import HeldOut
 from dyvec_tl.methods.dyvec import DyVec, describe_held_out
-from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.models import Adapter
+from dyvec_tl.search.effects import integrated_gradients
 
-_FAR, _QUERIES = 0.1, 24
+_FAR = 0.1
+_EFFECT_STEPS = 5
 
 
-def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any]:
-    """Both accuracies, as plain data. Rows that ICL answered are all right for it."""
+def effects_of(
+    mask: Float[Tensor, "layer segment"], run: int, shots: Batch
+) -> Float[Tensor, "layer segment"] | None:
+    """Each position's share of the fall in the shots' loss, or ``None`` with no gradients."""
+    runs = torch.full((_EFFECT_STEPS,), run, device=mask.device)
+
+    def loss(masks: Float[Tensor, "step layer segment"]) -> Tensor:
+        return shots.losses(masks, runs).mean(-1).sum()
+
+    try:
+        effects = integrated_gradients(loss, mask.float(), _EFFECT_STEPS, at_once=True)
+    except (NoGradientError, RuntimeError):  # The search has run these rows with no gradient.
+        return None
+    is_measured = effects.isfinite().all() and (effects.any() or not mask.any())
+    return effects.cpu() if is_measured else None
+
+
+def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any] | None:
+    """Both accuracies, as plain data. Rows that ICL answered are all right for it.
+
+    A row to which ICL wrongly gave back the input isn't counted, since a vector that does nothing
+    but copy would get it right. If every row is one of those, there is no figure.
+    """
+    rows = [row for row in held.rows if held.are_labelled or not is_copied(row, held.prompt)]
+    if not rows:
+        return None
     methods: dict[str, Any] = {"vector": vector}
     if held.are_labelled:
         methods["icl"] = Prompted(vector.template, vector.labels, tuple(held.prompt))
-    results = score_methods(adapter, methods, held.rows, stop_when_wrong=not held.are_sampled)
-    icl = results["icl"].correct if held.are_labelled else [True] * len(held.rows)
+    results = score_methods(adapter, methods, rows, stop_when_wrong=not held.are_sampled)
+    icl = results["icl"].correct if held.are_labelled else [True] * len(rows)
     gap = paired_difference(results["vector"].correct, icl)
     answers = results["vector"].predictions if held.are_sampled else []
     return {
-        "rows": len(held.rows),
+        "rows": len(rows),
+        "copied": len(held.rows) - len(rows),
         "labelled": held.are_labelled,
         "model_written": held.are_sampled,
         "accuracy": results["vector"].accuracy,
@@ -34,21 +66,9 @@ def against_icl(adapter: Adapter, vector: DyVec, held: HeldOut) -> dict[str, Any
         # The user's own rows stay out of the vector's file.
         "queries": [
             {"input": row.input, "icl": row.output, "vector": answer}
-            for row, answer in zip(held.rows, answers, strict=False)
+            for row, answer in zip(rows, answers, strict=False)
         ],
     }
-
-
-def shortfall(extractor: Extractor, vector: DyVec) -> str | None:
-    """How a vector fails at its task on queries that it wasn't trained on, if it does."""
-    if (found := vector.search.get("held_out")) and found["is_far_behind"]:
-        return describe_held_out(found)
-    if vector.labels:
-        queries = sampled(extractor, vector.prompt_shots, _QUERIES, vector.seed)
-        answers = vector.predict(extractor.adapter, [query.input for query in queries])
-        if is_one_label(answers) and not is_one_label([query.output for query in queries]):
-            return f"the vector gives one label to nearly all of {len(queries)} new queries"
-    return None
 
 
 def warn_if_far_behind(vector: DyVec) -> None:

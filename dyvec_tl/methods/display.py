@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
 from einops import reduce
 from jaxtyping import Float
@@ -13,11 +13,12 @@ from dyvec_tl.edits.edit import Edit
 from dyvec_tl.edits.segments import widen
 from dyvec_tl.files import without_folders
 from dyvec_tl.models.fingerprint import Fingerprint
-from dyvec_tl.models.heads import head_names
+from dyvec_tl.models.heads import head_name, head_names
 from dyvec_tl.models.sites import SITES, Site
 
-_MAP_WIDTH, _ROW_HEIGHT, _MARGIN, _COLOUR = 480, 12, 42, "#0072b2"
-_MOST_NAMED = 32
+_MAP_WIDTH, _ROW_HEIGHT, _MARGIN = 480, 12, 42
+_BLUE, _ORANGE = "#0072b2", "#d55e00"
+_MOST_NAMED, _LARGEST = 32, 6
 _MAX_COLUMNS = 48  # More than this read as a barcode.
 
 
@@ -35,7 +36,8 @@ def describe_edits(edits: Sequence[Edit], model: Fingerprint) -> dict[str, str]:
 
 
 def model_name(model: Fingerprint) -> str:
-    return without_folders(model.name) + (" (processed weights)" if model.processed else "")
+    name = without_folders(model.name) + (f" at {model.revision}" if model.revision else "")
+    return name + (" (processed weights)" if model.processed else "")
 
 
 def unit_name(site: Site, segments: int, model: Fingerprint) -> str:
@@ -54,6 +56,18 @@ def describe_mask(mask: Tensor, site: Site, model: Fingerprint) -> str:
     return f"{used} of {layers} x {segments} {units}{soft}{named}"
 
 
+def describe_effects(effects: Tensor, site: Site, model: Fingerprint) -> str:
+    """The whole fall in loss, and the heads that give the most of it or, elsewhere, the layers."""
+    if SITES[site].is_heads:
+        totals = pooled(effects, model.n_heads, "sum").flatten().tolist()
+        names = [head_name(*divmod(number, model.n_heads)) for number in range(len(totals))]
+    else:
+        totals, names = effects.sum(1).tolist(), [f"layer {n}" for n in range(len(effects))]
+    ranked = sorted(zip(totals, names, strict=True), reverse=True)[:_LARGEST]
+    largest = ", ".join(f"{name} ({total:.2f})" for total, name in ranked if total > 0)
+    return f"{effects.sum():.2f} nats in all" + (f"; most from {largest}" if largest else "")
+
+
 def pooled(
     values: Float[Tensor, "layer segment"], columns: int, how: Literal["mean", "sum"] = "mean"
 ) -> Float[Tensor, "layer column"]:
@@ -68,9 +82,42 @@ def pooled(
     return means if how == "mean" else means * segments / columns
 
 
-def gate_columns(segments: int, model: Fingerprint) -> int:
-    """How many columns to draw a mask in. Heads are never pooled, and nor are a few segments."""
-    return segments if segments <= max(_MAX_COLUMNS, model.n_heads) else model.n_heads
+class Picture(NamedTuple):
+    """A vector's map, ready to draw in a notebook or a terminal.
+
+    Attributes:
+        shades: From -1 to 1. Only a harmful effect is below 0.
+        totals: Each layer's effect, or the sum of its gates.
+        caption: What the values and the columns are.
+        scale: What the darkest shade stands for.
+        has_heads: Whether the columns are heads.
+    """
+
+    shades: Float[Tensor, "layer column"]
+    totals: Float[Tensor, " layer"]
+    caption: str
+    scale: str
+    has_heads: bool
+
+    @classmethod
+    def of(cls, mask: Tensor, effects: Tensor | None, site: Site, model: Fingerprint) -> Self:
+        """The effects, summed into H columns, or the mask if there are none."""
+        segments, columns = mask.shape[1], model.n_heads
+        if effects is None:
+            columns = segments if segments <= max(_MAX_COLUMNS, columns) else columns
+            values = pooled(mask, columns)
+            what, how, top, scale = "Gates", "averaged", 1.0, "an open gate"
+        else:
+            values = pooled(effects, columns, "sum")
+            top = float(values.abs().max()) or 1.0
+            what, how, scale = "Effects", "summed", f"{top:.2g} nats"
+        has_heads = unit_name(site, columns, model) == "head"
+        unit = "head" if has_heads else "segment" if columns == segments else "column"
+        caption = f"{what} at {site}, by layer and {unit}"
+        if columns != segments:
+            caption += f" ({segments} segments {how} into {columns})"
+        totals = (mask if effects is None else effects).detach().cpu().sum(1)
+        return cls(values / top, totals, caption, scale, has_heads)
 
 
 def to_text(kind: str, facts: Mapping[str, str]) -> str:
@@ -79,37 +126,42 @@ def to_text(kind: str, facts: Mapping[str, str]) -> str:
     return "\n".join([kind, *(f"  {name:{width}}  {value}" for name, value in facts.items())])
 
 
-def to_html(masks: Mapping[Site, Tensor], model: Fingerprint, facts: Mapping[str, str]) -> str:
+def to_html(pictures: Sequence[Picture], facts: Mapping[str, str]) -> str:
     rows = "".join(
         f'<tr><th>{escape(name)}</th><td style="text-align:left">{escape(value)}</td></tr>'
         for name, value in facts.items()
     )
-    maps = "".join(_map(mask, site, model) for site, mask in masks.items())
+    maps = "".join(map(_drawn, pictures))
     layout = "display:flex;flex-wrap:wrap;gap:2em;align-items:center"
     return f'<div class="tex2jax_ignore" style="{layout}">{maps}<table>{rows}</table></div>'
 
 
-def _map(mask: Tensor, site: Site, model: Fingerprint) -> str:
-    layers, segments = mask.shape
-    shown, unit = pooled(mask, gate_columns(segments, model)), unit_name(site, segments, model)
-    caption = f"{escape(site)}: {unit}s 0 to {segments - 1}"
-    if shown.shape != mask.shape:
-        caption += f", pooled into {shown.shape[1]}"
-    height, width = layers * _ROW_HEIGHT, _MAP_WIDTH / shown.shape[1]
+def _drawn(picture: Picture) -> str:
+    layers, columns = picture.shades.shape
+    height, width = layers * _ROW_HEIGHT, _MAP_WIDTH / columns
+
+    def name(layer: int, column: int) -> str:
+        return head_name(layer, column) if picture.has_heads else f"layer {layer}"
+
     cells = "".join(
         f'<rect x="{column * width:.1f}" y="{height - (layer + 1) * _ROW_HEIGHT}" '
-        f'width="{width:.2f}" height="{_ROW_HEIGHT}" opacity="{value:.2f}"/>'
-        for layer, row in enumerate(shown.tolist())
-        for column, value in enumerate(row)
-        if value >= 0.005
+        f'width="{width:.2f}" height="{_ROW_HEIGHT}" opacity="{abs(shade):.2f}" '
+        f'fill="{_BLUE if shade > 0 else _ORANGE}">'
+        f"<title>{name(layer, column)}</title></rect>"
+        for layer, row in enumerate(picture.shades.tolist())
+        for column, shade in enumerate(row)
+        if abs(shade) >= 0.005
     )
+    legend = f"Full blue is {picture.scale}."
+    legend += " Orange raises the loss." if (picture.shades < 0).any() else ""
     return (
-        f'<svg role="img" aria-label="The mask, by layer and {unit}" font-size="11" '
-        f'width="{_MAP_WIDTH + _MARGIN}" height="{height + 20}" fill="currentColor" '
-        f'viewBox="-{_MARGIN} 0 {_MAP_WIDTH + _MARGIN} {height + 20}">'
+        f'<svg role="img" aria-label="{picture.caption}" font-size="11" '
+        f'width="{_MAP_WIDTH + _MARGIN}" height="{height + 34}" fill="currentColor" '
+        f'viewBox="-{_MARGIN} 0 {_MAP_WIDTH + _MARGIN} {height + 34}">'
         f'<rect width="{_MAP_WIDTH}" height="{height}" fill="white" stroke="grey"/>'
-        f'<g fill="{_COLOUR}">{cells}</g><g text-anchor="end">'
+        f'{cells}<g text-anchor="end">'
         f'<text x="-4" y="10">{layers - 1}</text><text x="-4" y="{height / 2 + 4}">layer</text>'
         f'<text x="-4" y="{height}">0</text></g>'
-        f'<text y="{height + 14}">{caption}; darker is in the mask</text></svg>'
+        f'<text y="{height + 14}">{picture.caption}</text>'
+        f'<text y="{height + 28}">{legend}</text></svg>'
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 from dyvec_tl.edits.edit import Edit, check_values
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.files import StrPath
-from dyvec_tl.methods import container, hub, vector_file
+from dyvec_tl.methods import container, display, hub, vector_file
 from dyvec_tl.methods.intervention import Intervention
 from dyvec_tl.methods.latents import Extractor, mean_latents
 from dyvec_tl.models import Model, adapt
@@ -33,11 +33,12 @@ class FitRecord:
     history: tuple[Curve, ...] = ()
     fit_seconds: float | None = None
     config: FitConfig | None = None
+    effects: Float[Tensor, "layer segment"] | None = None
 
     def edited(self) -> Self:
         """Without the search's results, which were those of the vector as it was fitted."""
         kept = {name: value for name, value in self.search.items() if name not in _RESULTS}
-        return dataclasses.replace(self, search=kept | {"edited": True})
+        return dataclasses.replace(self, search=kept | {"edited": True}, effects=None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +46,9 @@ class DyVec(Intervention):
     """A fitted vector: latents, where and how to inject them (Eq. 8 and 9), and the fit's record.
 
     Attributes:
+        effects: ``[layer, segment]``. Each position's share of the fall in the shots'
+            cross-entropy, in nats, by integrated gradients. It is ``None`` if the model gave no
+            gradients, if the vector was edited after its fit, or if its file is from before 0.5.
         probs: The search's final probability for each position, before rounding to the mask.
         search: The search's name, and what it chose.
         history: The loss and the mask's size at each step, for each strategy that was tried.
@@ -55,6 +59,7 @@ class DyVec(Intervention):
 
     fit: FitRecord = field(kw_only=True)
 
+    effects = property(attrgetter("fit.effects"))
     probs = property(attrgetter("fit.probs"))
     search = property(attrgetter("fit.search"))
     history = property(attrgetter("fit.history"))
@@ -70,8 +75,9 @@ class DyVec(Intervention):
         object.__setattr__(self, "edits", (dataclasses.replace(edit, **copies),))
         super().__post_init__()
         check_values(*self.edits[0].tensors.values())
-        if self.probs.shape != self.mask.shape:
-            raise ValueError(f"The probs have shape {list(self.probs.shape)}, unlike the mask.")
+        for name, values in {"probs": self.probs, "effects": self.effects}.items():
+            if values is not None and values.shape != self.mask.shape:
+                raise ValueError(f"The {name} have shape {list(values.shape)}, unlike the mask.")
 
     def transfer(
         self, model: Model, shots: Pairs, *, store: StoreOption = True, tokenizer: Any = None
@@ -87,8 +93,16 @@ class DyVec(Intervention):
 
     def summary(self) -> dict[str, str]:
         """Return the vector's main facts, as text."""
-        facts = super().summary() | {"search": f"{self.search.get('name')}, seed {self.seed}"}
-        facts |= self.config.summary() if self.config else {}
+        facts, search = super().summary(), [str(self.search.get("name"))]
+        if self.config:
+            settings = self.config.to_dict()
+            search += (
+                [f"{settings['search']['steps']} steps"] if "steps" in settings["search"] else []
+            )
+            search.append(f"{settings['objective']['loss']} loss")
+        facts["search"] = ", ".join([*search, f"seed {self.seed}"])
+        if self.effects is not None:
+            facts["effects"] = display.describe_effects(self.effects, self.site, self.fingerprint)
         if self.search.get("edited"):
             facts["edited"] = "It was changed after its fit, which the search's settings describe."
         if (origin := self.origin).train or origin.unlabelled:
@@ -130,7 +144,8 @@ def load_vector(source: StrPath, *, revision: str | None = None) -> Intervention
         if (fit := stored.fit) is None:
             return Intervention(*parts)
         config = FitConfig.from_dict(fit.config) if fit.config else None
-        record = FitRecord(tensors["probs"], fit.search, fit.history, fit.fit_seconds, config)
+        probs, effects = tensors["probs"], tensors.get("effects")
+        record = FitRecord(probs, fit.search, fit.history, fit.fit_seconds, config, effects)
         return DyVec(*parts, fit=record)
 
 
@@ -139,4 +154,7 @@ def describe_held_out(found: dict[str, Any]) -> str:
     if found["labelled"]:
         return f"{accuracy:.0%} against ICL's {found['icl_accuracy']:.0%}, on {rows} held-out rows"
     whose = "queries that the model itself wrote" if found.get("model_written") else "queries"
-    return f"it gives ICL's answer to {round(accuracy * rows)} of {rows} held-out {whose}"
+    text = f"it gives ICL's answer to {round(accuracy * rows)} of {rows} held-out {whose}"
+    if copied := found.get("copied"):
+        text += f", not counting {copied} where ICL only repeats the input"
+    return text

@@ -42,13 +42,12 @@ def locate(source: StrPath, file_name: str, revision: str | None) -> Path:
 
 def push(
     save: Callable[[Path], None],
-    file_name: str,
     card: Callable[[str], str],
     repo: str,
     private: bool | None,
     token: str | None,
 ) -> str:
-    """Upload what ``save`` writes, and the card for the repository's full name."""
+    """Upload the vector that ``save`` writes, and the card for the repository's full name."""
     api = huggingface_hub.HfApi(token=token)
     repo = api.create_repo(repo, private=private is not False, exist_ok=True).repo_id
     found = api.repo_info(repo)  # create_repo leaves a repository that exists as it is.
@@ -57,15 +56,15 @@ def push(
             f"{repo} exists and is public, so nothing was uploaded. Pass private=False to publish "
             "there, or choose another name."
         )
-    what, card_name = Path(file_name).stem, "README.md"
+    card_name = "README.md"
     if card_name in [file.rfilename for file in getattr(found, "siblings", None) or ()]:
         old = Path(api.hf_hub_download(repo, card_name)).read_text("utf-8", "replace")
         if old != _signed(old.rpartition(_SIGNATURE)[0]):
-            card_name = f"{what}.md"
+            card_name = "vector.md"
     with TemporaryDirectory() as folder:
-        save(Path(folder, file_name))
+        save(Path(folder, VECTOR_FILE))
         Path(folder, card_name).write_text(_signed(card(repo)), encoding="utf-8", newline="\n")
-        commit = api.upload_folder(repo_id=repo, folder_path=folder, commit_message=f"Add a {what}")
+        commit = api.upload_folder(repo_id=repo, folder_path=folder, commit_message="Add a vector")
     return commit.commit_url
 
 
@@ -78,13 +77,15 @@ def public(model: Fingerprint) -> Fingerprint:
     return replace(model, name=without_folders(model.name))
 
 
-def card(opening: str, model: Fingerprint, facts: Mapping[str, str], usage: list[str]) -> str:
+def card(model: Fingerprint, facts: Mapping[str, str], usage: list[str]) -> str:
     base = model.name if HUB_ID.fullmatch(model.name) else None
     data = huggingface_hub.ModelCardData(library_name="dyvec-tl", tags=["dyvec"], base_model=base)
     settings = [f"{name}: {json.dumps(text, ensure_ascii=False)}" for name, text in facts.items()]
-    loading = f"model = dv.load_model({model.name!r}, process_weights={model.processed})"
+    revision = f", revision={model.revision!r}" if model.revision else ""
+    loading = f"model = dv.load_model({model.name!r}{revision}, process_weights={model.processed})"
     return (
-        f"---\n{data.to_yaml()}\n---\n\n{opening} (Cai et al., 2025, arXiv 2505.20318).\n"
+        f"---\n{data.to_yaml()}\n---\n\n# A DyVec vector\n\nInjected into its frozen model, this "
+        "vector stands in for a few-shot prompt (Cai et al., 2025, arXiv 2505.20318).\n"
         + section("Settings", settings)
         + section("Use", ["import dyvec_tl as dv", loading, *usage])
     )

@@ -67,6 +67,7 @@ class Intervention(Steering):
 
     Attributes:
         edits: The edits, whose displacements are added up.
+        effects: ``None``, since only a fitted ``DyVec`` has them.
         shots: The examples that the intervention was made from. They carry its labels.
         fingerprint: Identifies the model that the intervention is for.
         settings: What the method that made it chose, such as a layer.
@@ -189,16 +190,13 @@ class Intervention(Steering):
         def card(repo: str) -> str:
             example = self.shots[0].input if self.shots else "an input"
             usage = [f"vector = dv.load_vector({repo!r})", f"vector.predict(model, [{example!r}])"]
-            opening = (
-                "# A DyVec vector\n\nInjected into its frozen model, this vector stands in for"
-            )
-            page = hub.card(f"{opening} a few-shot prompt", sent.fingerprint, sent.summary(), usage)
+            page = hub.card(sent.fingerprint, sent.summary(), usage)
             shots = [json.dumps(shot, ensure_ascii=False) for shot in self.shots]
             return page + (
                 hub.section("The examples that it was fitted on", shots) if shots else ""
             )
 
-        return hub.push(sent.save, hub.VECTOR_FILE, card, repo, private, token)
+        return hub.push(sent.save, card, repo, private, token)
 
     def __mul__(self, strength: Scalar) -> "Intervention":
         if not isinstance(strength, Real | Tensor):

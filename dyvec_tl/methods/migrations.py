@@ -50,6 +50,10 @@ def _vector_3(fields: Fields, tensors: Tensors) -> None:
     config.pop("precision", None)
 
 
+def _vector_4(fields: Fields, tensors: Tensors) -> None:
+    """There were no effects, and a config had no ``heads``. Both are optional, so nothing moves."""
+
+
 def _map_1(fields: Fields, tensors: Tensors) -> None:
     """Every map was for vectors without answer latents, and opened prompts as vector 2 did."""
     fields["template"] |= {"own_opening": False}
@@ -61,5 +65,5 @@ def _map_2(fields: Fields, tensors: Tensors) -> None:
     fields.update(keeps_sinks=False, inputs=[])
 
 
-VECTORS: list[Migration] = [_vector_1, _vector_2, _vector_3]
+VECTORS: list[Migration] = [_vector_1, _vector_2, _vector_3, _vector_4]
 MAPS: list[Migration] = [_map_1, _map_2]

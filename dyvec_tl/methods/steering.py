@@ -13,6 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dyvec_tl.checks import check_template
 from dyvec_tl.edits.segments import check_segments, widen
 from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, answer_each
 from dyvec_tl.methods import display
@@ -38,9 +39,11 @@ class Steering(ABC):
     origin: Origin = field(default_factory=Origin)
 
     mask: ClassVar[Any]
+    effects: ClassVar[Any] = None  # Only a fit measures them.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "edits", tuple(self.edits))
+        check_template(self.template)
 
     @property
     def demonstrations(self) -> tuple[Example, ...]:
@@ -169,12 +172,15 @@ class Steering(ABC):
         return hash((self.template, self.labels, len(self.edits)))
 
     def __repr__(self) -> str:
-        facts = ", ".join(f"{name}: {value}" for name, value in self.summary().items())
-        return f"{type(self).__name__}({facts})"
+        return display.to_text(type(self).__name__, self.summary())
 
     def _repr_html_(self) -> str:
-        masks = {site: self.at(site).mask for site in dict.fromkeys(e.site for e in self.edits)}
-        return display.to_html(masks, self.fingerprint, self.summary())
+        sites = dict.fromkeys(edit.site for edit in self.edits)
+        pictures = [
+            display.Picture.of(self.at(site).mask, self.effects, site, self.fingerprint)
+            for site in sites
+        ]
+        return display.to_html(pictures, self.summary())
 
     @abstractmethod
     def at(self, site: Site) -> "Steering": ...

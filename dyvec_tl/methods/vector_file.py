@@ -55,6 +55,8 @@ def describe(vector: Any) -> Settings:
 
 def write(path: StrPath, vector: Any) -> None:
     tensors = {"probs": vector.probs} if hasattr(vector, "probs") else {}
+    if vector.effects is not None:
+        tensors["effects"] = vector.effects
     for n, edit in enumerate(vector.edits):
         check_values(None, edit.latents, edit.answer_latents)
         tensors |= {f"edits.{n}.{name}": tensor for name, tensor in edit.tensors.items()}

@@ -8,5 +8,4 @@ from .base import Step as Step
 from .descent import Gradient as Gradient
 from .descent import Soft as Soft
 from .names import SEARCHES as SEARCHES
-from .names import by_name as by_name
 from .reinforce import Reinforce as Reinforce

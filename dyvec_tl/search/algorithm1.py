@@ -2,20 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from dyvec_tl.search.base import (
-    Circumstances,
-    Masks,
-    Problem,
-    Step,
-    Tuning,
-    check_positive,
-    top_positions,
-)
-from dyvec_tl.search.objectives import Objective
+from dyvec_tl.search.base import Masks, Problem, Step, check_positive, top_positions
 
 
 def round_probs(probs: Masks, budget: int | None = None) -> Masks:
@@ -25,7 +15,7 @@ def round_probs(probs: Masks, budget: int | None = None) -> Masks:
 
 
 @dataclass(frozen=True)
-class Paper(Tuning):
+class Paper:
     """One mask a step, the raw reward, and plain ascent on the probabilities.
 
     The paper gives no values for ``steps``, ``rate`` or ``epsilon``, so these are ours.
@@ -49,17 +39,3 @@ class Paper(Tuning):
             p = p.clamp(self.epsilon, 1 - self.epsilon)
         masks = round_probs(p)
         yield Step(runs, p, masks, problem.loss(masks, runs))
-
-    def fit_defaults(self, fit: Circumstances) -> dict[str, Any]:
-        return super().fit_defaults(fit) | {"objective": Objective("ce")}
-
-    def check(self, config: Any) -> None:
-        departures = {
-            "with no budget": config.budget is not None,
-            "on cross-entropy": config.objective != Objective("ce"),
-            "on the shots of one prompt": config.has_more_data(),
-        }
-        if broken := [rule for rule, is_broken in departures.items() if is_broken]:
-            raise ValueError(
-                f"The 'paper' search stays as printed, {broken[0]}. Use another search."
-            )

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+
+from dyvec_tl.errors import NoGradientError
 
 Masks = Float[Tensor, "sample layer segment"]
 
@@ -28,7 +30,8 @@ class Problem:
     Attributes:
         loss: ``loss(masks, runs)`` is the loss of each mask in the run named beside it. It is
             differentiable. All the masks of one call are scored on the same examples.
-        shape: The number of layers and of segments.
+        shape: The number of layers and of segments. In a fit with ``heads``, it is the number of
+            those heads and of the segments in each.
         n_runs: The number of runs.
         device: Where the masks must be.
         budget: The most positions that a final mask may use.
@@ -95,61 +98,6 @@ class Search(Protocol):
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]: ...
 
 
-class Circumstances(NamedTuple):
-    """What a search's defaults may depend on.
-
-    Attributes:
-        rows: How many rows the fit has besides the shots of one prompt.
-        has_gradient: Whether the loss's gradient can be relied on. That of a user's own loss may
-            be the gradient of only a part of it.
-    """
-
-    classification: bool
-    rows: int = 0
-    has_gradient: bool = True
-    has_budget: bool = False
-
-
-class Tuning:
-    """What a search asks of a fit. Each built-in search overrides the parts that differ for it.
-
-    A search of your own gets these defaults, which are the paper's.
-    """
-
-    rows_per_step: ClassVar[int] = 8
-    """How many rows a step trains on, when a fit has more rows than its shots."""
-
-    @classmethod
-    def named(cls, fit: Circumstances) -> Self:
-        """The search that its name stands for."""
-        return cls()
-
-    @classmethod
-    def steps_for(cls, rows: int) -> int:
-        """With more rows, a search makes one pass over them, within limits."""
-        return min(max(rows // cls.rows_per_step, 64), 128)
-
-    def fit_defaults(self, fit: Circumstances) -> dict[str, Any]:
-        """The fit's settings that suit this search. These are S = H and Table 14's strategies."""
-        strategies = [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]
-        return {"segments_per_head": 1, "strategies": strategies}
-
-    def check(self, config: Any) -> None:
-        """Refuse a ``FitConfig`` that this search can't run."""
-
-
-def fine_gates(segments_per_head: int, fit: Circumstances) -> dict[str, Any]:
-    """With fine gates any strategy can fit the shots. So their loss can't rule out a strength that
-    generalises badly, which is a weak one for classification or a strong one for open answers.
-    """
-    beta = 2 if fit.classification else 1
-    return {"segments_per_head": segments_per_head, "strategies": [(0, beta), (1, beta)]}
-
-
-def tuning_of(search: Search) -> Tuning:
-    return search if isinstance(search, Tuning) else Tuning()
-
-
 @dataclass(frozen=True)
 class Curve:
     """One strategy's training loss and mask size at each step, until it ended or was dropped.
@@ -174,17 +122,6 @@ def top_positions(probs: Masks, count: Tensor | int) -> Masks:
     return (order.argsort() < count).view_as(probs).float()
 
 
-def excess(logits: Float[Tensor, "run layer segment"], budget: float) -> Float[Tensor, "run 1 1"]:
-    """How far to lower the logits for the probabilities to sum to at most ``budget``."""
-    low = torch.zeros_like(logits[:, :1, :1])
-    high = logits.amax((1, 2), keepdim=True).clamp(min=0) + 20
-    for _ in range(24):
-        middle = (low + high) / 2
-        over = (logits - middle).sigmoid().sum((1, 2), keepdim=True) > budget
-        low, high = middle.where(over, low), high.where(over, middle)
-    return high
-
-
 def straight_through(
     problem: Problem, probs: Masks, masks: Masks, runs: Int[Tensor, " run"]
 ) -> tuple[Float[Tensor, " run"], Masks]:
@@ -193,10 +130,24 @@ def straight_through(
     For a binary mask the estimate is biased, but one backward pass sees every position.
     """
     masks = masks.detach().requires_grad_()
-    with torch.enable_grad():
-        losses = problem.loss(masks, runs)
-        (slopes,) = torch.autograd.grad(losses.sum(), masks)
+    try:
+        with torch.enable_grad():
+            losses = problem.loss(masks, runs)
+            (slopes,) = torch.autograd.grad(losses.sum(), masks)
+    except RuntimeError as error:
+        with torch.no_grad():  # An error that has nothing to do with gradients is raised here too.
+            problem.loss(masks.detach(), runs)
+        reason = str(error).partition("\n")[0]
+        raise NoGradientError(f"No gradient could be computed: {reason}") from error
     return losses.detach(), slopes * probs * (1 - probs)
+
+
+def allowance(problem: Problem, step: int, steps: int) -> int | None:
+    """How many positions may be open: all at first, narrowing to the budget by half way."""
+    if problem.budget is None:
+        return None
+    ratio = max(1, problem.shape[0] * problem.shape[1] / problem.budget)
+    return round(problem.budget * ratio ** max(0, 1 - 2 * (step + 1) / steps))
 
 
 def survivors(

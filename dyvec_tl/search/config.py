@@ -3,27 +3,21 @@
 Only the methods import torch, so that asking a command for help is quick.
 """
 
-import dataclasses
 import math
-import re
+import sys
 from collections.abc import Sized
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    StrictBool,
-    ValidationError,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictBool, ValidationError
 
-from dyvec_tl.checks import check_budget, check_count
+from dyvec_tl.checks import check_budget, check_choice, check_count, check_template
 from dyvec_tl.edits.parts import Steer
 from dyvec_tl.models.sites import check_site
 from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 Strategies = tuple[tuple[float, float], ...]
+Selection = Literal["loss", "held-out"]
 
 
 def as_strategies(given: Any) -> Strategies:
@@ -36,6 +30,31 @@ def as_strategies(given: Any) -> Strategies:
     if not pairs or len(usable) < 2 * len(pairs):
         raise ValueError(f"strategies={given!r} must list (alpha, beta) pairs, as in [(0, 1)].")
     return tuple(dict.fromkeys((float(alpha), float(beta)) for alpha, beta in pairs))
+
+
+def _as_heads(given: Any) -> tuple[str, ...]:
+    """Heads as names in the model's order. Whether the model has them is checked later."""
+    from dyvec_tl.models.heads import head_name, head_pairs
+
+    listed = getattr(given, "heads", given)
+    try:
+        pairs = head_pairs(listed, sys.maxsize, sys.maxsize)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"heads={listed!r:.60} must list names such as 'L5H1' or (layer, head) pairs, or be a "
+            "circuit."
+        ) from None
+    if not pairs:
+        raise ValueError("heads= lists no heads. Leave it out to fit in the whole model.")
+    return tuple(head_name(*pair) for pair in sorted(pairs))
+
+
+def _as_template(given: Any) -> Any:
+    return given if isinstance(given, dict) else check_template(given)
+
+
+def _choice(kind: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value, info: check_choice(info.field_name, value, kind))
 
 
 def _count(least: float) -> BeforeValidator:
@@ -52,11 +71,6 @@ class FitConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
-    recipe: Literal["best", "map"] | None = None
-    """A set of defaults: "best" has fine, soft gates, and "map" is a sparse mask of heads.
-
-    Any other setting overrides the recipe. A resolved config has the recipe's settings instead.
-    """
     site: Annotated[str, BeforeValidator(check_site)] = "sar"
     """Where in each block to read and inject: "sar" (the default), "aha", "mlp" or "block"."""
     segments: Annotated[int, _count(1)] | None = None
@@ -76,11 +90,16 @@ class FitConfig(BaseModel):
     It may also be an ``Objective``, or a loss of your own. The default is ``"centred"`` for
     classification, and ``"kl+ce"`` on sampled queries for open answers.
     """
-    selection: Literal["loss", "held-out"] | None = None
+    selection: Annotated[Selection, _choice(Selection)] | None = None
     """How the strategy and the last step are chosen: by training "loss", or on "held-out" rows."""
     budget: Annotated[int | float, BeforeValidator(check_budget)] | None = None
     """The most positions that the mask may use or, below 1, a fraction of them all."""
-    steer: Steer = "prompt"
+    heads: Annotated[tuple[str, ...], BeforeValidator(_as_heads)] | None = None
+    """Fit at "aha" within these heads, such as L5H1, and keep every other gate shut.
+
+    It takes names, ``(layer, head)`` pairs or a circuit, and keeps the names.
+    """
+    steer: Annotated[Steer, _choice(Steer)] = "prompt"
     """Which tokens to edit: the last of the "prompt" (the default), the "answer", or "all"."""
     shots_per_prompt: Annotated[int, _count(2)] | None = None
     """Rotate within groups of this many shots, and train on all of them."""
@@ -88,7 +107,7 @@ class FitConfig(BaseModel):
     """Read a second set of latents from the answers, and inject it at each generated token."""
     seed: Annotated[int, _count(-math.inf)] = 0
     """Seeds the search."""
-    template: Template = Template()
+    template: Annotated[Template, BeforeValidator(_as_template)] = Template()
     """How examples are written into a prompt."""
 
     # These two describe the fit that a config was resolved for, and aren't settings.
@@ -102,16 +121,13 @@ class FitConfig(BaseModel):
             super().__init__(**settings)
         except ValidationError as error:
             problem = error.errors()[0]
-            name, reason = problem["loc"][0], problem["msg"].removeprefix("Value error, ")
+            name = problem["loc"][0]
             if problem["type"] == "extra_forbidden":
                 reason = _no_such_setting(name, SETTINGS)
-            elif problem["type"] == "literal_error":
-                words = re.findall("'(.*?)'", reason)
-                reason = (
-                    f"{name}={problem['input']!r} is unknown; choose one of {', '.join(words)}."
-                )
-            elif problem["type"] != "value_error":
-                reason = f"{name}={problem['input']!r:.60} is wrong: {reason}."
+            elif problem["type"] == "value_error":
+                reason = str(problem["ctx"]["error"])
+            else:
+                reason = f"{name}={problem['input']!r:.60} is wrong: {problem['msg']}."
             raise ValueError(reason) from None
 
     @classmethod
@@ -133,11 +149,16 @@ class FitConfig(BaseModel):
             unlabelled: As in ``fit``.
             settings: Any of the config's fields. ``None`` leaves one to its default.
         """
-        from dyvec_tl.search import recipes
+        from dyvec_tl.search.defaults import completed
 
         given = cls(**{name: value for name, value in settings.items() if value is not None})
-        more = {"train": len(train or ()), "unlabelled": len(unlabelled or ())}
-        return cls(**recipes.completed(given, model, Shots(shots), more))._consistent()
+        counts = len(train or ()), len(unlabelled or ())
+        return cls(**completed(given, model, Shots(shots), *counts))._consistent()
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the mask is confined by a ``budget`` or to some ``heads``."""
+        return self.budget is not None or self.heads is not None
 
     @property
     def given(self) -> dict[str, Any]:
@@ -151,19 +172,23 @@ class FitConfig(BaseModel):
             changes: Fields of the config, of its search (such as ``steps``) or of its objective
                 (such as ``loss`` and ``sampled_queries``).
         """
-        from dyvec_tl.search import recipes
-        from dyvec_tl.search.names import field_names
+        from dyvec_tl.search.defaults import Kind, as_objective, as_search, overridden
+        from dyvec_tl.search.names import changed, field_names
 
         if self.objective is None:  # The config isn't resolved, so it has no parts to change.
             return type(self)(**self.given | changes)
-        known = [name for name in type(self).model_fields if name not in ("recipe", "steps")]
+        known = [name for name in type(self).model_fields if name != "steps"]
         own = {name: changes.pop(name) for name in known if name in changes}
-        settings = dict(self) | own | recipes.steering(dict(self), own)
-        for key, part in recipes.as_objects(settings).items():
-            names = field_names(part)
-            inner = {name: changes.pop(name) for name in names if name in changes}
-            settings[key] = dataclasses.replace(part, **inner) if inner else part
-            known += names
+        settings = overridden(dict(self), own)
+        is_sparse = settings["budget"] is not None or settings["heads"] is not None
+        parts = {
+            "search": as_search(settings["search"], Kind(self.classification, is_sparse=is_sparse)),
+            "objective": as_objective(settings["objective"]),
+        }
+        for key, part in parts.items():
+            inner = {name: changes.pop(name) for name in field_names(part) if name in changes}
+            settings[key] = changed(part, **inner) if inner else part
+            known += field_names(part)
         if changes:
             raise ValueError(_no_such_setting(min(changes), known))
         return type(self)(**settings)._consistent()
@@ -173,26 +198,12 @@ class FitConfig(BaseModel):
         is_grouped = self.shots_per_prompt is not None and shots > self.shots_per_prompt + 1
         return is_grouped or bool({"train", "unlabelled"} & set(self.needs))
 
-    def summary(self) -> dict[str, str]:
-        """The settings that a vector's own facts don't show, as text."""
-        data = self.to_dict()
-
-        def listed(part: str, *first: str) -> str:
-            rest = {k: v for k, v in data[part].items() if k not in ("name", "loss", "built_in")}
-            return ", ".join([*first, *(f"{name}={value}" for name, value in rest.items())])
-
-        return {
-            "search": listed("search", data["search"]["name"], f"seed {self.seed}"),
-            "objective": listed("objective", data["objective"]["loss"]),
-            "selection": f"{self.selection}, among {len(data['strategies'])} strategies",
-        }
-
     def to_dict(self) -> dict[str, Any]:
         """Plain data. A search or a loss of your own is kept only by its name."""
         from dyvec_tl.search.names import describe
 
         parts = {"search": describe(self.search), "objective": describe(self.objective)}
-        return self.model_dump(exclude={"recipe", "steps", *parts}) | parts
+        return self.model_dump(exclude={"steps", *parts}) | parts
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
@@ -211,7 +222,8 @@ class FitConfig(BaseModel):
 
     def _consistent(self) -> Self:
         """Refuse resolved settings that don't go together."""
-        from dyvec_tl.search.base import tuning_of
+        from dyvec_tl.search import Paper, Reinforce
+        from dyvec_tl.search.objectives import Objective
 
         if self.answer_latents and self.steer == "prompt":
             raise ValueError("Answer latents go on generated tokens, so they need steer='all'.")
@@ -221,7 +233,24 @@ class FitConfig(BaseModel):
             raise ValueError(
                 "selection='held-out' needs an objective with sampled_queries, or more rows."
             )
-        tuning_of(self.search).check(self)
+        if self.heads is not None and self.site != "aha":
+            raise ValueError(f"Only site='aha' has heads, so heads= can't go with {self.site!r}.")
+        is_per_example = isinstance(self.search, Reinforce) and self.search.per_example
+        if is_per_example and self.objective.loss == "centred":
+            raise ValueError(
+                "The 'centred' objective compares the shots under one mask, so it can't be used "
+                "with per_example=True. Pass objective='ce'."
+            )
+        departures = {
+            "with no budget and in every head": self.is_sparse,
+            "on cross-entropy": self.objective != Objective("ce"),
+            "on the shots of one prompt": self.has_more_data(),
+        }
+        broken = [rule for rule, is_broken in departures.items() if is_broken]
+        if isinstance(self.search, Paper) and broken:
+            raise ValueError(
+                f"The 'paper' search stays as printed, {broken[0]}. Use another search."
+            )
         return self
 
 

@@ -1,19 +1,16 @@
 """The two searches that follow the loss's gradient."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from dyvec_tl.search.base import (
-    Circumstances,
     Problem,
     Step,
-    Tuning,
+    allowance,
     check_positive,
-    fine_gates,
     straight_through,
     survivors,
     top_positions,
@@ -23,7 +20,7 @@ _CUTS = {1 / 4: 2}
 
 
 @dataclass(frozen=True)
-class Descent(Tuning):
+class Descent:
     """The settings and the loop of a search that follows the loss's gradient.
 
     Attributes:
@@ -35,19 +32,8 @@ class Descent(Tuning):
     start: float = -1.0
     race: bool = True
 
-    rows_per_step: ClassVar[int] = 16
-
     def __post_init__(self) -> None:
         check_positive(self, "steps", "rate")
-
-    @classmethod
-    def named(cls, fit: Circumstances) -> Self:
-        search = cls(start=0.0) if fit.classification else cls(steps=20)
-        return replace(search, steps=cls.steps_for(fit.rows)) if fit.rows else search
-
-    def fit_defaults(self, fit: Circumstances) -> dict[str, Any]:
-        """A backward pass costs the same however many gates there are."""
-        return fine_gates(64, fit)
 
     def _descend(
         self, problem: Problem, logits: Tensor, gate: Callable[[Tensor], Tensor]
@@ -66,7 +52,7 @@ class Descent(Tuning):
         )
         cuts = _CUTS if self.race and problem.may_drop else {}
         for step in range(steps):
-            allowed = _allowance(problem, step, steps)
+            allowed = allowance(problem, step, steps)
             probs, masks = logits[runs].sigmoid(), gate(logits[runs])
             if allowed is not None:
                 masks = masks * top_positions(probs, allowed)
@@ -116,11 +102,3 @@ class Soft(Descent):
 
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
         return self._descend(problem, problem.full(self.start), torch.sigmoid)
-
-
-def _allowance(problem: Problem, step: int, steps: int) -> int | None:
-    """How many positions may be open: all at first, narrowing to the budget by half way."""
-    if problem.budget is None:
-        return None
-    ratio = max(1, problem.shape[0] * problem.shape[1] / problem.budget)
-    return round(problem.budget * ratio ** max(0, 1 - 2 * (step + 1) / steps))

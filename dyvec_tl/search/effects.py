@@ -12,9 +12,11 @@ from dyvec_tl.checks import check_count
 @torch.inference_mode(False)
 @torch.enable_grad()
 def integrated_gradients(
-    loss: Callable[[Float[Tensor, "*gate"]], Float[Tensor, ""]],
+    loss: Callable[[Tensor], Float[Tensor, ""]],
     gates: Float[Tensor, "*gate"],
     steps: int,
+    *,
+    at_once: bool = False,
 ) -> Float[Tensor, "*gate"]:
     """Return each gate's share of the fall in ``loss``, as all gates rise from 0 to ``gates``.
 
@@ -24,11 +26,15 @@ def integrated_gradients(
 
     Args:
         steps: How many gradients to average, at the midpoints of equal parts of the path.
+        at_once: Give ``loss`` all the midpoints together, along a new first axis, and take their
+            summed loss from it. On a few short rows, that is much faster than a pass for each.
     """
     check_count("steps", steps)
     gates = gates.detach().clone()  # A tensor that was made in inference mode takes no gradient.
-    slopes = torch.zeros_like(gates)
-    for step in range(steps):
-        partway = (gates * (step + 0.5) / steps).requires_grad_()
-        slopes += torch.autograd.grad(loss(partway), partway)[0]
-    return -gates * slopes / steps
+    path = torch.stack([gates * (step + 0.5) / steps for step in range(steps)])
+
+    def slope(at: Tensor) -> Tensor:
+        return torch.autograd.grad(loss(at.requires_grad_()), at)[0]
+
+    slopes = slope(path) if at_once else torch.stack([slope(point.clone()) for point in path])
+    return -gates * slopes.mean(0)

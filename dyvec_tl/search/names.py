@@ -5,7 +5,7 @@ import math
 from typing import Any, NoReturn
 
 from dyvec_tl.search.algorithm1 import Paper
-from dyvec_tl.search.base import Circumstances, Search
+from dyvec_tl.search.base import Search
 from dyvec_tl.search.descent import Gradient, Soft
 from dyvec_tl.search.objectives import Objective
 from dyvec_tl.search.reinforce import Reinforce
@@ -18,24 +18,14 @@ SEARCHES: dict[str, Any] = {
 }
 
 
-def by_name(name: str, *, classification: bool, **changes: Any) -> Search:
-    """The search that ``fit`` means by ``name`` on that kind of task, with any ``changes``.
-
-    Args:
-        classification: Whether the task is classification, which decides the search's settings.
-    """
-    return dataclasses.replace(as_search(name, Circumstances(classification)), **changes)
-
-
-def as_search(given: Any, fit: Circumstances) -> Any:
-    if callable(given) and not isinstance(given, type):
-        return given
-    if not isinstance(given, str) or given not in SEARCHES:
-        raise ValueError(
-            f"search={given!r} is unknown; choose one of {', '.join(SEARCHES)}, or pass a search "
-            "object such as dyvec_tl.search.Soft(steps=20)."
-        )
-    return SEARCHES[given].named(fit)
+def changed(part: Any, **changes: Any) -> Any:
+    """A search or an objective with some fields changed. A warm-up keeps its share of the steps."""
+    if unknown := changes.keys() - set(field_names(part)):
+        name = describe(part)["name"]
+        raise ValueError(f"There is no setting {min(unknown)!r} in the search {name!r}.")
+    if isinstance(part, Reinforce) and "steps" in changes:
+        changes.setdefault("warm_up", part.warm_up * changes["steps"] // part.steps)
+    return dataclasses.replace(part, **changes)
 
 
 def field_names(thing: Any) -> list[str]:

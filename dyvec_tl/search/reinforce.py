@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
 
 import torch
 from einops import rearrange, repeat
@@ -13,24 +12,24 @@ from torch import Tensor
 from dyvec_tl.errors import NoGradientError
 from dyvec_tl.search.algorithm1 import round_probs
 from dyvec_tl.search.base import (
-    Circumstances,
     Problem,
     Step,
-    Tuning,
+    allowance,
     check_positive,
-    excess,
-    fine_gates,
     straight_through,
     survivors,
 )
 
 _CUTS = {0.03: 3, 1 / 8: 1}
 _WARM_CUTS = {1 / 5: 3, 2 / 5: 1}
+_FAILED_LOSS = math.log(2)  # A search that fits its shots ends far below this, on any objective.
 
 
 @dataclass(frozen=True)
-class Reinforce(Tuning):
+class Reinforce:
     """Adam on the logits of Algorithm 1's Bernoulli distribution, from p = 0.5.
+
+    The defaults are those of sampling alone, which needs no gradients.
 
     Attributes:
         steps: The number of steps, those of the warm-up included.
@@ -43,11 +42,11 @@ class Reinforce(Tuning):
             interact.
         decay: Lower the rate to zero over the steps.
         warm_up: How many of the steps, at the start, backpropagate through one drawn mask. A number
-            below 1 is a share of the steps. REINFORCE goes on from there, and the search ends on
-            one of its steps.
+            below 1 is taken as a share of the steps, and becomes their count. REINFORCE goes on
+            from there, and the search ends on one of its steps.
         warm_up_rate: Adam's learning rate in the warm-up.
         rescue: Rounding thousands of gates at once can overshoot, and give every input one label.
-            So if the rounded mask's loss is above a coin toss's, offer the step's best mask.
+            So if the rounded mask's loss is above ln 2, offer the step's best mask.
     """
 
     steps: int = 28
@@ -56,7 +55,7 @@ class Reinforce(Tuning):
     race: bool = True
     per_example: bool = False
     decay: bool = False
-    warm_up: float = 0.0
+    warm_up: float = 0
     warm_up_rate: float = 1.5
     rescue: bool = False
 
@@ -66,34 +65,8 @@ class Reinforce(Tuning):
             raise ValueError(f"samples={self.samples} must be even, since masks come in pairs.")
         if not 0 <= self.warm_up < self.steps:
             raise ValueError(f"warm_up={self.warm_up} must be 0 or more, and fewer than the steps.")
-
-    @property
-    def _warm_steps(self) -> int:
-        return int(self.warm_up * self.steps if self.warm_up < 1 else self.warm_up)
-
-    @classmethod
-    def named(cls, fit: Circumstances) -> Self:
-        """Fine gates need few steps. A sparse mask, or one with no warm-up, takes more sampling."""
-        is_open = not fit.classification
-        if fit.has_budget or not fit.has_gradient:
-            longer = cls(40, 8, 0.6, per_example=True, decay=True) if is_open else cls()
-            return replace(longer, warm_up=0.75 * fit.has_gradient)
-        steps = cls.steps_for(fit.rows) if fit.rows else 24 if is_open else 15
-        quick = cls(steps, 4, 0.3, per_example=is_open, warm_up=0.88, warm_up_rate=0.8)
-        return replace(quick, rescue=not (is_open or fit.rows))
-
-    def fit_defaults(self, fit: Circumstances) -> dict[str, Any]:
-        """Sampling alone can't tell many gates apart, and a budget is for a mask to be read."""
-        if self.warm_up and not fit.has_budget:
-            return fine_gates(16, fit)
-        return super().fit_defaults(fit)
-
-    def check(self, config: Any) -> None:
-        if config.objective.loss == "centred" and self.per_example:
-            raise ValueError(
-                "The 'centred' objective compares the shots under one mask, so it can't be used "
-                "with per_example=True. Pass objective='ce'."
-            )
+        count = self.warm_up * self.steps if self.warm_up < 1 else self.warm_up
+        object.__setattr__(self, "warm_up", int(count))
 
     @torch.no_grad()
     def __call__(self, problem: Problem, generator: torch.Generator) -> Iterator[Step]:
@@ -101,7 +74,7 @@ class Reinforce(Tuning):
         runs = yield from self._warm_up(problem, generator, logits)
         optimiser = torch.optim.Adam([logits], lr=self.rate, betas=(0.8, 0.99))
         cuts = _CUTS if self.race and problem.may_drop else {}
-        for step in range(self._warm_steps, self.steps):
+        for step in range(int(self.warm_up), self.steps):
             probs, mask = _within_budget(logits, runs, problem.budget)
             if step + 1 == self.steps:  # Nothing would come of further samples.
                 yield Step(runs, probs, mask, problem.loss(mask, runs))
@@ -132,17 +105,14 @@ class Reinforce(Tuning):
         self, problem: Problem, generator: torch.Generator, logits: Tensor
     ) -> Generator[Step, None, Tensor]:
         """Move ``logits`` by backpropagation, and return the runs that are left."""
-        runs, steps = problem.runs, self._warm_steps
+        runs, steps = problem.runs, int(self.warm_up)
         # With gradients of unit size, an epsilon of 1 slows the positions that matter little.
         optimiser = torch.optim.Adam([logits], lr=self.warm_up_rate, betas=(0.5, 0.9), eps=1)
         cuts = _WARM_CUTS if self.race and problem.may_drop else {}
         for step in range(steps):
-            probs, _ = _within_budget(logits, runs, problem.budget)
+            probs, _ = _within_budget(logits, runs, allowance(problem, step, steps))
             mask = (problem.uniform(generator, len(runs)) < probs).float()
-            try:
-                losses, gradient = straight_through(problem, probs, mask, runs)
-            except RuntimeError as error:  # Sampling will meet any cause but the gradient again.
-                raise NoGradientError(str(error).split("\n")[0]) from error
+            losses, gradient = straight_through(problem, probs, mask, runs)
             if not gradient.nan_to_num_(0, 0, 0).any() and not step:
                 raise NoGradientError("The loss's gradient is zero.")
             yield Step(runs, probs, mask, losses, candidate=False)
@@ -179,8 +149,9 @@ def estimate_gradient(
 def _rescued(
     masks: Float[Tensor, "run sample layer segment"], losses: Float[Tensor, "run sample"]
 ) -> tuple[Tensor, Tensor]:
-    """Each run's first mask and its loss or, if that one fails, its best."""
-    chosen = losses.argmin(1) * (losses[:, 0] > math.log(2))
+    """Each run's rounded mask, which is its first, or its best if that fails; and their losses."""
+    has_failed = losses[:, 0] > _FAILED_LOSS
+    chosen = torch.where(has_failed, losses.argmin(1), 0)
     runs = torch.arange(len(masks), device=masks.device)
     return masks[runs, chosen], losses[runs, chosen]
 
@@ -188,6 +159,17 @@ def _rescued(
 def _within_budget(logits: Tensor, runs: Tensor, budget: int | None) -> tuple[Tensor, Tensor]:
     """Lower ``logits`` in place to meet the budget, and give the runs' probabilities and masks."""
     if budget is not None:
-        logits -= excess(logits, budget)
+        logits -= _excess(logits, budget)
     probs = logits[runs].sigmoid()
     return probs, round_probs(probs, budget)
+
+
+def _excess(logits: Float[Tensor, "run layer segment"], budget: float) -> Float[Tensor, "run 1 1"]:
+    """How far to lower the logits for the probabilities to sum to at most ``budget``."""
+    low = torch.zeros_like(logits[:, :1, :1])
+    high = logits.amax((1, 2), keepdim=True).clamp(min=0) + 20
+    for _ in range(24):
+        middle = (low + high) / 2
+        over = (logits - middle).sigmoid().sum((1, 2), keepdim=True) > budget
+        low, high = middle.where(over, low), high.where(over, middle)
+    return high
