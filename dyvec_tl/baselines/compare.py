@@ -156,7 +156,9 @@ class Comparison:
 
     def notes(self) -> list[str]:
         """Sentences on the times, on each skipped baseline, and on test rows that were left out."""
-        notes = ["Tokens that all prompts share, such as ICL's shots, run once and aren't timed."]
+        notes = [
+            "Tokens that all prompts share, such as ICL's shots, run once and add no time to a row."
+        ]
         notes += [f"Skipped {name}: {reason}" for name, reason in self.skipped.items()]
         if left_out := self._own.left_out:
             notes.append(f"Left out {left_out} {LEARNED}, or that repeat an input.")
