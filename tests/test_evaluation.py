@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tiny
+import torch
 from conftest import quick_fit
 from reference import edit_of
 from sklearn import metrics
@@ -312,6 +313,20 @@ def test_a_circuit_stands_for_its_swap(model):
     assert dv.compare(model, circuit, rows, (), score="log-prob")["masked-icl"].scores == wanted
     (losses,) = dv.Scorer(model, rows, whole_answers=True)([circuit])
     assert (-losses).tolist() == pytest.approx(wanted["log-prob"], abs=1e-4)
+
+
+@pytest.mark.parametrize("gate", [0, 1])
+def test_a_swap_between_templates_runs_with_no_shots(model, gate):
+    rival, task = (dv.Template(instruction=text) for text in ("Copy the word.", "Flip it."))
+    swap = dv.masked_icl(model, [], torch.full((3, 4), float(gate)), template=task, rival=rival)
+    rows, end = [("x", "a b"), ("y", "c")], dv.Prompted((rival, task)[gate], None)
+    wanted = dv.evaluate(model, end, rows, score="log-prob")
+    comparison = dv.compare(model, swap, rows, score="kl")
+    assert comparison["masked-icl"].predictions == wanted.predictions
+    assert (comparison["masked-icl"].score < 1e-4) == bool(gate)
+    assert list(comparison.skipped) == ["icl"]
+    (losses,) = dv.Scorer(model, rows, whole_answers=True)([swap])
+    assert (-losses).tolist() == pytest.approx(wanted.scores["log-prob"], abs=1e-3)
 
 
 def test_only_a_path_loses_its_folders(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Scores beyond an exact match, long answers, the instruction baseline and contrastive steering."""
 
 import json
+from functools import partial
 
 import pytest
 import tiny
@@ -12,6 +13,7 @@ from scipy import stats
 import dyvec_tl as dv
 import interp
 from dyvec_tl.cli import main
+from dyvec_tl.engine import answering
 from dyvec_tl.evaluation.scores import json_equality, token_f1
 
 ROWS = [("a", "quite small"), ("a much longer input", "up"), ("cold", "very hot")]
@@ -61,9 +63,22 @@ def test_the_logit_difference_is_the_right_label_against_the_best_other(
     assert found.scores["log-prob"] == pytest.approx([yes, bad], abs=1e-3)
 
 
-@pytest.mark.parametrize("stop", [False, True])
-def test_running_the_right_answer_changes_no_prediction(model, vector, stop):
-    texts = [f"row {n}" for n in range(12)]
+@pytest.mark.parametrize(
+    ("stop", "shown", "backend"),
+    [
+        (False, 0, "cached"),
+        (True, 0, None),
+        (True, 4, None),
+        (True, 4, "cached"),
+        (True, 0, "plain"),
+    ],
+)
+def test_running_the_right_answer_changes_no_prediction(
+    model, vector, stop, shown, backend, monkeypatch
+):
+    monkeypatch.setattr(answering, "Engine", partial(answering.Engine, backend=backend))
+    vector = dv.Prompted(vector.template, None, tuple(tiny.WORDS[:shown]), vector)
+    texts = [f"row {n}" for n in range(4 if backend == "plain" else 12)]
     said = vector.predict(model, texts)
     rows = [
         (x, (y if n % 2 else y[:3] + "q") or "q")

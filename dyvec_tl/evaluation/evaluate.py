@@ -179,16 +179,15 @@ class _Group:
                 right = scores.RightAnswers(self.adapter, self.encoder, rows, shots)
         question, edits = self.methods[0].question, [method.edits for method in self.methods]
         give_up = self._is_wrong if stop_when_wrong else None
-        answerer = Answerer(
-            self.adapter, question, edits, inputs, limit, give_up, right and right.tokens
-        )
+        tokens = right.tokens if right else None
+        answerer = Answerer(self.adapter, question, edits, inputs, limit, give_up, tokens)
         if not stop_when_wrong:  # Otherwise the first method's time would hold the self-check.
             answerer.warm_up()
 
         def work(rows: list[int]) -> Iterator[Iterable[_Outcome]]:
             with self._timing():
                 backend = answerer.prepare(rows)
-            read = right and right.reader(answerer.engine, backend, rows)
+            read = right.reader(answerer.engine, backend, rows) if right else None
             for number, method in enumerate(self.methods):
                 batch = EditBatch.of([method.edits], self.adapter.device)
                 values, starts = read(batch) if read else ([{}] * len(rows), [])
