@@ -53,6 +53,8 @@ def test_a_branch_has_its_own_weights_and_tokenizer_and_files_record_it(branches
 def test_a_revision_that_doesnt_exist_is_refused(branches):
     with pytest.raises(ValueError, match="at the revision 'step9'"):
         dv.load_model("lab/tiny", revision="step9")
+    with pytest.raises(ValueError, match="must name a branch"):
+        dv.load_model("lab/tiny", revision=8)
     with pytest.raises(ValueError, match="is a folder"):
         dv.load_model(branches["main"], revision="step8")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dyvec_tl.models.adapter import Model
+from dyvec_tl.models.adapter import Model, is_out_of_memory
 from dyvec_tl.models.attention import with_float32_scores
 from dyvec_tl.models.patching import shadowing
 from dyvec_tl.prompts.tokens import load_tokenizer, saved_tokenizer
@@ -55,6 +55,8 @@ def load_model(
     precision = _DTYPES[dtype] if isinstance(dtype, str) else dtype
     folder = Path(name).expanduser()
     source = str(folder.resolve()) if any((folder / f).is_file() for f in _CONFIGS) else str(name)
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise ValueError(f"revision={revision!r} must name a branch, a tag or a commit, as text.")
     if revision is not None and Path(source).is_dir():
         raise ValueError(f"{str(name)!r} is a folder, so it has no revision {revision!r}.")
     try:
@@ -91,7 +93,10 @@ def _load(
         return _bridge(source, None, dtype=dtype, hf_model=merged, tokenizer=tokenizer)
     try:
         return _bridge(source, revision, dtype=dtype, **where)
-    except ValueError as error:
+    except Exception as error:  # It can fail in any way on a checkpoint that it doesn't expect.
+        is_missing = isinstance(error, OSError) and not Path(source).is_dir()
+        if is_missing or is_out_of_memory(error):
+            raise
         reason = textwrap.shorten(str(error), 80)
     model = AutoModelForCausalLM.from_pretrained(source, revision=revision, **plainly)
     message = (
