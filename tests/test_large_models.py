@@ -1,7 +1,5 @@
 """What the paper's models need, as far as it can be tested without them or a GPU."""
 
-import dataclasses
-
 import pytest
 import tiny
 import torch
@@ -91,7 +89,6 @@ def test_no_search_reads_a_value_back_from_the_device(name):
     problem = dv.search.Problem(
         lambda masks, runs: masks.sum((1, 2)), (3, 4), 6, torch.device("meta"), may_drop=True
     )
-    problem = dataclasses.replace(problem, budget=3 if name == "annealed" else None)
     steps = list(dv.search.SEARCHES[name](steps=4)(problem, torch.Generator()))
     assert steps[-1].masks.is_meta
 

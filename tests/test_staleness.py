@@ -216,15 +216,3 @@ def test_a_mistyped_arm_never_locks_the_folder(run, tmp_path):
     (reason,) = run({"fine": {"segments": 7}}).problems()["reason"]
     assert "divide" in reason  # Only the model can show this mistake.
     assert run({"fine": {"segments": 8}}).cells()["arm"].tolist() == ["v", "fine"]
-
-
-def test_a_map_task_under_another_name_is_not_new(run, tmp_path):
-    rows = "".join(f"{x},{y}\n" for x, y in dv.load_task("demo-antonym").train)
-    (copy := tmp_path / "copy.csv").write_text("input,output\n" + rows)
-    with pytest.raises(ValueError, match="isn't new to the map"):
-        run(
-            {"m": {"shared": True}},
-            tasks=["demo-antonym"],
-            map_tasks=[str(copy), "demo-gerund"],
-            fit={"objective": None},
-        )

@@ -61,7 +61,7 @@ def load_model(
         raise ValueError(f"{str(name)!r} is a folder, so it has no revision {revision!r}.")
     try:
         model = _load(source, revision, precision, place, device_map)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         reason = textwrap.shorten(str(error), 600)
         what = f"{str(name)!r} at the revision {revision!r}" if revision else repr(str(name))
         raise ValueError(
