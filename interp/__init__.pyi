@@ -1,11 +1,12 @@
-from .analyses.attribution import attribution_map as attribution_map
 from .analyses.controls import controls as controls
+from .analyses.effects import attribution_map as attribution_map
+from .analyses.effects import knockout_map as knockout_map
 from .analyses.faithfulness import faithfulness as faithfulness
 from .analyses.heads import compare_heads as compare_heads
 from .analyses.heads import head_scores as head_scores
 from .analyses.influence import influence as influence
-from .analyses.knockouts import knockout_map as knockout_map
 from .analyses.lens import logit_lens as logit_lens
+from .analyses.lens import own_term as own_term
 from .analyses.maps import layer_totals as layer_totals
 from .analyses.maps import position_map as position_map
 from .analyses.maps import search_curves as search_curves
@@ -20,7 +21,6 @@ from .analyses.stability import Stability as Stability
 from .analyses.stability import stability as stability
 from .analyses.strength import choose_strength as choose_strength
 from .analyses.strength import strength_sweep as strength_sweep
-from .analyses.terms import own_term as own_term
 from .auditing.running import Audit as Audit
 from .auditing.running import audit as audit
 from .circuits.finding import circuit as circuit

@@ -9,9 +9,10 @@ import dyvec_tl as dv
 import interp
 from dyvec_tl.cli import flags
 from dyvec_tl.cli.terminal import printable
-from dyvec_tl.files import atomic_write, check_distinct, check_writable
+from dyvec_tl.files import atomic_write, check_distinct, check_writable, without_folders
 
 _FORMATS = ("png", "svg", "pdf", "html")
+_KINDS = {"effects": "Effects", "mask": "Gates", "probs": "Probabilities", "norms": "Latent norms"}
 _SOURCE = "the file or hub id of a vector, or of a stored map"
 
 
@@ -19,12 +20,14 @@ def configure_map(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("vector", help=_SOURCE)
     add("--out", metavar="FILE", type=Path, required=True, help=".png, .svg, .pdf or .html")
-    add("--kind", choices=("mask", "probs", "norms"), default="mask")
+    kinds = "default: effects, or the mask's gates if the vector has no effects"
+    add("--kind", choices=_KINDS, help=kinds)
+    add("--circuit", metavar="FILE", help="a saved circuit, whose heads are marked")
     add("--site", help="which one to draw, for a sum over several sites")
 
 
 def draw_map(options: Namespace) -> None:
-    """Draw a vector's (layer, segment) map."""
+    """Draw where a vector acts: its effects, by layer and head."""
     from interp.analyses.positions import sites_of
 
     form = options.out.suffix.lower().removeprefix(".")
@@ -32,24 +35,25 @@ def draw_map(options: Namespace) -> None:
         raise ValueError(
             f"Can't tell the format of {options.out}; end it with .{', .'.join(_FORMATS)}."
         )
-    check_distinct(options.out, options.vector)
+    check_distinct(options.out, options.vector, options.circuit)
     vector = _load(options)
     sites = sites_of(vector)
     site = options.site or sites[0]
     if site not in sites or (len(sites) > 1 and not options.site):
         raise ValueError(f"The vector edits {' and '.join(sites)}; give --site one of those.")
     vector = vector.at(site) if len(sites) > 1 else vector
-    title = f"{printable(Path(vector.fingerprint.name).name)}, {site.upper()}"
-    if getattr(vector, "kind", None) == "readers":
-        title = f"{printable(Path(vector.fingerprint.name).name)}, reading heads"
-    elif isinstance(vector, dv.SharedMap) or len(vector.edits) == 1:
-        title += f", alpha = {vector.alpha:g}, beta = {vector.beta:g}"
-    drawing = interp.position_map(vector, options.kind), "", title
+    circuit = options.circuit and interp.load_circuit(options.circuit)
+    has_effects = getattr(vector, "effects", None) is not None
+    kind = options.kind or ("effects" if has_effects else "mask")
+    # The vector itself is drawn with its effects summed into the heads' columns.
+    values = vector if kind == "effects" and has_effects else interp.position_map(vector, kind)
+    name = printable(without_folders(vector.fingerprint.name))
+    drawing = values, "", f"{_KINDS[kind]} at {site.upper()}, in {name}"
     with atomic_write(options.out) as scratch:
         if form == "html":
-            interp.explore_map(*drawing).write_html(scratch)
+            interp.explore_map(*drawing, circuit=circuit).write_html(scratch)
         else:
-            interp.plot_map(*drawing).savefig(scratch, format=form, dpi=130)
+            interp.plot_map(*drawing, circuit=circuit).savefig(scratch, format=form, dpi=130)
     print(printable(options.out))
 
 
@@ -67,7 +71,7 @@ def configure_audit(parser: ArgumentParser) -> None:
 
 
 def run_audit(options: Namespace) -> None:
-    """Test a vector or a shared map on a task, and write one page of what is and isn't shown."""
+    """Test a vector on a task, and write one page of what is and isn't shown."""
     check_page(options, options.vector, *(options.others or ()))
     vector, task = _load(options), flags.task_from(options)
     others = options.others and [

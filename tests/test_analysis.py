@@ -1,4 +1,5 @@
 import io
+import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -178,13 +179,79 @@ def test_unrelated_fits_with_one_seed_share_no_starting_mask(model):
     )
 
 
-def test_fits_from_one_shared_map_get_no_p_value(model, vector):
-    mask = random_masks(3, 4)
-    shared = dv.SharedMap(mask, mask, 0, 1, "sar", "prompt", dv.Template(), vector.fingerprint, ())
-    refined = quick_fit(model, tiny.REVIEWS, start=shared)
-    with pytest.warns(UserWarning, match="shared map"):
-        table = interp.overlap([shared, shared.vector(model, tiny.WORDS), refined, vector])
-    assert table["p_value"].isna().tolist() == (table["second"] < 3).tolist()
+def with_effects(vector, effects, seed=0):
+    """A dense vector with random gates, whose fit measured these effects."""
+    dense = vector.replace(mask=random_masks(*effects.shape, seed=seed))
+    return replace(dense, fit=replace(dense.fit, effects=effects))
+
+
+def test_dense_vectors_overlap_by_their_effects_and_not_their_gates(vector):
+    effects = torch.zeros(3, 32)
+    effects[1, 8:16], effects[2, :8], effects[0, 0] = 3 / 8, 1 / 8, -1
+    moved = effects.view(3, 4, 8).roll(1, -1).view(3, 32)
+    one, same = with_effects(vector, effects), with_effects(vector, 2 * moved, seed=1)
+    elsewhere = with_effects(vector, effects.roll(16, 1))  # It has the first one's very gates.
+    alike, unlike, _ = interp.overlap([one, same, elsewhere]).itertuples()
+    assert (alike.compared, alike.overlap, unlike.overlap) == ("effects", pytest.approx(1), 0)
+    assert alike.correlation == pytest.approx(1)
+    assert alike.p_anywhere < 0.05 < unlike.p_anywhere
+    assert interp.compare_depths({"one": one}, 3)["one"].tolist() == pytest.approx([0, 0.75, 0.25])
+    without = interp.overlap([one, vector.replace(mask=one.mask)]).iloc[0]
+    assert (without["compared"], without["overlap"]) == ("gates", 1)
+
+
+def test_overlap_takes_lists_of_heads_and_empty_masks(model, vector):
+    lists = {"a": ["L1H1", "L2H0"], "b": [(1, 1), (0, 3)], "none": [], "neither": []}
+    alone, known = interp.overlap(lists), interp.overlap(lists, model=model)
+    for table in alone, known:
+        assert table["overlap"].tolist() == pytest.approx([1 / 3, 0, 0, 0, 0, 0])
+    assert alone["p_value"].isna().all()
+    assert known["p_value"].tolist()[1:] == [1] * 5
+    interp.plot_overlap(alone).savefig(io.BytesIO())
+    empty = 1.5 * vector.replace(mask=0 * vector.mask)
+    assert interp.overlap([empty, empty])["overlap"][0] == 0
+
+    effects = torch.zeros(3, 32)
+    effects[1, 8:16], effects[2, :8] = 3, 1
+    heads = with_effects(quick_fit(model, tiny.WORDS, site="aha"), effects)
+    assert interp.overlap([heads, lists["a"]])["overlap"][0] == pytest.approx(0.75 / 1.25)
+    assert interp.compare_heads(model, lists["a"], heads)["shared"][0] == 2
+    with pytest.raises(ValueError, match="lie at the 'aha' site"):
+        interp.overlap([vector, lists["a"]])
+
+
+def test_a_vector_is_drawn_by_its_effects_and_only_aha_has_heads(model, vector):
+    effects = torch.zeros(3, 32)
+    effects[1, 8:16], effects[2, :8], effects[0, 0] = 3, 1, -1
+    sar, aha = (
+        with_effects(x, effects) for x in (vector, quick_fit(model, tiny.WORDS, site="aha"))
+    )
+    axes, _, key = interp.plot_map(aha, circuit=["L1H1"]).axes
+    assert axes.images[0].get_array().tolist() == effects.view(3, 4, 8).sum(-1).tolist()
+    assert (axes.get_xlabel(), key.get_ylabel()) == ("head", "effect (nats)")
+    assert axes.get_title().startswith("Effects at AHA\nlargest: L1H1, L2H0\n")
+    assert [patch.get_center().round().tolist() for patch in axes.patches] == [[1, 1]]
+    assert "L1H1" in interp.explore_map(aha).layout.title.text
+
+    axes = interp.plot_map(sar, circuit=["L1H1"]).axes[0]
+    assert (list(axes.patches), axes.lines[0].get_ydata().tolist()) == ([], [1])
+    explored = interp.explore_map(sar, circuit=["L1H1"])
+    said = axes.get_title() + axes.get_xlabel() + explored.data[0].hovertemplate
+    assert not re.search(r"head|L\dH|H%", said + explored.layout.title.text)
+
+    assert interp.plot_map(2 * sar).axes[0].get_title() == "Gates at SAR"
+    key = interp.plot_map(sar.mask).axes[-1]
+    assert [label.get_text() for label in key.get_yticklabels()] == ["gate shut", "gate open"]
+
+
+def test_a_result_keeps_its_legend_and_is_otherwise_a_plain_tensor(vector):
+    norms, file = interp.position_map(vector, "norms"), io.BytesIO()
+    axes, _, key = interp.plot_map(2 * norms - norms.mean()).axes
+    assert (axes.get_xlabel(), key.get_ylabel()) == ("segment", "from latent norm")
+    torch.save(norms, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert {type(loaded), type(norms.sum()), type(norms > 0)} == {torch.Tensor}
+    assert torch.equal(loaded, norms)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "gptj", "gpt_neox", "gemma2"])
@@ -200,20 +267,30 @@ def test_whole_layers_are_the_same_at_both_sites_unless_a_norm_lies_between(buil
 
 
 def test_comparing_sites(model, reference):
-    sites = interp.compare_sites(model, dv.Shots(tiny.REVIEWS, tiny.LABELS), tiny.REVIEWS, **QUICK)
+    sites = interp.compare_sites(
+        model, dv.Shots(tiny.REVIEWS, tiny.LABELS), tiny.REVIEWS, circuit=["L1H2"], **QUICK
+    )
     accuracy = sites.to_frame()["accuracy"]
     assert accuracy["sar - aha"] == accuracy["sar"] - accuracy["aha"]
     one_head = sites.vectors["aha"].latents[1] * torch.eye(4)[2].repeat_interleave(8)
     energy = reference.blocks[1].self_attn.o_proj(one_head).square().view(4, 8).sum(1)
     assert_close(sites.spread[1, 2], energy / energy.sum(), 1e-5)
-    scores, _, heads, *_ = interp.plot_sites(sites).axes
+    helpful = sites.vectors["aha"].effects.clamp(min=0)
+    wanted = [float(x / helpful.sum()) for x in (helpful.max(), helpful[1, 2])]
+    assert sites.to_frame().loc["aha", ["concentration", "in_circuit"]].tolist() == pytest.approx(
+        wanted
+    )
+    panels = {axes.get_label(): axes for axes in interp.plot_sites(sites).axes}
+    scores, segments, heads = (panels[name] for name in "abc")
+    assert segments.images[0].get_clim() == heads.images[0].get_clim()
+    assert (len(segments.patches), len(heads.patches)) == (0, 1)
     drawn = [tuple(ends[:, 0]) for ends in scores.collections[0].get_segments()]
     assert drawn == [result.interval for result in sites.results.values()]
     assert heads.get_xlabel() == "head"
 
 
 def test_a_map_is_dark_where_it_is_injected_and_pooled_when_it_is_fine(vector):
-    (image,) = interp.plot_map(vector, ax=Figure().subplots()).axes[0].images
+    (image,) = interp.plot_map(vector.mask, ax=Figure().subplots()).axes[0].images
     lightness = torch.tensor(image.to_rgba(image.get_array().data)[..., :3]).mean(-1)
     assert torch.equal(lightness < 0.5, vector.mask == 1)
 

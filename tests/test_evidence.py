@@ -2,8 +2,10 @@
 
 import math
 import re
+import shutil
 from dataclasses import replace
 
+import pandas as pd
 import planted
 import pytest
 import torch
@@ -13,6 +15,7 @@ from planted import DECOY, OTHERS, TASK, TASK_HEAD
 import dyvec_tl as dv
 import interp
 from interp.analyses import arms, sources
+from interp.analyses.faithfulness import placement
 from interp.cli import main
 
 ROWS, SHOTS = TASK.test, TASK.sample(4)
@@ -293,22 +296,135 @@ def test_a_lower_divergence_from_icl_counts_as_better(model, right):
     assert found.results["necessity"]["value"][0] == pytest.approx(0, abs=1e-4)
 
 
-def test_a_dense_map_gets_no_verdict_on_where_it_lies(model, right):
-    dense = right.replace(mask=right.mask.clamp(min=0.01))
-    findings = interp.audit(model, dense, TASK, limit=4, others=OTHERS).findings[1:3]
+def test_a_mask_of_over_half_the_positions_with_no_effects_gets_no_verdict_on_them(model, right):
+    dense = right.replace(mask=right.mask.clamp(min=0.01) * (torch.arange(24) < 13).view(3, 8))
+    findings = interp.audit(model, dense, TASK, limit=8, others=OTHERS).findings[1:3]
     assert findings["verdict"].tolist() == ["not tested"] * 2
-    assert findings["evidence"].str.contains("dense: it uses 24 of 24").all()
+    assert findings["evidence"].str.contains("dense: it uses 13 of 24").all()
+
+
+@pytest.fixture(scope="module")
+def dense(model):
+    """The audit of a fit that opens many gates, of which only the planted head's do anything."""
+    vector = dv.fit(model, SHOTS, "aha", 16, "soft", steps=6, objective="ce", strategies=[(1, 1)])
+    assert vector.mask.count_nonzero() > 24
+    return interp.audit(model, vector, TASK, others=OTHERS)
+
+
+def test_a_dense_vector_is_judged_by_its_effects(dense):
+    found = dense.findings.set_index("test")
+    assert found["verdict"][["positions", "necessity"]].tolist() == ["shown"] * 2
+    assert "columns of largest effect" in found["claim"]["positions"]
+    stable = dense.results["stability"]
+    assert divmod(int(stable.share.argmax()), planted.HEADS) == TASK_HEAD
+    assert not torch.allclose(stable.control.latents, dense.vector.latents)
+    (pair,) = stable.pairs.itertuples()
+    wanted = interp.overlap([stable.control, dense.vector, *stable.refits.values()])[:2]
+    assert pair.noise_correlation == pytest.approx(wanted["correlation"].max())
+    assert pair.correlation > 0.9
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(0.3, "shown"), (0.9, "not shown")])
+def test_effects_that_noise_repeats_too_arent_shown_to_be_stable(dense, noise, verdict):
+    stable = dense.results["stability"]
+    pairs = stable.pairs.assign(noise_correlation=noise, p_anywhere=0.001)
+    changed = replace(dense, results=dense.results | {"stability": replace(stable, pairs=pairs)})
+    assert changed.findings.set_index("test")["verdict"]["stability"] == verdict
+
+
+def test_placements_that_do_damage_are_reported_as_measured(model, right, audited):
+    # This model knows the task, and loses its input when the head that copies it is replaced.
+    able = planted.able_model(0, knows_task=True)
+    vector = at_heads(able, *((2, head) for head in range(8)), TASK_HEAD)
+    table = placement(able, vector, ROWS, "log-prob", 0).set_index("arm")
+    assert table["accuracy"]["elsewhere"] < table["accuracy"]["floored"] == 1
+    shown = replace(audited, results=audited.results | {"placement": table.reset_index()})
+    evidence = shown.findings["evidence"][1]
+    assert f"with accuracy {table['accuracy']['elsewhere']:.0%} against" in evidence
+    assert "counts those as zero-shot" in evidence
+
+
+def test_no_interval_leaves_its_scores_range(audited):
+    curve = audited.results["faithfulness"]
+    assert curve["value_high"].max() == 0 == curve["loss_low"].min()
+    assert audited.results["head_scores"]["induction_low"].min() >= 0
+
+
+ANALYSES = {
+    "faithfulness": lambda *given: interp.faithfulness(*given, [1], draws=2),
+    "necessity": lambda *given: interp.necessity(*given, OTHERS, draws=2),
+    "controls": lambda *given: interp.controls(*given, OTHERS, draws=2),
+    "portability": lambda *given: interp.portability(*given, []),
+    "strength": lambda *given: interp.strength_sweep(*given, [1], texts=["a b", "c d"]),
+    "stability": lambda *given: interp.stability(*given, draws=2).accuracies,
+    "influence": lambda model, vector, task: interp.influence(model, vector.shots, task),
+    "attribution": lambda *given: pd.DataFrame(interp.attribution_map(*given, steps=1).tolist()),
+    "knockouts": lambda *given: pd.DataFrame(interp.knockout_map(*given).tolist()),
+}
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_learned_rows_and_copies_change_no_analysis(model, right, name):
+    rows = [ROWS[0], *(dv.Example(text, "sky" + text[2:]) for text, _ in ROWS[1:4])]
+    clean, padded = (replace(TASK, test=test) for test in (rows, [*SHOTS, *rows, *rows[:1] * 4]))
+    pd.testing.assert_frame_equal(*(ANALYSES[name](model, right, x) for x in (clean, padded)))
+
+
+def test_copies_among_listed_rows_narrow_no_interval(model, right):
+    once, copied = (ANALYSES["faithfulness"](model, right, ROWS[:3] * n) for n in (1, 4))
+    pd.testing.assert_frame_equal(once, copied, atol=1e-4)
+
+
+def test_a_swap_of_two_instructions_is_analysed_or_refused_with_the_reason(model):
+    red, tan = (dv.Template(instruction=f"Say {name}a") for name in ("red", "tan"))
+    swap = dv.masked_icl(model, [], [TASK_HEAD], template=red, rival=tan)
+    found = accuracies(interp.necessity(model, swap, TASK, draws=2))
+    assert found == {"intact": 1, "chosen": 0, "shuffled": 1, "all": 0}
+    curve = interp.faithfulness(model, swap, TASK, [0, 1], draws=2)
+    assert curve["faithfulness"][:2].tolist() == [0, 1]
+    assert curve["zero_shot_accuracy"].isna().all()
+    for effects in (interp.attribution_map, interp.knockout_map):
+        assert divmod(int(effects(model, swap, TASK).argmax()), planted.HEADS) == TASK_HEAD
+    for refused in (interp.audit, interp.stability):
+        with pytest.raises(dv.NotApplicableError, match="no demonstrations"):
+            refused(model, swap, TASK)
+
+
+def test_the_page_is_short_and_each_verdict_opens_its_figure(audited):
+    sync_api = pytest.importorskip("playwright.sync_api")
+    named = replace(audited, task=replace(audited.task, name="<b>bold</b> task"))
+    with sync_api.sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.set_content(named.to_html())
+        assert "<b>bold</b> task" in page.inner_text("h1")
+        assert page.evaluate("document.body.scrollHeight") < 2500
+        links = page.locator(".finding a").all()
+        assert len(links) == 8
+        for link in links:
+            link.click()
+            sync_api.expect(page.locator(link.get_attribute("href") + " img")).to_be_in_viewport()
+
+
+def test_harm_is_bad_news_and_the_templates_figure_shows_the_verdicts_metric(audited):
+    sweep = audited.results["strength_sweep"].assign(harm=1.0, harm_low=0.5, harm_high=1.5)
+    page = replace(audited, results=audited.results | {"strength_sweep": sweep}).to_html()
+    badges = re.findall(r'class="verdict (\S+)">(\w+)', page)
+    assert (badges[0], badges[-1]) == (("good", "Shown"), ("bad", "Shown"))
+    table = audited.results["portability"]
+    beside = interp.plot_portability(table).axes[1]
+    assert "log-probability" in beside.get_xlabel()
+    assert beside.lines[0].get_xdata().tolist() == table["value_difference"].tolist()
 
 
 def test_a_task_that_the_model_cant_do_is_said_first(model, right):
     impossible = replace(TASK, name="t\x1b[2J", test=[dv.Example(x, x) for x, _ in ROWS[:4]])
     steps = []
-    with pytest.warns(UserWarning, match="isn't shown to be able to do this task") as said:
+    with pytest.warns(UserWarning, match="can barely do this task") as said:
         found = interp.audit(
             model, right, impossible, others=OTHERS, on_step=lambda _: steps.append(len(said))
         )
     assert steps[:2] == [0, 1]
-    assert repr(found).startswith("The model isn't shown")
+    assert repr(found).startswith("The model can barely")
     assert "\x1b" not in found.to_html()
 
 
@@ -316,7 +432,7 @@ def test_rows_of_one_class_get_no_verdict(model, right):
     same = replace(
         TASK, test=[dv.Example(f"{n} {ROWS[0].input}", ROWS[0].output) for n in range(9)]
     )
-    with pytest.warns(UserWarning, match="constant answer"):
+    with pytest.warns(UserWarning, match="The verdicts may say more about the model and the rows"):
         found = interp.audit(model, right, same, others=OTHERS)
     assert set(found.findings["verdict"][:6]) == {"not tested"}
 
@@ -359,12 +475,10 @@ def test_the_heads_of_each_kind_of_vector_are_drawn(model, audited, right):
         assert len(axes.patches) == count > 0
 
 
-def test_the_audit_command_takes_a_shared_map(model, tmp_path, monkeypatch, capsys):
+def test_the_audit_command(model, right, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("dyvec_tl.models.loading.load_model", lambda *_, **__: model)
-    shared = dv.fit_map(model, [TASK, *OTHERS], budget=1, steps=4, shots=3, draws=1, folds=0)
-    assert torch.equal(shared.mask, planted.mask(TASK_HEAD))
-    shared.save("map")
+    right.save("map")
     for name, task in {"<script>.csv": OTHERS[0], "red.csv": TASK}.items():
         rows = "".join(f"{x},{y}\n" for x, y in task.train + task.test)
         (tmp_path / name).write_text(f"input,output\n{rows}")
@@ -372,19 +486,18 @@ def test_the_audit_command_takes_a_shared_map(model, tmp_path, monkeypatch, caps
     assert main(["audit", "map", "red.csv", *options]) == 0
     said, page = capsys.readouterr().out, (tmp_path / "page.html").read_text()
     assert "Shown: The vector beats zero-shot on the answer's log-probability." in said
-    assert "The shared map was learned on red" in page
     assert "&lt;script&gt;.csv" in page
     assert "<script" not in page
     assert [source[:22] for source in re.findall('src="(.*?)"', page)] == [
         "data:image/png;base64,"
-    ] * 11
+    ] * 12
 
     (tmp_path / "link.html").symlink_to("red.csv")
     for out in ("link.html", "map", "missing/page.html"):
         assert main(["audit", "map", "red.csv", "--out", out]) == 2
     assert (tmp_path / "red.csv").read_text().endswith(rows)
-    assert main(["map", "map", "--out", "map.svg", "--kind", "probs"]) == 0
-    assert main(["map", "map", "--out", "map.svg", "--kind", "norms"]) == 2
+    assert main(["map", "map", "--out", "map.svg", "--kind", "norms"]) == 0
+    assert main(["map", "map", "--out", "map.svg", "--kind", "effects"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -393,7 +506,7 @@ def test_the_audit_command_takes_a_shared_map(model, tmp_path, monkeypatch, caps
         (lambda m, v: interp.faithfulness(m, v, ROWS, sizes=[25]), "from 0 to 24"),
         (lambda m, v: interp.faithfulness(m, v, ROWS, sizes=[0.5]), "whole numbers"),
         (lambda m, v: interp.faithfulness(m, v, []), "no rows"),
-        (lambda m, v: interp.faithfulness(m, v, TASK), r"Pass its \.test"),
+        (lambda m, v: interp.faithfulness(m, v, replace(TASK, test=SHOTS)), "no test rows"),
         (lambda m, v: interp.necessity(m, v, ROWS, ["antonym"]), "one or more tasks"),
         (lambda m, v: interp.necessity(m, dv.intervention(m), ROWS), "few-shot prompts"),
         (lambda m, v: interp.controls(m, v, ROWS, draws=1), "2 or more"),

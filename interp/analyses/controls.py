@@ -10,7 +10,7 @@ import torch
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
 from interp.analyses import arms, sources
-from interp.analyses.positions import check
+from interp.analyses.positions import as_vector
 
 _READ_ARMS = ("other-task", "zero-shot", "shuffled-labels")
 
@@ -19,7 +19,7 @@ _READ_ARMS = ("other-task", "zero-shot", "shuffled-labels")
 def controls(
     model: Any,
     vector: dv.Intervention,
-    rows: arms.Rows,
+    rows: arms.TestRows,
     others: Iterable[dv.Task] | None = None,
     *,
     draws: int = 5,
@@ -44,8 +44,9 @@ def controls(
         metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
     check_count("draws", draws, 2)
-    adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
-    check(vector, adapter)
+    adapter = dv.adapt(model, tokenizer)
+    vector = as_vector(vector, adapter)
+    rows = arms.examples(rows, vector)
     tasks = sources.other_tasks(others, [*vector.shots, *rows], "others")
     control = partial(sources.control, adapter, vector, seed=seed)
     generator = torch.Generator().manual_seed(seed)
@@ -56,8 +57,8 @@ def controls(
         methods |= {source: [control(source)] for source in ("zero-shot", "shuffled-labels")}
     methods["unsteered"] = [arms.zero_shot(vector)]
 
-    against = dict.fromkeys(methods, "own")
-    if "reread" in methods:
+    against, coverings = dict.fromkeys(methods, "own"), {"other-task": arms.Covering.THESE_DRAWS}
+    if "reread" in methods:  # Then the vector's own latents may be no more than a draw of noise.
         against |= dict.fromkeys(_READ_ARMS, "reread")
-    results, rivals = arms.score(adapter, methods, rows, metric), ["noise"] * ("reread" in methods)
-    return arms.arm_table(results, against, fixed=["other-task"], rivals=rivals)
+        coverings["noise"] = arms.Covering.ONE_MORE_DRAW
+    return arms.arm_table(arms.score(adapter, methods, rows, metric), against, coverings)

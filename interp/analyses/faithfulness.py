@@ -16,16 +16,27 @@ from dyvec_tl.checks import check_count
 from dyvec_tl.edits.segments import widen
 from interp.analyses import arms
 from interp.analyses.maps import position_map
-from interp.analyses.positions import Map, check, mask_of, own_order, plain, ranked
+from interp.analyses.positions import (
+    Map,
+    as_method,
+    mask_of,
+    own_order,
+    plain,
+    ranked,
+    strongest_columns,
+)
 
 Order = Int[Tensor, " position"]
+
+_LINES = ("icl", "vector", "zero_shot")
+_PLACEMENTS = 7
 
 
 @torch.no_grad()
 def faithfulness(
     model: Any,
     vector: arms.Steered,
-    rows: arms.Rows,
+    rows: arms.TestRows,
     sizes: Iterable[int] | None = None,
     *,
     rankings: Mapping[str, Map] | None = None,
@@ -39,12 +50,13 @@ def faithfulness(
     The rankings are ``"own"`` (by gate, then by the search's probability), ``"norms"`` (the
     latents' lengths) and ``"random"``. Each orders all the model's positions, and its nth gets the
     vector's nth largest gate, or the smallest once those run out. So size 0 is zero-shot, and
-    ``"own"`` at the mask's size is the vector. Masked ICL has no ``"norms"``, and its size 0 is the
-    few-shot prompt with no reading heads.
+    ``"own"`` at the mask's size is the vector. A swap has no ``"norms"``, and at size 0 every head
+    reads the rival's prompt.
 
     ``difference`` is the accuracy minus ``"own"``'s at that size. ``faithfulness`` is the gain over
     zero-shot as a share of the whole vector's, and is NaN if that gains nothing. ``area`` is the
-    ranking's mean accuracy over log(1 + size).
+    ranking's mean accuracy over log(1 + size). A swap between two instructions has no zero-shot, so
+    its gain is over the swap with no heads.
 
     Args:
         sizes: The default runs from none to all, by doublings that pass through the mask's size.
@@ -53,9 +65,9 @@ def faithfulness(
         metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
     check_count("draws", draws, 2)
-    adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
-    check(vector, adapter, takes_readers=True)
-    sizes = _sizes(sizes, mask_of(vector))
+    adapter = dv.adapt(model, tokenizer)
+    vector = as_method(vector, adapter)
+    rows, sizes = arms.examples(rows, vector), _sizes(sizes, mask_of(vector))
     orders = _orders(vector, rankings or {}, draws, torch.Generator().manual_seed(seed))
     gates = _gates_by_rank(vector, orders["own"][0])
     cut = {
@@ -63,18 +75,16 @@ def faithfulness(
         for name, each in orders.items()
         for size in sizes
     }
-    lines: dict[str, list[Any]] = {"vector": [vector], "zero_shot": [arms.zero_shot(vector)]}
-    if vector.shots:
-        lines["icl"] = [arms.few_shot(vector)]
+    lines = _lines(vector)
     results = arms.score(adapter, {**cut, **lines}, rows, metric)
-    losses = _losses(adapter, vector, cut, rows)
+    losses = _losses(adapter, vector, {**cut, **lines}, rows)
 
-    levels = {"icl_accuracy": math.nan, "icl_loss": math.nan, "icl_value": math.nan}
+    levels = {f"{name}_{of}": math.nan for name in _LINES for of in ("accuracy", "loss", "value")}
     for name in lines:
         levels[f"{name}_accuracy"] = results[name][0].accuracy
         levels[f"{name}_loss"] = float(losses[name].mean())
         levels[f"{name}_value"] = results[name][0].score
-    floor = levels["zero_shot_accuracy"]
+    floor = levels["zero_shot_accuracy" if "zero_shot" in lines else "no_heads_accuracy"]
     gain = levels["vector_accuracy"] - floor
 
     table = []
@@ -86,14 +96,23 @@ def faithfulness(
             table.append(
                 {"size": size, "ranking": name}
                 | accuracy.columns("accuracy", "")
-                | (arms.Estimate(0.0, 0.0, 0.0) if name == "own" else gap).columns("difference")
-                | arms.mean(losses[name, size]).columns("loss")
+                | gap.columns("difference")
+                | arms.mean(losses[name, size], (0.0, math.inf), rows).columns("loss")
                 | {"faithfulness": (accuracy.value - floor) / gain if gain > 0 else math.nan}
                 | area.columns("area")
                 | arms.values(results[name, size], results["own", size][0])
                 | levels
             )
     return pd.DataFrame(table)
+
+
+def _lines(vector: arms.Steered) -> dict[str, list[Any]]:
+    """The levels that the curves are read against."""
+    if arms.is_instructed(vector):
+        no_heads = vector.gated(0 * mask_of(vector))
+        return {"vector": [vector], "no_heads": [no_heads], "icl": [arms.few_shot(vector)]}
+    lines: dict[str, list[Any]] = {"vector": [vector], "zero_shot": [arms.zero_shot(vector)]}
+    return lines | {"icl": [arms.few_shot(vector)]} if vector.shots else lines
 
 
 def _sizes(given: Iterable[int] | None, mask: Map) -> list[int]:
@@ -139,54 +158,69 @@ def _keeping(vector: arms.Steered, gates: Float[Tensor, "edit rank"], kept: Orde
 
 
 def _losses(
-    adapter: dv.Adapter, vector: arms.Steered, cut: Mapping[Any, list[Any]], rows: list[dv.Example]
+    adapter: dv.Adapter,
+    vector: arms.Steered,
+    every: Mapping[Any, list[Any]],
+    rows: list[dv.Example],
 ) -> dict[Any, Float[Tensor, "draw row"]]:
-    groups: dict[Any, list[Any]] = {**cut, "vector": [vector], "zero_shot": [None]}
-    distinct = list(dict.fromkeys(one for draws in groups.values() for one in draws))
-    found = dict(zip(distinct, arms.scorer_for(adapter, vector, rows)(distinct), strict=True))
-    losses = {key: torch.stack([found[one] for one in draws]) for key, draws in groups.items()}
-    if vector.shots:
-        demonstrations = [list(vector.prompt_shots)] * len(rows)
-        losses["icl"] = dv.Scorer(
-            adapter,
-            rows,
-            template=vector.template,
-            labels=vector.labels,
-            demonstrations=demonstrations,
-        )([None])
+    edited = {key: draws for key, draws in every.items() if key not in ("zero_shot", "icl")}
+    distinct = list(dict.fromkeys(one for draws in edited.values() for one in draws))
+    *each, unsteered = arms.scorer_for(adapter, vector, rows)([*distinct, None])
+    found = dict(zip(distinct, each, strict=True))
+    losses = {key: torch.stack([found[one] for one in draws]) for key, draws in edited.items()}
+    losses["zero_shot"] = unsteered[None]
+    if "icl" in every:
+        shown = [every["icl"][0].demonstrations] * len(rows)
+        how: dict[str, Any] = {"template": vector.template, "labels": vector.labels}
+        losses["icl"] = dv.Scorer(adapter, rows, demonstrations=shown, **how)([None])
     return losses
 
 
 def _area(by_size: list[list[dv.Evaluation]], sizes: list[int]) -> arms.Estimate:
     """Each row has an area of its own, and the interval is for their mean."""
     if len(sizes) < 2:
-        return arms.Estimate(math.nan, math.nan, math.nan)
+        return arms.UNKNOWN
     correct = torch.tensor([[draw.correct for draw in draws] for draws in by_size]).double()
     places = torch.tensor(sizes).double().log1p()
     areas = torch.trapezoid(correct, places, dim=0) / (places[-1] - places[0])
-    value, low, high = arms.mean(areas)
-    return arms.Estimate(value, max(low, 0.0), min(high, 1.0))
+    return arms.mean(areas, (0.0, 1.0), by_size[0][0].rows)
 
 
 @torch.no_grad()
 def placement(
     adapter: dv.Adapter, vector: arms.Steered, rows: arms.Rows, metric: arms.Metric, seed: int
 ) -> pd.DataFrame:
-    """The vector, against the same gates on random positions that it doesn't use.
+    """The vector's own places, against as many others at random.
 
-    A draw that does worse than zero-shot counts as zero-shot. Otherwise one draw that breaks the
-    model would widen the interval, though it is no evidence against the mask.
+    A sparse mask's gates are moved to positions that it doesn't use. A dense vector is cut to its
+    columns of largest effect, and to as many of its other columns.
+
+    The arm ``"elsewhere"`` is as it was measured. A draw that breaks the model widens that arm's
+    interval, though it is no evidence against the mask. So if any draw does worse than zero-shot,
+    the arm ``"floored"`` has the same draws with zero-shot in place of those.
     """
-    generator, used = torch.Generator().manual_seed(seed), mask_of(vector) > 0
-    gates, size = _gates_by_rank(vector, own_order(vector, generator)), int(used.sum())
-    orders = [ranked([(~used).float()], generator) for _ in range(7)]
+    generator, columns = torch.Generator().manual_seed(seed), strongest_columns(vector)
+    if columns is None:
+        used, own = mask_of(vector) > 0, vector
+        gates = _gates_by_rank(vector, own_order(vector, generator))
+    else:
+        used, own = columns > 0, vector.gated(columns)
+
+    def elsewhere() -> arms.Steered:
+        drawn = ranked([(~used).float()], generator)[: int(used.sum())]
+        if columns is None:
+            return _keeping(vector, gates, drawn)
+        return vector.gated(torch.zeros(used.numel()).index_fill(0, drawn, 1).view_as(used))
+
     methods: dict[str, list[Any]] = {
-        "own": [vector],
-        "elsewhere": [_keeping(vector, gates, o[:size]) for o in orders],
+        "own": [own],
+        "elsewhere": [elsewhere() for _ in range(_PLACEMENTS)],
+        "unsteered": [arms.zero_shot(vector)],
     }
-    results = arms.score(adapter, methods | {"floor": [arms.zero_shot(vector)]}, rows, metric)
-    (floor,), sign = results.pop("floor"), arms.sign_of(metric)
-    results["elsewhere"] = [
-        max(floor, one, key=lambda e: sign * e.score) for one in results["elsewhere"]
-    ]
-    return arms.arm_table(results, dict.fromkeys(methods, "own"), rivals=["elsewhere"])
+    results = arms.score(adapter, methods, rows, metric)
+    (floor,), sign = results["unsteered"], arms.sign_of(metric)
+    floored = [max(one, floor, key=lambda x: sign * x.score) for one in results["elsewhere"]]
+    if any(one is floor for one in floored):
+        results["floored"] = floored
+    coverings = dict.fromkeys(("elsewhere", "floored"), arms.Covering.ONE_MORE_DRAW)
+    return arms.arm_table(results, dict.fromkeys(results, "own"), coverings)

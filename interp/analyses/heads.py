@@ -9,16 +9,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
-from dyvec_tl.edits.segments import widen
 from dyvec_tl.methods.latents import mean_latents
+from dyvec_tl.methods.steering import swap_or_itself
 from dyvec_tl.models.heads import Heads, as_mask, head_name
 from interp.analyses import arms
 from interp.analyses.positions import (
+    Map,
     Mapped,
-    common_columns,
-    mask_of,
     shuffled_within_layers,
     sites_of,
+    strongest_columns,
 )
 from interp.analyses.sources import as_tasks
 
@@ -59,8 +59,8 @@ def head_scores(
     indirect = torch.stack(effects)
     return pd.DataFrame(
         {"name": head_name(layer, head), "layer": layer, "head": head}
-        | arms.mean(induction[None, :, layer, head]).columns("induction")
-        | arms.mean(indirect[None, :, layer, head]).columns("indirect_effect")
+        | arms.mean(induction[None, :, layer, head], (0.0, 1.0)).columns("induction")
+        | arms.mean(indirect[None, :, layer, head], (-1.0, 1.0)).columns("indirect_effect")
         for layer in range(adapter.n_layers)
         for head in range(adapter.n_heads)
     )
@@ -75,27 +75,24 @@ def compare_heads(
     seed: int = 0,
     tokenizer: Any = None,
 ) -> pd.DataFrame:
-    """Whether a map's heads are induction heads, or the heads of another map.
+    """Whether a circuit's heads are induction heads, or the heads of a vector.
 
     There is a row for each ``kind`` of head, with how many ``heads`` are of that kind, and how many
-    of those are ``shared`` with ``readers``. ``chance`` and ``p_value`` come from shuffling the map
-    within each layer. ``share_of_map`` is how much of ``readers`` the shared heads make up.
+    of those are ``shared`` with ``readers``. ``chance`` and ``p_value`` come from shuffling
+    ``readers`` within each layer. ``share_of_map`` is how much of ``readers`` is shared.
 
     Args:
-        readers: A circuit, a map of heads, or heads by name.
-        vector: A vector or a map at the ``"aha"`` site, to compare with as well.
+        readers: A circuit, a swap, or heads by name.
+        vector: A vector at the ``"aha"`` site, or more heads, to compare with as well. A dense
+            vector's heads are the tenth with the largest effects.
     """
     adapter, generator = dv.adapt(model, tokenizer), torch.Generator().manual_seed(seed)
-
-    def heads_of(given: Mapped | Heads) -> Tensor:
-        if not isinstance(given, Mapped):
-            return as_mask(given, adapter.n_layers, adapter.n_heads).float()
-        if (gates := chosen_heads(given)) is None:
-            raise ValueError("The vector chooses no heads, as one at 'aha' does.")
-        given.check(adapter)
-        return (gates >= 0.5).float()
-
-    own, kinds = heads_of(readers), {} if vector is None else {"vector heads": heads_of(vector)}
+    for given in map(swap_or_itself, (readers, vector)):
+        if isinstance(given, Mapped):
+            given.check(adapter)
+    shape = adapter.n_layers, adapter.n_heads
+    own = head_mask(readers, shape)
+    kinds = {} if vector is None else {"vector heads": head_mask(vector, shape)}
     induction = torch.stack([_induction(adapter, generator) for _ in range(_SEQUENCES)]).mean(0)
     kinds["induction heads"] = (induction > _INDUCTION).float()
     shuffles = torch.stack([shuffled_within_layers(own, generator) for _ in range(_SHUFFLES)])
@@ -121,15 +118,29 @@ def _induction(adapter: dv.Adapter, generator: torch.Generator) -> Float[Tensor,
     return patterns[:, :, repeats, repeats - len(once) + 1].mean(-1)
 
 
-def chosen_heads(vector: Mapped) -> Float[Tensor, "layer head"] | None:
-    """Each head's mean gate, or a Function Vector's heads. ``None`` if it chooses no heads."""
-    heads = torch.zeros(vector.fingerprint.n_layers, vector.fingerprint.n_heads)
+def has_heads(vector: Mapped) -> bool:
+    return "aha" in sites_of(vector) or _listed_heads(vector) is not None
+
+
+def head_mask(given: Mapped | Heads, shape: tuple[int, int]) -> Map:
+    """1 for each head that is listed, or is among the ``heads`` of a circuit, a swap or a vector.
+
+    A dense vector edits every head, so its heads are those of largest effect.
+    """
+    heads: Any = swap_or_itself(given)
+    if isinstance(vector := heads, Mapped):
+        if not has_heads(vector):
+            raise ValueError("The vector chooses no heads, as one at 'aha' does.")
+        if (own := (vector.fingerprint.n_layers, vector.fingerprint.n_heads)) != tuple(shape):
+            raise ValueError(f"The heads are from a model with {own} of them, not {tuple(shape)}.")
+        strongest = strongest_columns(vector)
+        if strongest is not None and strongest.shape == own:
+            return strongest
+        heads = _listed_heads(vector) or vector.heads
+    return (as_mask(heads, *shape) > 0).float()
+
+
+def _listed_heads(vector: Mapped) -> list[tuple[int, int]] | None:
+    """A Function Vector's, which it reads and doesn't edit. MTV's setting is only a count."""
     listed = vector.settings.get("heads") if isinstance(vector, dv.Intervention) else None
-    if isinstance(listed, Sequence):  # MTV's is a count, and its heads are in its mask.
-        for layer, head in listed:
-            heads[layer, head] = 1
-        return heads
-    if "aha" not in sites_of(vector):
-        return None
-    mask = mask_of(vector.at("aha") if isinstance(vector, dv.Intervention) else vector)
-    return widen(mask, common_columns(mask, heads)).view(*heads.shape, -1).mean(-1)
+    return list(map(tuple, listed)) if isinstance(listed, Sequence) else None

@@ -14,7 +14,7 @@ from interp.analyses import arms
 def influence(
     model: Any,
     shots: arms.Rows,
-    rows: arms.Rows,
+    rows: arms.TestRows,
     *,
     template: dv.Template | None = None,
     tokenizer: Any = None,
@@ -29,7 +29,8 @@ def influence(
         shots: The demonstrations, in the prompt's order.
     """
     adapter, shots = dv.adapt(model, tokenizer), dv.Shots(shots)
-    rows = dv.Shots(arms.examples(rows), shots.labels)
+    icl = dv.Prompted(template or dv.Template(), shots.labels, tuple(shots))
+    rows = dv.Shots(arms.examples(rows, icl), shots.labels)
     if not shots:
         raise ValueError("There are no demonstrations to delete.")
 

@@ -1,20 +1,21 @@
-"""The logit lens: which tokens the injected segments promote directly."""
+"""What a vector writes directly: the tokens that it promotes, and its own term in a run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_choice, check_count
 from dyvec_tl.edits.segments import widen
-from interp.analyses.arms import Rows, rows_or_shots
-from interp.analyses.positions import check, plain, sites_of
+from interp.analyses.arms import TestRows, rows_or_shots
+from interp.analyses.positions import as_vector, plain, site_of, sites_of
 from interp.analyses.sources import with_noise
-from interp.analyses.terms import recording, run
 
 _NOISE_DRAWS = 19  # So that noise beats them all one time in twenty.
 _COLUMNS = ["layer", "rank", "token", "token_id", "logit", "noise_logit", "noise_high"]
@@ -26,7 +27,7 @@ def logit_lens(
     vector: dv.Intervention,
     top: int = 5,
     *,
-    rows: Rows | None = None,
+    rows: TestRows | None = None,
     at: Literal["prompt", "answer"] = "prompt",
     seed: int = 0,
     tokenizer: Any = None,
@@ -44,7 +45,7 @@ def logit_lens(
         at: ``"answer"`` reads what is injected at generated tokens, such as the answer latents.
     """
     adapter = dv.adapt(model, tokenizer)
-    check(vector, adapter)
+    vector = as_vector(vector, adapter)
     check_count("top", top)
     top, generator = min(top, adapter.d_vocab), torch.Generator().manual_seed(seed)
     prompts = [vector.tokens(adapter, row.input) for row in rows_or_shots(vector, rows)]
@@ -64,6 +65,58 @@ def logit_lens(
             numbers = map(float, (real, noise.mean(), noise.max()))
             table.append((layer, rank + 1, adapter.tokenizer.decode([token]), token, *numbers))
     return pd.DataFrame(table, columns=_COLUMNS)
+
+
+@torch.no_grad()
+def own_term(
+    model: Any,
+    vector: dv.Intervention,
+    tokens: Int[Tensor, "batch pos"],
+    *,
+    site: str | None = None,
+    tokenizer: Any = None,
+) -> Float[Tensor, "layer batch pos d"]:
+    """The displacement at the vector's site, in a run on unpadded ``tokens`` under ``apply``.
+
+    A SAR vector edits attention's output after the heads are summed. So the heads' results, as
+    TransformerLens's ``stack_head_results`` gives them, add up to ``attn_out`` only with this term
+    and the bias.
+
+    Args:
+        site: Which of a sum's sites. All its edits are applied either way.
+    """
+    adapter = dv.adapt(model, tokenizer)
+    vector = as_vector(vector, adapter)
+    site = site_of(vector) if site is None else site
+    if site not in sites_of(vector):
+        raise ValueError(f"The intervention has no edit at {site!r}.")
+    if not isinstance(tokens, Tensor) or tokens.ndim != 2:
+        raise ValueError("tokens must be a [batch, pos] tensor, as vector.tokens gives.")
+    # Hooks run in the order in which they are added.
+    with (
+        recording(adapter, site) as before,
+        vector.apply(adapter),
+        recording(adapter, site) as after,
+    ):
+        run(adapter, tokens)
+    return torch.stack(after) - torch.stack(before)
+
+
+@contextmanager
+def recording(adapter: dv.Adapter, site: str) -> Iterator[list[Float[Tensor, "batch pos d"]]]:
+    """Collect each layer's activation in one pass."""
+    seen: list[Tensor] = []
+
+    def keep(_: int, act: Tensor) -> None:
+        seen.append(act.to(adapter.device, torch.float32, copy=True))
+
+    with adapter.hooks(site, keep):
+        yield seen
+
+
+def run(adapter: dv.Adapter, tokens: Int[Tensor, "batch pos"]) -> None:
+    """A pass for its hooks alone, which unembeds only one token."""
+    adapter.run(tokens.to(adapter.device), torch.tensor([0]))
 
 
 def _injected_at(vector: dv.Intervention, at: str) -> dv.Intervention:

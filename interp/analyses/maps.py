@@ -1,12 +1,15 @@
 """What a vector holds, by layer and segment, and how its search went."""
 
-from operator import attrgetter
 from typing import Any, Literal
 
 import pandas as pd
 
 import dyvec_tl as dv
+from dyvec_tl.checks import check_choice
+from dyvec_tl.methods.steering import swap_or_itself
 from interp.analyses.positions import (
+    EFFECT,
+    GATE,
     Map,
     Mapped,
     labelled,
@@ -16,36 +19,37 @@ from interp.analyses.positions import (
     segment_norms,
 )
 
-Kind = Literal["mask", "probs", "norms"]
+Kind = Literal["effects", "mask", "probs", "norms"]
+
+_WHY = {
+    "effects": "only a fit measures them, and an edit drops them. Use attribution_map",
+    "probs": "no search made it",
+    "norms": "it holds no latents",
+}
 
 
 def position_map(vector: Mapped, kind: Kind = "mask") -> Map:
-    """Return one number for each (layer, segment) position of a vector or a shared map.
+    """Return one number for each (layer, segment) position of a vector or a circuit.
 
     A sum's mask is each position's largest gate. Its latents are its edits', each times its beta.
 
     Args:
-        kind: ``"mask"`` for the gates, ``"probs"`` for the search's probabilities, or ``"norms"``
-            for the length of each segment of the latents.
+        kind: ``"mask"`` for the gates, ``"effects"`` for the effects that its fit measured,
+            ``"probs"`` for the search's probabilities or a circuit's scores, or ``"norms"`` for the
+            length of each segment of the latents.
     """
-    if kind not in ("mask", "probs", "norms"):
-        raise ValueError(f"kind={kind!r} is unknown; choose 'mask', 'probs' or 'norms'.")
-    mask = mask_of(vector)
-    if kind not in _kinds(vector):
-        reason = "no search made it" if kind == "probs" else "it holds no latents"
-        raise ValueError(f"This {type(vector).__name__} has no {kind!r} map, since {reason}.")
-    if kind == "norms" and isinstance(vector, dv.Intervention):
-        return labelled(segment_norms(latents_of(vector), vector.segments), "latent norm", vector)
-    if kind == "probs":
-        label = "score" if getattr(vector, "rest", None) == "rival" else "probability"
-        return labelled(plain(attrgetter("probs")(vector)), label, vector)
-    return labelled(mask, "mask", vector)
+    check_choice("kind", kind, Kind)
+    maps = _maps(swap_or_itself(vector))
+    if kind not in maps:
+        raise ValueError(f"This {type(vector).__name__} has no {kind!r} map, since {_WHY[kind]}.")
+    return maps[kind]
 
 
 def layer_totals(vector: Mapped) -> pd.DataFrame:
     """Each map that it has, summed over each layer. ``positions`` counts the gates above 0."""
-    totals = {kind: position_map(vector, kind).sum(1).tolist() for kind in _kinds(vector)}
-    counts = mask_of(vector).count_nonzero(1).tolist()
+    maps = _maps(swap_or_itself(vector))
+    totals = {kind: values.sum(1).tolist() for kind, values in maps.items()}
+    counts = maps["mask"].count_nonzero(1).tolist()
     return pd.DataFrame(totals).assign(positions=counts).rename_axis("layer")
 
 
@@ -66,9 +70,15 @@ def search_curves(vector: Mapped) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["alpha", "beta", "step", "loss", "size", "chosen", "kept"])
 
 
-def _kinds(vector: Mapped) -> tuple[Kind, ...]:
-    if isinstance(vector, dv.SharedMap):
-        return "mask", "probs"
-    if isinstance(vector, dv.MaskedICL):
-        return ("mask",) if vector.probs is None else ("mask", "probs")
-    return ("mask", "probs", "norms") if isinstance(vector, dv.DyVec) else ("mask", "norms")
+def _maps(vector: Mapped) -> dict[str, Map]:
+    """Each kind of map that it has."""
+    maps = {"mask": labelled(mask_of(vector), GATE, vector)}
+    if (probs := getattr(vector, "probs", None)) is not None:
+        label = "score" if isinstance(vector, dv.MaskedICL) else "probability"
+        maps["probs"] = labelled(plain(probs), label, vector)
+    if isinstance(vector, dv.Intervention):
+        norms = segment_norms(latents_of(vector), vector.segments)
+        maps["norms"] = labelled(norms, "latent norm", vector)
+        if vector.effects is not None:
+            maps["effects"] = labelled(plain(vector.effects), EFFECT, vector)
+    return maps

@@ -11,7 +11,7 @@ from dyvec_tl.checks import check_count
 from interp.analyses import arms, sources
 from interp.analyses.positions import (
     Map,
-    check,
+    as_method,
     is_whole_layers,
     mask_of,
     moved_to_unused,
@@ -26,7 +26,7 @@ Ablating = Callable[[Mapping[str, Map]], Any]
 def necessity(
     model: Any,
     vector: arms.Steered,
-    rows: arms.Rows,
+    rows: arms.TestRows,
     reference: Iterable[dv.Task] | None = None,
     *,
     draws: int = 5,
@@ -37,13 +37,14 @@ def necessity(
     """Test whether in-context learning needs the vector's positions, by ablating them in ICL.
 
     For a vector, an ablation sets the last token's activations to their mean over other tasks. For
-    masked ICL, it gives those heads a rival task's demonstrations. A soft gate ablates in part.
+    a circuit or a swap, it gives those heads the rival's prompt. A soft gate ablates in part.
 
     The arms ablate nothing (``"intact"``), the vector's positions (``"chosen"``), as many positions
     that it doesn't use, in the nearest layers (``"shuffled"``), or every position (``"all"``). A
     mask of whole layers also gets ``"other-layers"``. ``difference`` is each arm's accuracy minus
     that of ``"chosen"``. A fall below ``"all"`` is damage and not evidence, and so is any fall on a
-    task that the arm ``"no-demonstrations"`` does as well as ``"intact"``.
+    task that the arm ``"no-demonstrations"`` does as well as ``"intact"``. A swap between two
+    instructions has no demonstrations to leave out, and so lacks that arm.
 
     Args:
         reference: The tasks to take the mean over. The default is the demo tasks. The vector's own
@@ -52,9 +53,10 @@ def necessity(
         metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
     check_count("draws", draws, 2)
-    adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
-    check(vector, adapter, takes_readers=True)
-    if not vector.shots:
+    adapter = dv.adapt(model, tokenizer)
+    vector = as_method(vector, adapter)
+    rows = arms.examples(rows, vector)
+    if not (vector.shots or arms.is_instructed(vector)):
         raise ValueError("Necessity needs few-shot prompts; give dv.intervention its shots=.")
     masks = {site: mask_of(vector.at(site)) for site in sites_of(vector)}
     generator = torch.Generator().manual_seed(seed)
@@ -79,9 +81,11 @@ def necessity(
             for shift in shifts.tolist()
         ]
     methods["all"] = [ablating({site: torch.ones_like(mask) for site, mask in masks.items()})]
-    methods["no-demonstrations"] = [arms.zero_shot(vector)]
+    if vector.shots:
+        methods["no-demonstrations"] = [arms.zero_shot(vector)]
     results, against = arms.score(adapter, methods, rows, metric), dict.fromkeys(methods, "chosen")
-    return arms.arm_table(results, against, rivals=["shuffled", "other-layers"])
+    coverings = dict.fromkeys(("shuffled", "other-layers"), arms.Covering.ONE_MORE_DRAW)
+    return arms.arm_table(results, against, coverings)
 
 
 def _swapping(swap: dv.MaskedICL) -> Ablating:

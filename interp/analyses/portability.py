@@ -1,6 +1,5 @@
 """Whether a vector works in prompts of other forms (Todd et al., 2024)."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import pandas as pd
 
 import dyvec_tl as dv
 from interp.analyses import arms
-from interp.analyses.positions import check
+from interp.analyses.positions import as_vector
 
 _FORMATS = (
     "Q: {input}\nA: {output}",
@@ -24,7 +23,7 @@ _FORMATS = (
 def portability(
     model: Any,
     vector: dv.Intervention,
-    rows: arms.Rows,
+    rows: arms.TestRows,
     templates: Iterable[dv.Template | str] | None = None,
     *,
     metric: arms.Metric = "accuracy",
@@ -41,8 +40,9 @@ def portability(
             default is six model-written formats, one of them a sentence.
         metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
-    adapter, rows = dv.adapt(model, tokenizer), arms.examples(rows)
-    check(vector, adapter)
+    adapter = dv.adapt(model, tokenizer)
+    vector = as_vector(vector, adapter)
+    rows = arms.examples(rows, vector)
     table = []
     for template in _templates(vector.template, _FORMATS if templates is None else templates):
         moved = vector.replace(template=template)
@@ -50,8 +50,7 @@ def portability(
         if vector.shots:
             methods["icl"] = [arms.few_shot(moved)]
         results = arms.score(adapter, methods, rows, metric)
-        unknown = arms.Estimate(math.nan, math.nan, math.nan)
-        icl = arms.accuracy(results["icl"]) if vector.shots else unknown
+        icl = arms.accuracy(results["icl"]) if vector.shots else arms.UNKNOWN
         table.append(
             {"template": template.format, "own": template == vector.template}
             | arms.accuracy(results["vector"]).columns("accuracy", "")

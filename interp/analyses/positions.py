@@ -1,27 +1,65 @@
 """An intervention's positions: reading, ranking and shuffling them."""
 
 import math
+from collections.abc import Callable, Iterable
 from itertools import product
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import dyvec_tl as dv
 from dyvec_tl.edits.edit import split
 from dyvec_tl.edits.segments import widen
-from dyvec_tl.methods.display import unit_name
+from dyvec_tl.methods.display import pooled, unit_name
+from dyvec_tl.methods.steering import swap_or_itself
+from dyvec_tl.search.base import top_positions
 
 Mapped = dv.Intervention | dv.MaskedICL | dv.SharedMap
 Map = Float[Tensor, "layer segment"]
 
+EFFECT, GATE = "effect (nats)", "gate"
+_DENSE = 0.25  # A mask that uses a larger share of all positions is mostly gates that do nothing.
+_STRONGEST = 0.1  # The share of a dense vector's columns that stand for where it acts.
+
+
+class LabelledMap(Tensor):
+    """A map that knows what its values and its columns are, so that a figure of it can say.
+
+    It computes, prints and is saved as a plain tensor. A result of the same shape, such as
+    ``2 * values``, keeps the ``unit`` of the columns, and its ``label`` says what it came from.
+    """
+
+    label: str
+    unit: str
+
+    @classmethod
+    def of(cls, values: Map, label: str, unit: str) -> "LabelledMap":
+        made = values.as_subclass(cls)
+        made.label, made.unit = label, unit
+        return made
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        source = next((one for one in args if isinstance(one, cls)), None)
+        args, kwargs = tree_map_only(cls, lambda one: one.as_subclass(Tensor), (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        is_a_map = isinstance(result, Tensor) and result.is_floating_point()
+        if source is None or not is_a_map or result.shape != source.shape:
+            return result
+        return cls.of(result, f"from {source.label.removeprefix('from ')}", source.unit)
+
 
 def sites_of(vector: Mapped) -> list[str]:
-    if isinstance(vector, dv.SharedMap | dv.MaskedICL):
-        return [vector.site]
-    if not isinstance(vector, dv.Intervention):
+    if isinstance(vector, dv.Intervention):
+        return list(dict.fromkeys(edit.site for edit in vector.edits))
+    if not isinstance(vector, Mapped):
         raise ValueError(f"Got a {type(vector).__name__}, where an intervention is needed.")
-    return list(dict.fromkeys(edit.site for edit in vector.edits))
+    return [vector.site]
 
 
 def site_of(vector: Mapped) -> str:
@@ -47,23 +85,65 @@ def latents_of(vector: dv.Intervention) -> Float[Tensor, "layer d"]:
     return torch.stack([plain(edit.beta * edit.latents) for edit in vector.edits]).sum(0)
 
 
-def check(vector: Mapped, adapter: dv.Adapter, *, takes_readers: bool = False) -> None:
-    """Refuse what isn't an intervention for this model or, if it ``takes_readers``, masked ICL."""
-    if isinstance(vector, dv.SharedMap):
-        make = "vector" if vector.kind == "vector" else "masked_icl"
-        raise ValueError(f"A shared map has no shots. Pass shared.{make}(model, shots) instead.")
-    if isinstance(vector, dv.MaskedICL) and not takes_readers:
-        raise dv.NotApplicableError("This analysis is for vectors, and masked ICL has no latents.")
-    if hasattr(vector, "finding") and not vector.mask.any():  # A circuit that wasn't shown.
-        raise dv.NotApplicableError(str(vector))
-    sites_of(vector)
-    vector.check(adapter)
+def as_method(given: Any, adapter: dv.Adapter) -> dv.Intervention | dv.MaskedICL:
+    """An intervention or a swap for this model. A circuit stands for its swap."""
+    method = swap_or_itself(given)
+    if method is not given and not given.heads:
+        raise dv.NotApplicableError(given.finding)
+    if isinstance(method, dv.SharedMap):
+        raise ValueError(
+            "A stored map has no shots. Pass its .vector(model, shots), or give its .heads to "
+            "dv.masked_icl."
+        )
+    sites_of(method)
+    method.check(adapter)
+    return method
+
+
+def as_vector(given: Any, adapter: dv.Adapter) -> dv.Intervention:
+    """An intervention for this model, for an analysis that needs latents."""
+    if not isinstance(vector := as_method(given, adapter), dv.Intervention):
+        raise dv.NotApplicableError("This analysis is for vectors, and a swap has no latents.")
+    return vector
 
 
 def labelled(values: Map, label: str, vector: Mapped) -> Map:
-    """Note on a result what its values and its columns are, for a figure of it to say."""
-    vars(values)["legend"] = label, unit_of(vector)
-    return values
+    unit = unit_name(site_of(vector), values.shape[1], vector.fingerprint)
+    return LabelledMap.of(values, label, unit)
+
+
+def effects_of(vector: Mapped) -> Map | None:
+    """Any effects that its fit measured, summed into at most as many columns as there are heads."""
+    if (effects := getattr(vector, "effects", None)) is None:
+        return None
+    return pooled(effects, min(vector.segments, vector.fingerprint.n_heads), "sum")
+
+
+def are_judged_by_effects(given: Iterable[Any]) -> bool:
+    """Whether some of these are dense vectors, and all of those have effects.
+
+    A dense mask's gates say little, since most of them do nothing and differ from fit to fit.
+    """
+    dense = [one for one in given if isinstance(one, Mapped) and share_in_use(one) > _DENSE]
+    return bool(dense) and all(effects_of(one) is not None for one in dense)
+
+
+def share_in_use(vector: Mapped) -> float:
+    return float((mask_of(vector) > 0).float().mean())
+
+
+def where_it_acts(vector: Mapped) -> Map:
+    """A dense vector's effects above 0, and anything else's gates."""
+    effects = effects_of(vector) if are_judged_by_effects([vector]) else None
+    return mask_of(vector) if effects is None else effects.clamp(min=0)
+
+
+def strongest_columns(vector: Mapped) -> Map | None:
+    """A mask of the tenth of its columns with the largest effects, if it is judged by those."""
+    if len(sites_of(vector)) > 1 or not are_judged_by_effects([vector]):
+        return None
+    effects = where_it_acts(vector)
+    return top_positions(effects[None], math.ceil(_STRONGEST * effects.numel()))[0] * (effects > 0)
 
 
 def unit_of(vector: Mapped) -> str:
@@ -73,7 +153,7 @@ def unit_of(vector: Mapped) -> str:
 
 def plain(tensor: Tensor) -> Tensor:
     """A float32 copy on the CPU, outside autograd."""
-    return tensor.detach().to("cpu", torch.float32, copy=True)
+    return tensor.as_subclass(Tensor).detach().to("cpu", torch.float32, copy=True)
 
 
 def common_columns(*masks: Map) -> int:

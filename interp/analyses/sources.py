@@ -10,7 +10,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
-import interp
 from dyvec_tl.edits.segments import widen
 from dyvec_tl.methods.latents import mean_latents
 from dyvec_tl.prompts import shuffle_outputs
@@ -162,13 +161,3 @@ def is_same_task(task: dv.Task, own: Sequence[dv.Example]) -> bool:
     inputs = {row.input for row in rows}
     common = {row for row in own if row.input in inputs}
     return len(common) > 1 and len(common & rows) > _SAME_TASK * len(common)
-
-
-def for_task(adapter: dv.Adapter, given: Any, task: dv.Task, seed: int) -> Any:
-    """Make a method for the task out of a stored map or a list of heads, which have no shots."""
-    is_stored = isinstance(given, dv.SharedMap)
-    if is_stored and given.kind == "vector":
-        return given.vector(adapter, task.sample(min(8, len(task.train)), seed))
-    if is_stored or isinstance(given, list | tuple | set):
-        return interp.circuit(adapter, task, heads=given, seed=seed).swap.replace(mask=given)
-    return given

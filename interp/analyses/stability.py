@@ -1,29 +1,34 @@
 """Whether other shots and other seeds give the same result (arXiv 2510.00845)."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 import torch
 
 import dyvec_tl as dv
+import interp
 from dyvec_tl.checks import check_count
 from dyvec_tl.edits.segments import widen
-from interp.analyses import arms, sources
-from interp.analyses.overlaps import compare_masks
+from dyvec_tl.models.heads import Heads
+from interp.analyses import arms, overlaps, sources
 from interp.analyses.positions import (
     Map,
     Mapped,
-    check,
+    are_judged_by_effects,
+    as_method,
     common_columns,
+    effects_of,
+    labelled,
     mask_of,
     own_order,
-    unit_of,
 )
-from interp.circuits.result import Circuit
 
 Fit = Callable[[dv.Shots, int], arms.Steered]
+
+NOISE_FIT = "fit to noise"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,19 +37,21 @@ class Stability:
 
     Attributes:
         accuracies: A row for each arm: ``"own"``, ``"other-shots"`` (their latents under the same
-            gates), and each refit.
-        pairs: ``overlap``'s table for the vector and its refits, all cut to the smallest's size.
-            ``None`` without refits, as ``share`` is.
-        share: The fraction of those masks that hold each position.
+            gates), each refit, and any ``"fit to noise"``.
+        pairs: ``overlap``'s table for the vector and its refits, or ``None`` without refits. Sparse
+            masks are all cut to the smallest's size. For dense vectors, ``noise_overlap`` and
+            ``noise_correlation`` are the higher of the two vectors' with the fit to noise.
+        share: The fraction of those masks that hold each position. For dense vectors it is each
+            column's share of the effects above 0, as a mean over the fits.
         refits: The refitted vectors, by the names of their arms.
-        unit: What a column of ``share`` is.
+        control: For a dense vector, the same search on latents of noise.
     """
 
     accuracies: pd.DataFrame
-    pairs: pd.DataFrame | None
-    share: Map | None
-    refits: dict[str, arms.Steered]
-    unit: str = "segment"
+    pairs: pd.DataFrame | None = None
+    share: Map | None = None
+    refits: dict[str, arms.Steered] = field(default_factory=dict)
+    control: dv.DyVec | None = None
 
     def __repr__(self) -> str:
         return "\n\n".join(repr(table) for table in self._tables())
@@ -58,9 +65,9 @@ class Stability:
 
 def stability(
     model: Any,
-    vector: Mapped,
+    vector: Mapped | Heads,
     task: dv.Task,
-    rows: arms.Rows | None = None,
+    rows: arms.TestRows | None = None,
     *,
     refits: int | None = None,
     fit: Fit | None = None,
@@ -69,22 +76,23 @@ def stability(
     metric: arms.Metric = "accuracy",
     tokenizer: Any = None,
 ) -> Stability:
-    """Test whether other shots give the same accuracy, and whether refits give the same mask.
+    """Test whether other shots give the same accuracy, and whether refits act in the same places.
+
+    A sparse vector's places are its gates. A dense vector's are its effects, and one more fit, to
+    latents of noise, shows how much of their agreement the search would give any latents.
 
     Args:
-        vector: A vector, masked ICL or a circuit. A shared map or a list of heads gets 8 shots.
+        vector: A vector, a circuit, a swap or a list of heads.
         rows: The default is the task's test rows.
         refits: How many more fits. Each has a new seed, and every other one, from the first, has
             new shots. The default is 2, or 0 if there is no fit to repeat.
         fit: Makes a vector from shots and a seed. The default repeats the vector's ``config``.
-        draws: How many other sets of shots to read latents from, or to give masked ICL.
+        draws: How many other sets of shots to read latents from, or to give a swap.
         metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
-    if not isinstance(task, dv.Task):
-        raise ValueError(f"task must be a dv.Task to draw shots from, not {task!r:.60}.")
-    adapter, rows = dv.adapt(model, tokenizer), arms.examples(task.test if rows is None else rows)
-    method = sources.for_task(adapter, vector, task, seed)
-    check(method, adapter, takes_readers=True)
+    adapter = dv.adapt(model, tokenizer)
+    given = for_task(adapter, vector, task, seed)
+    method = as_method(given, adapter)
     fit = fit or own_fit(adapter, method)
     refits = (2 if fit else 0) if refits is None else refits
     check_count("refits", refits, 0)
@@ -93,41 +101,101 @@ def stability(
         raise ValueError("This vector holds no fit that can be repeated. Pass fit=, or refits=0.")
 
     fresh = _fresh_shots(method, task, max(draws, refits), seed)
+    shown = dv.Prompted(method.template, None, tuple(shot for shots in fresh for shot in shots))
+    rows = arms.examples(task if rows is None else rows, method, shown)
     first_seed, again = 1 + seed + method.seed, {}
     for number in range(refits):
         assert fit is not None
         keeps_shots = number % 2 == 1 and bool(method.shots)
         name = f"seed {first_seed + number}, {'same' if keeps_shots else 'new'} shots"
         again[name] = fit(method.shots if keeps_shots else fresh[number], first_seed + number)
+    fits, control = {"own": method, **again}, None
+    by_effects = bool(again) and _all_have_effects(fits) and are_judged_by_effects(fits.values())
+    if by_effects and isinstance(method, dv.DyVec) and own_fit(adapter, method):
+        control = fit_to_noise(adapter, method, first_seed + refits)
 
     methods = {"own": [method]}
     if isinstance(method, dv.Intervention):
         methods |= sources.reread(adapter, method)
-    methods["other-shots"] = [_with_shots(adapter, method, shots) for shots in fresh[:draws]]
+    methods["other-shots"] = [_with_shots(adapter, given, shots) for shots in fresh[:draws]]
     methods |= {name: [refit] for name, refit in again.items()}
+    if control is not None:
+        methods[NOISE_FIT] = [control]
     against = dict.fromkeys(methods, "own")
     if "reread" in methods:
         against["other-shots"] = "reread"
     accuracies = arms.arm_table(arms.score(adapter, methods, rows, metric), against)
     if not again:
-        return Stability(accuracies, None, None, again)
-    named = {"own": method, **again}
-    masks = _at_equal_size(named, torch.Generator().manual_seed(seed))
-    columns = common_columns(*masks.values())
-    share = torch.stack([widen(mask, columns) for mask in masks.values()]).mean(0)
-    unit = unit_of(method) if columns == method.segments else "segment"
-    return Stability(accuracies, compare_masks(named, masks, seed), share, again, unit)
+        return Stability(accuracies)
+    pairs, share = _of_effects(fits, control, seed) if by_effects else _of_gates(fits, seed)
+    return Stability(accuracies, pairs, share, again, control)
 
 
-def _with_shots(adapter: dv.Adapter, method: arms.Steered, shots: dv.Shots) -> arms.Steered:
-    if isinstance(method, dv.Intervention):
-        return sources.with_latents(method, sources.read(adapter, method, shots))
-    if isinstance(method, Circuit):
-        return method.masked_icl(adapter, shots)
-    how: dict[str, Any] = {"rest": method.rest}
-    if method.masking.rival:  # Only its demonstrations are known of the rival, so they stay.
-        how = {"rival": method.masking.rival, "roles": method.masking.roles}
-    return dv.masked_icl(adapter, shots, method.mask, template=method.template, **how)
+def for_task(adapter: dv.Adapter, given: Any, task: dv.Task, seed: int) -> Any:
+    """Something that can be run on the task's shots. A list of heads or a stored map gets some."""
+    if not isinstance(task, dv.Task):
+        raise ValueError(f"task must be a dv.Task, as dv.load_task gives, not {task!r:.60}.")
+    is_stored = isinstance(given, dv.SharedMap)
+    if is_stored and given.kind == "vector":
+        return given.vector(adapter, task.sample(min(8, len(task.train)), seed))
+    if is_stored or isinstance(given, list | tuple | set):
+        # Heads that fail the circuit's own test are still the ones to judge.
+        return interp.circuit(adapter, task, heads=given, seed=seed).swap.replace(mask=given)
+    if arms.is_instructed(as_method(given, adapter)):
+        raise dv.NotApplicableError(
+            "This swap has no demonstrations, so there are no other shots to try and no zero-shot "
+            "to beat. Test its heads with interp.circuit(..., heads=), necessity or faithfulness."
+        )
+    return given
+
+
+def fit_to_noise(adapter: dv.Adapter, vector: dv.DyVec, seed: int) -> dv.DyVec:
+    """The vector's fit again, on Gaussian latents that are as long as its own at each position."""
+    noisy = sources.with_noise(vector, torch.Generator().manual_seed(seed))
+    given: dict[str, Any] = {"latents": noisy.latents, "answer_latents": noisy.answer_latents}
+    return dv.fit(adapter, vector.shots, config=vector.config, seed=seed, **given)
+
+
+def _all_have_effects(fits: Mapping[str, arms.Steered]) -> bool:
+    return all(effects_of(one) is not None for one in fits.values())
+
+
+def _of_effects(
+    fits: Mapping[str, Any], control: dv.DyVec | None, seed: int
+) -> tuple[pd.DataFrame, Map]:
+    effects: dict[str, Any] = {name: effects_of(one) for name, one in fits.items()}
+    shares = {name: overlaps.shares_of(one) for name, one in effects.items()}
+    pairs = overlaps.compare(fits, seed).assign(noise_overlap=math.nan, noise_correlation=math.nan)
+    if control is not None and (noise := effects_of(control)) is not None:
+        with_noise = {
+            "overlap": lambda name: overlaps.jaccard(shares[name], overlaps.shares_of(noise)),
+            "correlation": lambda name: overlaps.correlation(effects[name], noise),
+        }
+        for column, measure in with_noise.items():
+            pairs[f"noise_{column}"] = pairs[["first", "second"]].map(measure).max(axis=1)
+    return pairs, labelled(_mean_map(shares), "mean share of the effects", fits["own"])
+
+
+def _of_gates(fits: Mapping[str, arms.Steered], seed: int) -> tuple[pd.DataFrame, Map]:
+    masks = _at_equal_size(fits, torch.Generator().manual_seed(seed))
+    share = labelled(_mean_map(masks), "share of the masks", fits["own"])
+    return overlaps.compare(fits, seed, masks), share
+
+
+def _mean_map(maps: Mapping[str, Map]) -> Map:
+    columns = common_columns(*maps.values())
+    return torch.stack([widen(one, columns) for one in maps.values()]).mean(0)
+
+
+def _with_shots(adapter: dv.Adapter, given: Any, shots: dv.Shots) -> arms.Steered:
+    if isinstance(given, dv.Intervention):
+        return sources.with_latents(given, sources.read(adapter, given, shots))
+    if not isinstance(given, dv.MaskedICL):  # A circuit can answer new shots as its rival does.
+        return given.masked_icl(adapter, shots)
+    masking = given.masking
+    if masking.rival == tuple(given.shots):  # The rival is another template on the same shots.
+        masking = masking._replace(rival=tuple(shots))
+    return replace(given, shots=shots, masking=masking)
 
 
 def own_fit(adapter: dv.Adapter, vector: arms.Steered) -> Fit | None:

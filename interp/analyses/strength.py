@@ -13,7 +13,7 @@ from torch import Tensor
 import dyvec_tl as dv
 from dyvec_tl.evaluation.rows import listed
 from interp.analyses import arms
-from interp.analyses.positions import check
+from interp.analyses.positions import as_vector
 
 _PROSE = dv.Template("{input} {output}")
 
@@ -22,7 +22,7 @@ _PROSE = dv.Template("{input} {output}")
 def strength_sweep(
     model: Any,
     vector: dv.Intervention,
-    rows: arms.Rows,
+    rows: arms.TestRows,
     strengths: Iterable[float] = (0, 0.25, 0.5, 1, 1.5, 2, 3),
     *,
     texts: Iterable[str] | None = None,
@@ -45,8 +45,9 @@ def strength_sweep(
         texts: The default is 40 model-written English sentences.
         metric: What the ``value`` columns measure: any ``score`` of ``dv.evaluate``.
     """
-    adapter, rows, strengths = dv.adapt(model, tokenizer), _listed(rows), list(strengths)
-    check(vector, adapter)
+    adapter, strengths = dv.adapt(model, tokenizer), list(strengths)
+    vector = as_vector(vector, adapter)
+    rows = _listed(arms.examples(rows, vector) if isinstance(rows, dv.Task) else rows)
     if not strengths:
         raise ValueError("strengths must list at least one number.")
     scaled = {strength: [strength * vector] for strength in strengths}
@@ -57,7 +58,7 @@ def strength_sweep(
         {"strength": float(strength)}
         | arms.accuracy(results[strength]).columns("accuracy", "")
         | {"text_loss": float(losses.mean())}
-        | arms.mean((losses - unsteered)[None]).columns("harm")
+        | (arms.mean((losses - unsteered)[None]) if strength else arms.NONE).columns("harm")
         | arms.difference(results[strength], usual).columns("difference")
         | arms.values(results[strength], usual)
         for strength, losses in zip(scaled, steered, strict=True)
@@ -68,7 +69,7 @@ def strength_sweep(
 def choose_strength(
     model: Any,
     vector: dv.Intervention,
-    rows: arms.Rows | None = None,
+    rows: arms.TestRows | None = None,
     strengths: Iterable[float] = (0.5, 0.75, 1, 1.25, 1.5, 2, 3),
     *,
     metric: arms.Metric = "log-prob",
@@ -79,12 +80,14 @@ def choose_strength(
     The chosen number is in the result's ``settings["strength"]``.
 
     Args:
-        rows: Training rows or contrastive pairs, and never test rows. The default is the shots.
+        rows: Training rows or contrastive pairs, and never test rows. A task gives its training
+            rows. The default is the shots.
         strengths: The multiples to try.
         metric: Any ``score`` of ``dv.evaluate``. A tie goes to the strength that is nearest to 1.
     """
     adapter, strengths = dv.adapt(model, tokenizer), sorted(strengths, key=lambda x: abs(x - 1))
-    check(vector, adapter)
+    vector = as_vector(vector, adapter)
+    rows = rows.train if isinstance(rows, dv.Task) else rows
     if not strengths:
         raise ValueError("strengths must list at least one number.")
     scaled = {strength: [strength * vector] for strength in strengths}
@@ -101,8 +104,8 @@ def choose_strength(
 
 def _listed(rows: arms.Rows) -> list[Any]:
     """The rows as triples if they are contrastive pairs, and otherwise as examples."""
-    given: Any = rows if isinstance(rows, dv.Task) else list(rows)
-    if isinstance(given, list) and given and all(len(row) == 3 for row in given):
+    given = list(rows)
+    if given and all(len(row) == 3 for row in given):
         return given
     found = arms.examples(given)
     triples = [(*row, getattr(row.output, "negative", None)) for row in found]
@@ -136,4 +139,4 @@ def _text_losses(
     if not split or min(map(len, split)) < 2:
         raise ValueError("texts must list one or more texts, each of at least two words.")
     cuts = [(" ".join(words[: len(words) // 2]), words[len(words) // 2]) for words in split]
-    return dv.Scorer(adapter, cuts, template=_PROSE)([None, *vectors])
+    return dv.Scorer(adapter, list(dict.fromkeys(cuts)), template=_PROSE)([None, *vectors])

@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 import dyvec_tl as dv
+from dyvec_tl.evaluation.ability import shortcoming
+from dyvec_tl.evaluation.intervals import BOUNDS, student
 from interp.analyses import arms
-from interp.analyses.positions import mask_of
+from interp.analyses.positions import mask_of, strongest_columns
 from interp.analyses.stability import Stability
-from interp.circuits.verdict import leniently
 
 SHOWN, CONTRADICTED, NOT_SHOWN, NOT_TESTED = "shown", "contradicted", "not shown", "not tested"
-_DENSE = 0.75  # The share of all positions above which a mask has nowhere else to lie.
+_ABOVE_NOISE = 0.2  # How much more two fits' effects must correlate than with a fit to noise.
 # A difference has to pass this much, plus this share of the gain over zero-shot, to count.
 _SMALLEST, _SMALLEST_SHARE = 0.01, 0.05
 _NATS = ("log-prob", "logit-difference", "kl")
@@ -60,18 +61,25 @@ class Findings:
         skipped: Mapping[str, str],
     ) -> None:
         self.vector, self.task, self.results, self.skipped = vector, task, results, skipped
-        self.name = "masked ICL" if isinstance(vector, dv.MaskedICL) else "the vector"
+        self.name = "the swap" if isinstance(vector, dv.MaskedICL) else "the vector"
+        self.columns = strongest_columns(vector)
         found = results["evaluate"]
         self.metric = [*found["vector"].scores][-1]
         self.scored = {name: result.by(self.metric) for name, result in found.items()}
 
     def all(self) -> list[Finding]:
         name, on = _opening(self.name), f"on {_METRICS.get(self.metric, self.metric)}"
+        places = "the mask's positions" if self.columns is None else "the columns of largest effect"
+        repeats = (
+            "Refitting selects more of the same positions than chance does."
+            if self.columns is None
+            else "Refitting puts the effects in the same places, and fitting to noise doesn't."
+        )
         claims: dict[str, tuple[str, Callable[[], Reading]]] = {
             "gain": (f"{name} beats zero-shot {on}.", self._gain),
-            "positions": (f"The mask's positions beat random ones {on}.", self._positions),
+            "positions": (f"{_opening(places)} beat random ones {on}.", self._positions),
             "necessity": (
-                f"In-context learning needs the mask's positions more than others, {on}.",
+                f"In-context learning needs {places} more than others, {on}.",
                 self._necessity,
             ),
             "latents": (f"The task's own latents beat control latents {on}.", self._latents),
@@ -83,10 +91,7 @@ class Findings:
                 f"{name} beats the unsteered model {on} under each other template that was tried.",
                 self._templates,
             ),
-            "stability": (
-                "Refitting selects more of the same positions than chance does.",
-                self._stable,
-            ),
+            "stability": (repeats, self._stable),
             "harm": (f"{name} harms ordinary text, compared with the unsteered model.", self._harm),
         }
         return [Finding(claim, *_attempt(read), test) for test, (claim, read) in claims.items()]
@@ -127,11 +132,25 @@ class Findings:
         return None
 
     def _positions(self) -> Reading:
-        self._require_sparse()
-        table, size = self._table("placement"), int(mask_of(self.vector).count_nonzero())
-        other = table.loc["elsewhere"]
-        evidence = self._against(f"{size} other positions at random", "the mask's", other, table)
-        return self._if_it_gains(self._decide([(other, -1)]), evidence)
+        table = self._table("placement")
+        if self.columns is None:
+            size = int(mask_of(self.vector).count_nonzero())
+            names = "as many other positions at random", f"the mask's {size:,}"
+        else:
+            size = int(self.columns.sum())
+            names = (
+                "the vector cut to as many other columns",
+                f"the same cut to its {size} of largest effect",
+            )
+        evidence = self._against(*names, table.loc["elsewhere"], table)
+        if "floored" in table.index:
+            floored = describe_gap(self.metric, table.loc["floored"])
+            evidence += (
+                " Some draws do worse than zero-shot, which is mere damage. The verdict counts "
+                f"those as zero-shot, which gives {floored}."
+            )
+        decisive = table.loc["floored" if "floored" in table.index else "elsewhere"]
+        return self._if_it_gains(self._decide([(decisive, -1)]), evidence)
 
     def _necessity(self) -> Reading:
         table = self._table("necessity")
@@ -144,6 +163,9 @@ class Findings:
         )
         others = "other layers" if is_layers else "other positions of the nearest layers"
         ablated = "ICL with the mask's positions ablated"
+        if self.columns is not None:
+            others = "other layers" if is_layers else "other columns of the nearest layers"
+            ablated = f"ICL with the {int(self.columns.sum())} columns of largest effect ablated"
         evidence = self._against("intact ICL", ablated, intact, table)
         evidence += " " + self._against(f"ICL with {others} ablated", ablated, control, table)
         verdict = self._decide([(intact, 1), (control, 1)], "ICL")
@@ -151,9 +173,9 @@ class Findings:
         if self._decide([(table.loc["all"], 1)], "ICL") == SHOWN:
             everything = self._against("ICL with all ablated", ablated, table.loc["all"], table)
             return NOT_SHOWN, f"{evidence} {everything} A fall below that is damage."
-        unprompted = leniently(results["zero-shot"]).accuracy
-        if verdict == SHOWN and unprompted and unprompted >= results["ICL"].accuracy:
-            return NOT_SHOWN, f"{evidence} But as many answers begin rightly with no shots at all."
+        lacking = shortcoming(results["ICL"], results["zero-shot"])
+        if verdict == SHOWN and lacking and lacking.cause == "strong zero-shot":
+            return NOT_SHOWN, f"{evidence} But the task isn't shown to need demonstrations."
         return verdict, evidence
 
     def _latents(self) -> Reading:
@@ -198,6 +220,9 @@ class Findings:
         frozen = f"Under the same gates, {frozen[0].lower()}{frozen[1:]}"
         if (pairs := result.pairs) is None:
             return NOT_TESTED, f"The search wasn't run again. {frozen}"
+        if "noise_correlation" in pairs:
+            verdict, evidence = _effects_repeat(pairs)
+            return verdict, f"{evidence} {frozen}"
         self._require_sparse()
         passed = int((pairs["p_value"] < 0.05).sum())
         return SHOWN if passed == len(pairs) else NOT_SHOWN, (
@@ -272,21 +297,37 @@ class Findings:
 
 def too_dense(vector: arms.Steered) -> str | None:
     """Why no test of where the mask lies could mean anything, if that is so."""
+    columns = strongest_columns(vector)
+    if columns is not None:
+        return None if columns.any() else "None of the vector's positions has an effect above 0."
     mask = mask_of(vector)
     if not (used := int(mask.count_nonzero())):
         return "The mask is empty, so there is no other mask of its size."
-    if used <= _DENSE * mask.numel():
+    if 2 * used <= mask.numel():
         return None
     return (
-        f"The mask is dense: it uses {used:,} of {mask.numel():,} positions, so it has nowhere "
-        "else to lie, and even gates that were fitted to noise would pass. Fit with a budget, or "
-        "use a shared map."
+        f"The mask is dense: it uses {used:,} of {mask.numel():,} positions, so there aren't as "
+        "many others to compare them with. It has no effects to be judged by instead, which only "
+        "an unedited fit has. Fit it again, or give the fit a budget."
+    )
+
+
+def _effects_repeat(pairs: pd.DataFrame) -> Reading:
+    """At SAR the effects fill whole layers, so the shuffle that counts is over all positions."""
+    evidence = f"Two fits' effects correlate by {pairs['correlation'].mean():.2f}"
+    if pairs["noise_correlation"].isna().any():
+        return NOT_SHOWN, f"{evidence}, but no fit to noise gave effects to compare that with."
+    lead = pairs["correlation"] - pairs["noise_correlation"]
+    passed = int(((pairs["p_anywhere"] < 0.05) & (lead > _ABOVE_NOISE)).sum())
+    return SHOWN if passed == len(pairs) else NOT_SHOWN, (
+        f"{evidence}, against {pairs['noise_correlation'].mean():.2f} with a fit to latents of "
+        f"noise. {passed} of {len(pairs)} pairs of fits are clearly above both that and chance."
     )
 
 
 def describe_gap(metric: str, row: Any) -> str:
     value, low, high = (row[f"value_difference{end}"] for end in ("", "_low", "_high"))
-    if metric in arms.SHARES:
+    if BOUNDS.get(metric) == (0, 1):
         return f"{100 * value:+.0f} points [{100 * low:+.0f}, {100 * high:+.0f}]"
     return f"{value:+.2f}{' nats' * (metric in _NATS)} [{low:+.2f}, {high:+.2f}]"
 
@@ -313,7 +354,7 @@ def _separates_labels(result: dv.Evaluation) -> bool:
     scores -= scores.mean(1, keepdims=True)
     scores -= scores.mean(0)
     own = scores[range(result.n), [result.labels.index(row.output) for row in result.rows]]
-    return bool(own.mean() - arms.margin_of(own.tolist()) > 1e-4)
+    return bool(student(own.tolist()).interval[0] > 1e-4)
 
 
 def _opening(name: str) -> str:

@@ -4,19 +4,22 @@ import base64
 import io
 from collections.abc import Iterator
 from importlib.resources import files
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import jinja2
 import pandas as pd
 
 from dyvec_tl.cli.terminal import printable
-from interp.analyses.heads import chosen_heads
+from dyvec_tl.files import without_folders
+from interp.analyses import arms
+from interp.analyses.heads import has_heads
 from interp.analyses.positions import sites_of
 from interp.analyses.stability import Stability
+from interp.auditing.findings import CONTRADICTED, SHOWN
 from interp.plots.evidence import (
     plot_controls,
     plot_faithfulness,
+    plot_gain,
     plot_necessity,
     plot_placement,
     plot_portability,
@@ -27,7 +30,22 @@ from interp.plots.maps import plot_heads, plot_map
 from interp.plots.readings import plot_logit_lens
 from interp.plots.style import Figure
 
+_SECTION_OF = {
+    "gain": "evaluate",
+    "positions": "placement",
+    "necessity": "necessity",
+    "latents": "controls",
+    "labels": "controls",
+    "templates": "portability",
+    "stability": "stability",
+    "harm": "strength_sweep",
+}
 _SECTIONS = {
+    "evaluate": (
+        "Gain",
+        "The method beside zero-shot, which is the model with no demonstrations, and beside "
+        "in-context learning (ICL), which has the shots in its prompt.",
+    ),
     "faithfulness": (
         "Faithfulness",
         "Only each ranking's first positions are injected: the vector's own, those with the "
@@ -36,13 +54,13 @@ _SECTIONS = {
     "placement": (
         "Placement",
         "The same gates on positions that the mask doesn't use, drawn at random seven times. A "
-        "draw that does worse than zero-shot counts as zero-shot.",
+        "dense vector is cut to the tenth of its columns with the largest effects, or to others.",
     ),
     "necessity": (
         "Necessity",
         "In few-shot prompts, the last token's activations at the chosen positions are set to "
-        "their mean over other tasks, after Yin and Steinhardt (2025). Reading heads get a rival "
-        "task's demonstrations instead. A fall below the arm that ablates everything is damage.",
+        "their mean over other tasks, after Yin and Steinhardt (2025). A swap's heads get its "
+        "rival's prompt instead. A fall below the arm that ablates everything is damage.",
     ),
     "controls": ("Controls", "The gates stay as they are, and only the latents change."),
     "attribution_map": (
@@ -52,8 +70,8 @@ _SECTIONS = {
     ),
     "stability": (
         "Stability",
-        "Latents from other shots under the same gates, and any further fits, whose masks are "
-        "compared at equal size. After arXiv 2510.00845.",
+        "Latents from other shots under the same gates, and any further fits. Sparse masks are "
+        "compared at equal size, and dense vectors by their effects. After arXiv 2510.00845.",
     ),
     "portability": (
         "Portability",
@@ -77,6 +95,7 @@ _SECTIONS = {
 
 
 class Section(NamedTuple):
+    name: str
     title: str
     text: str
     images: list[str]
@@ -90,33 +109,57 @@ def render(audit: Any) -> str:
     )
     source = (files("interp.auditing") / "page.html.jinja").read_text("utf-8")
     return environment.from_string(source).render(
-        task=PurePath(audit.task.name).name,
-        model=PurePath(audit.vector.fingerprint.name).name,
+        task=without_folders(audit.task.name),
+        model=without_folders(audit.vector.fingerprint.name),
         audit=audit,
+        findings=[(row, _news(row), _SECTION_OF[row.test]) for row in audit.findings.itertuples()],
         sections=list(_sections(audit)),
     )
 
 
+def _news(finding: Any) -> str:
+    """Whether a verdict is good or bad for the method. To be shown to harm is bad."""
+    if finding.verdict not in (SHOWN, CONTRADICTED):
+        return finding.verdict.replace(" ", "-")
+    return "good" if (finding.verdict == SHOWN) != (finding.test == "harm") else "bad"
+
+
 def _sections(audit: Any) -> Iterator[Section]:
     vector = audit.vector
-    maps = [plot_map(vector.at(site), title=site.upper()) for site in sites_of(vector)]
+    maps = [_encoded(plot_map(vector.at(site))) for site in sites_of(vector)]
     facts = pd.DataFrame(vector.summary().items(), columns=["setting", "value"])
-    yield Section("The mask", "Dark positions are in the mask.", list(map(_encoded, maps)), [facts])
+    text = (
+        "A dark position is in the mask."
+        if getattr(vector, "effects", None) is None
+        else "A position's effect is how much it took off the loss in the fit. Blue helps."
+    )
+    yield Section("map", "Where it acts", text, maps, [facts])
+    results = audit.results | {"evaluate": _gains(audit.results["evaluate"])}
     for name, (title, text) in _SECTIONS.items():
         if name in audit.skipped:
-            yield Section(title, f"Not run. {audit.skipped[name]}", [], [])
-        elif isinstance(result := audit.results[name], pd.DataFrame) and result.empty:
-            yield Section(title, "The vector injects nothing.", [], [])
+            yield Section(name, f"{title} (not run)", audit.skipped[name], [], [])
+        elif isinstance(result := results[name], pd.DataFrame) and result.empty:
+            yield Section(name, title, "The vector injects nothing.", [], [])
         else:
-            yield Section(title, text, [_encoded(_figure(name, result, vector))], _tables(result))
+            image = _encoded(_figure(name, result, vector))
+            yield Section(name, title, text, [image], _tables(result))
+
+
+def _gains(results: dict[str, Any]) -> pd.DataFrame:
+    """A table of the three methods, on the metric that the verdicts rest on."""
+    metric = [*results["vector"].scores][-1]
+    names = {"vector": "the audited method"}
+    scored = {names.get(name, name): [result.by(metric)] for name, result in results.items()}
+    return arms.arm_table(scored, dict.fromkeys(scored, "zero-shot"))
 
 
 def _figure(name: str, result: Any, vector: Any) -> Figure:
     if name == "attribution_map":
         return plot_map(result, within=vector)
     if name == "head_scores":
-        return plot_heads(result, None if chosen_heads(vector) is None else vector)
+        return plot_heads(result, vector if has_heads(vector) else None)
     plots: dict[str, Any] = {
+        "evaluate": plot_gain,
         "faithfulness": plot_faithfulness,
         "placement": plot_placement,
         "necessity": plot_necessity,

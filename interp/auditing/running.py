@@ -15,15 +15,15 @@ from dyvec_tl.evaluation.rows import fair_test
 from dyvec_tl.files import StrPath, atomic_write
 from dyvec_tl.models.heads import Heads
 from interp.analyses import arms, sources
-from interp.analyses.attribution import attribution_map
 from interp.analyses.controls import controls
+from interp.analyses.effects import attribution_map
 from interp.analyses.faithfulness import faithfulness, placement
 from interp.analyses.heads import compare_heads, head_scores
 from interp.analyses.lens import logit_lens
 from interp.analyses.necessity import necessity
 from interp.analyses.portability import portability
-from interp.analyses.positions import Mapped, check, mask_of, sites_of
-from interp.analyses.stability import own_fit, stability
+from interp.analyses.positions import Map, Mapped, as_method, mask_of, sites_of, strongest_columns
+from interp.analyses.stability import for_task, own_fit, stability
 from interp.analyses.strength import strength_sweep
 from interp.auditing import notes
 from interp.auditing.findings import Findings, too_dense
@@ -94,8 +94,8 @@ def audit(
     """Run every test of a vector on the task's test rows, and give a verdict on each claim.
 
     Args:
-        vector: Any intervention, masked ICL or circuit. A shared map, or a list of heads, gets 8
-            training rows as its shots.
+        vector: Any intervention, swap or circuit. A stored map, or a list of heads, gets training
+            rows as its shots.
         limit: Use a seeded sample of so many test rows. Rows that the vector learned from are
             always left out.
         others: Other tasks, for necessity and the controls. The default is the demo tasks.
@@ -104,17 +104,15 @@ def audit(
         metric: What the verdicts rest on: any ``score`` of ``dv.evaluate``.
         on_step: Called with each analysis's name, before it runs.
     """
-    if not isinstance(task, dv.Task):
-        raise ValueError(f"task must be a dv.Task, as dv.load_task gives, not {task!r:.60}.")
     if limit is not None:
         check_count("limit", limit)
     adapter, whole = dv.adapt(model, tokenizer), task
     announce = on_step or (lambda _: None)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        method = sources.for_task(adapter, vector, task, seed)
-        check(method, adapter, takes_readers=True)
+        given = for_task(adapter, vector, task, seed)
+        method = as_method(given, adapter)
         task = fair_test(task, [method], limit, seed)
-        own_rows, tasks = [*method.shots, *task.train, *arms.examples(task.test)], []
+        own_rows, tasks = [*method.shots, *task.train, *task.test], []
         if isinstance(method, dv.Intervention):
             tasks = sources.other_tasks(others, own_rows, "others")
         refits = _refits(adapter, method, refits)
@@ -125,7 +123,7 @@ def audit(
         warnings.warn(opening, stacklevel=2)
     skipped = _inapplicable(method)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as later:
-        for name, step in _steps(adapter, method, task, tasks, refits, seed, metric).items():
+        for name, step in _steps(adapter, given, task, tasks, refits, seed, metric).items():
             if name not in skipped:
                 announce(name)
                 try:
@@ -136,8 +134,11 @@ def audit(
                     skipped[name] = f"It failed with {type(error).__name__}: {error}"
                     warnings.warn(f"The step {name} wasn't run. {skipped[name]}", stacklevel=2)
     said = [str(one.message) for one in caught + later if issubclass(one.category, UserWarning)]
-    learned_on = method.origin.tasks
-    remarks = [*notes.on_results(results), *notes.on_tasks(learned_on, whole, task, tasks), *said]
+    remarks = [
+        *notes.on_results(results),
+        *notes.on_tasks(method.origin.tasks, whole, task, tasks),
+        *said,
+    ]
     return Audit(method, task, results, skipped, tuple(dict.fromkeys([opening, *remarks])))
 
 
@@ -155,19 +156,21 @@ def _evaluate(
 
 def _steps(
     adapter: dv.Adapter,
-    vector: Any,
+    audited: Any,
     task: dv.Task,
     others: list[dv.Task],
     refits: int,
     seed: int,
     metric: arms.Metric,
 ) -> dict[str, Callable[[], Any]]:
-    rows = task.test
+    rows, vector = task.test, as_method(audited, adapter)
     given, how = (adapter, vector, rows), dict[str, Any](seed=seed, metric=metric)
     steps: dict[str, Callable[[], Any]] = {
-        "faithfulness": lambda: faithfulness(*given, _sizes(vector), draws=2, **how),
+        "faithfulness": lambda: faithfulness(
+            *given, _sizes(vector), rankings=_rankings(vector), draws=2, **how
+        ),
         "placement": lambda: placement(*given, **how),
-        "necessity": lambda: necessity(*given, others, **how),
+        "necessity": lambda: necessity(adapter, _to_ablate(vector), rows, others, **how),
         # Draws of noise differ so much that five of them often hide a true effect.
         "controls": lambda: controls(*given, others, draws=10, **how),
         "attribution_map": lambda: attribution_map(*given),
@@ -175,11 +178,23 @@ def _steps(
         "strength_sweep": lambda: strength_sweep(*given, _STRENGTHS, metric=metric),
         "logit_lens": lambda: logit_lens(adapter, vector, rows=rows[:4], seed=seed),
         "head_scores": lambda: head_scores(adapter, [task], template=vector.template, seed=seed),
-        "stability": lambda: stability(adapter, vector, task, refits=refits, **how),
+        "stability": lambda: stability(adapter, audited, task, refits=refits, **how),
     }
     if isinstance(vector, dv.MaskedICL):
         steps["compare_heads"] = lambda: compare_heads(adapter, vector, seed=seed)
     return steps
+
+
+def _to_ablate(vector: Any) -> arms.Steered:
+    """Ablating half of all positions breaks ICL wherever they lie, so a dense mask is cut down."""
+    columns = strongest_columns(vector)
+    return vector if columns is None else vector.replace(mask=columns)
+
+
+def _rankings(vector: Any) -> dict[str, Map]:
+    if strongest_columns(vector) is None:
+        return {}
+    return {"effects": vector.effects.masked_fill(vector.mask == 0, -math.inf)}
 
 
 def _sizes(vector: arms.Steered) -> list[int]:

@@ -2,10 +2,11 @@
 
 import math
 import textwrap
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import NullLocator, PercentFormatter
 
 from interp.analyses.stability import Stability
 from interp.circuits.result import Circuit
@@ -20,9 +21,9 @@ from interp.plots.intervals import (
     metric_label,
     name_rows,
 )
-from interp.plots.maps import draw_grid, outline
+from interp.plots.maps import draw_grid, head_grid, outline
 from interp.plots.readings import draw_overlaps
-from interp.plots.style import Ax, Figure, drawable, panels
+from interp.plots.style import MARKERS, PALETTE, Ax, Figure, drawable, panels
 
 _NAMES = {
     "own": "the vector",
@@ -40,31 +41,51 @@ _NAMES = {
     "shuffled-labels": "latents from shuffled labels",
     "unsteered": "no vector",
     "other-shots": "other shots, same gates",
+    "elsewhere": "other places",
 }
-_LEVELS = {"zero_shot": ("zero-shot", ":"), "icl": ("ICL", "--")}
+_GAIN = ("value_difference", "value_difference_low", "value_difference_high")
+_LEVELS = {"zero_shot": ("zero-shot", ":"), "icl": ("ICL", "--"), "no_heads": ("no heads", ":")}
 
 
 def plot_circuit(found: Circuit, *, ax: Ax = None) -> Figure:
-    """Draw what ``circuit`` ``found``: each head's score, and accuracy by the number of heads."""
-    if found.probs is None:
-        raise ValueError(f"No heads were ranked, so there is nothing to draw. {found}")
-    figure, (grid, *others) = panels(ax, 10, 4, 2)
-    figure.colorbar(draw_grid(grid, Grid(found.probs, "head")), ax=grid, label="score")
+    """Draw what ``circuit`` ``found``: each head's score, and what the best few heads recover.
+
+    Only what was measured is drawn. Heads that were given have no scores and no curve.
+    """
+    scores = head_grid(found.table, "score")
+    is_ranked = not scores.values.isnan().all()
+    if not (is_ranked or found.heads):
+        raise ValueError(f"No heads were ranked, so there is nothing to draw. {found.finding}")
+    count = 1 if ax is None and found.curve.empty else 2
+    figure, (grid, *others) = panels(ax, 5 * count, 4, count)
+    if is_ranked:
+        figure.colorbar(draw_grid(grid, scores), ax=grid, label="score")
+    else:
+        draw_grid(grid, Grid(0 * found.mask, "head"))
     outline(grid, found.mask)
     names = ", ".join(found.heads[:8]) + ", ..." * (len(found.heads) > 8)
     grid.set_title(textwrap.fill(f"Outlined: {names}" if names else "No circuit is claimed", 45))
     for axes in others:
-        curves = {
-            f"on the {name}": found.curve.rename(columns=lambda c, n=name: c.removeprefix(f"{n}_"))
-            for name in ("task", "rival")
-        }
-        _draw_by_size(axes, found.curve, curves, ACCURACY)
-        if names:
-            axes.axvline(math.log1p(len(found.heads)), color="0.3", linewidth=1, label="chosen")
-        accuracy_upwards(axes)
-        axes.set(xlabel="the best heads", title="Training rows that chose the size")
-        axes.legend(fontsize="small", loc="lower right")
+        if found.curve.empty:
+            axes.set_axis_off()
+        else:
+            _draw_recovery(axes, found.curve, len(found.heads))
     return figure
+
+
+def _draw_recovery(axes: Axes, curve: pd.DataFrame, chosen: int) -> None:
+    """No line joins the points, since the sizes between them weren't tried."""
+    places = curve["size"].map(math.log1p)
+    for side, marker, colour in zip(("task", "rival"), MARKERS, PALETTE, strict=False):
+        style: Any = {"color": colour, "fillstyle": "none", "label": f"towards the {side}"}
+        axes.plot(places, curve[f"{side}_recovered"], marker, **style)
+    if chosen:
+        axes.axvline(math.log1p(chosen), color="0.3", linewidth=1, label="chosen")
+    _mark_sizes(axes, curve["size"])
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="the best heads", ylabel="share of the gap recovered")
+    axes.set_title("Training rows that chose the size")
+    axes.legend(fontsize="small", loc="lower right")
 
 
 def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
@@ -77,7 +98,7 @@ def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
         _draw_rankings(axes, table, VALUE if label else ("loss", "loss_low", "loss_high"))
         axes.set_ylabel(label or "cross-entropy (nats)")
     if ax is None:
-        figure.legend(*accuracy.get_legend_handles_labels(), loc="outside upper center", ncols=5)
+        figure.legend(*accuracy.get_legend_handles_labels(), loc="outside upper center", ncols=6)
     else:
         accuracy.legend(fontsize="small")
     return figure
@@ -88,9 +109,15 @@ def plot_necessity(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
     return _plot_arms(table, "ablated in ICL", ax)
 
 
+def plot_gain(table: pd.DataFrame) -> Figure:
+    """The method beside zero-shot and ICL. Its arms have their own names."""
+    return _plot_arms(table, "method", None, {})
+
+
 def plot_placement(table: pd.DataFrame) -> Figure:
-    names = {"own": "the mask's positions", "elsewhere": "other positions"}
-    return _plot_arms(table.assign(arm=table["arm"].map(names)), "gates on", None)
+    """Only the arms that were measured are drawn."""
+    names = _NAMES | {"own": "its own places", "unsteered": "zero-shot"}
+    return _plot_arms(table[table["arm"] != "floored"], "gates on", None, names)
 
 
 def plot_controls(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
@@ -99,8 +126,13 @@ def plot_controls(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
 
 
 def plot_portability(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
-    """Draw the ``table`` from ``portability``: the vector, ICL and zero-shot, by template."""
-    figure, (axes,) = panels(ax, 8.5, 1.3 + 0.5 * len(table))
+    """Draw the ``table`` from ``portability``: the vector, ICL and zero-shot, by template.
+
+    If the table has another metric than accuracy, a second panel shows the vector's gain in that.
+    """
+    label, height = metric_label(table), 1.3 + 0.5 * len(table)
+    count = 2 if label or ax is not None else 1
+    figure, (axes, *others) = panels(ax, 11 if label else 8.5, height, count, sharey=True)
     draw_points(axes, table, ACCURACY, 0, -0.22, "vector")
     for number, (prefix, name) in enumerate({"icl": "ICL", "zero_shot": "zero-shot"}.items(), 1):
         columns = [f"{prefix}_{column}" for column in ACCURACY]
@@ -109,6 +141,10 @@ def plot_portability(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
     names = table["template"] + table["own"].map({True: " (fitted with)", False: ""})
     name_rows(axes, names, "template")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    for beside in others if label else ():
+        draw_points(beside, table, _GAIN)
+        beside.axvline(0, color="0.3", linewidth=1)
+        beside.set(xlabel=f"vector minus zero-shot:\n{label}", ylim=axes.get_ylim())
     return figure
 
 
@@ -137,51 +173,51 @@ def plot_stability(result: Stability, *, ax: Ax = None) -> Figure:
     if result.share is None or result.pairs is None:
         return _plot_arms(table, "run", ax)
     if ax is None:
-        figure = Figure(10, 5 + 0.3 * len(result.pairs))
-        layout = figure.subplot_mosaic("ab;cc", height_ratios=(3, 0.6 + 0.3 * len(result.pairs)))
-        ax = list(layout.values())
-    figure, all_axes = panels(ax, 0, 0, 3)
-    draw_accuracies(all_axes[0], table, [_NAMES.get(arm, arm) for arm in table["arm"]], "run")
+        pairs, runs = 0.6 + 0.3 * len(result.pairs), 0.6 + 0.3 * len(table)
+        rows = ["ad" if metric_label(table) else "aa", "bb", "cc"]
+        figure = Figure(10, 4.5 + runs + pairs)
+        layout = figure.subplot_mosaic(";".join(rows), height_ratios=(runs, 2.5, pairs))
+        ax = [layout[name] for name in sorted(layout)]
+    figure, all_axes = panels(ax, 0, 0, 4)
+    _plot_arms(table, "run", [all_axes[0], *all_axes[3:]])
     for axes in all_axes[1:2]:
-        image = draw_grid(axes, Grid.of(result.share, unit=result.unit))
-        figure.colorbar(image, ax=axes, label="share of the masks")
-    for axes in all_axes[2:]:
+        grid = Grid.of(result.share)
+        figure.colorbar(draw_grid(axes, grid), ax=axes, label=grid.label)
+    for axes in all_axes[2:3]:
         draw_overlaps(axes, result.pairs)
     return figure
 
 
-def _plot_arms(table: pd.DataFrame, kind: str, ax: Ax) -> Figure:
+def _plot_arms(table: pd.DataFrame, kind: str, ax: Ax, names: dict[str, str] = _NAMES) -> Figure:
     label, height = metric_label(table), 1.1 + 0.35 * len(table)
     count = 3 if ax is not None else 2 if label else 1
     figure, (axes, *others) = panels(ax, 10 if label else 7, height, count, sharey=True)
-    pairs = zip((_NAMES.get(arm, arm) for arm in table["arm"]), table["draws"], strict=True)
-    names = [arm if draws == 1 else f"{arm} (mean of {draws})" for arm, draws in pairs]
-    draw_accuracies(axes, table, names, kind)
+    pairs = zip((names.get(arm, arm) for arm in table["arm"]), table["draws"], strict=True)
+    rows = [arm if draws == 1 else f"{arm} (mean of {draws})" for arm, draws in pairs]
+    draw_accuracies(axes, table, rows, kind)
     for beside in others[:1] if label else ():
         draw_points(beside, table, VALUE, 1)
         beside.set(xlabel=label, ylim=axes.get_ylim())
+        beside.tick_params(left=False, labelleft=False)
         beside.grid(axis="x", color="0.92")
     return figure
 
 
 def _draw_rankings(axes: Axes, table: pd.DataFrame, columns: tuple[str, str, str]) -> None:
-    names = _NAMES | {"own": "the mask's ranking"}
-    groups = table.groupby("ranking", sort=False)
-    _draw_by_size(axes, table, {names.get(name, name): curve for name, curve in groups}, columns)
-    axes.set_xlabel("positions kept")
-
-
-def _draw_by_size(
-    axes: Axes, table: pd.DataFrame, curves: dict[str, pd.DataFrame], columns: tuple[str, str, str]
-) -> None:
-    """The axis is log(1 + size), over which ``faithfulness`` takes its areas."""
-    for number, (name, curve) in enumerate(curves.items()):
+    names = _NAMES | {"own": "the mask's ranking", "effects": "largest effects"}
+    for number, (name, curve) in enumerate(table.groupby("ranking", sort=False)):
         placed = curve.assign(place=curve["size"].map(math.log1p))
-        draw_band(axes, placed, "place", columns, number, label=drawable(name))
+        draw_band(axes, placed, "place", columns, number, label=drawable(names.get(name, name)))
     for prefix, (name, dashes) in _LEVELS.items():
         if not math.isnan(level := table.iloc[0].get(f"{prefix}_{columns[0]}", math.nan)):
             axes.axhline(level, color="0.3", linestyle=dashes, linewidth=1, label=name)
-    sizes, ticks = sorted(set(table["size"]), reverse=True), list[int]()
+    _mark_sizes(axes, table["size"])
+    axes.set_xlabel("positions kept")
+
+
+def _mark_sizes(axes: Axes, measured: pd.Series) -> None:
+    """The axis is log(1 + size), over which ``faithfulness`` takes its areas."""
+    sizes, ticks = sorted(set(measured), reverse=True), list[int]()
     for size in sizes:  # Labels that would touch are left out.
         if not ticks or math.log1p(ticks[-1]) - math.log1p(size) > math.log1p(sizes[0]) / 14:
             ticks.append(size)

@@ -8,10 +8,14 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from interp.analyses.positions import Map, Mapped
+from dyvec_tl.models.heads import Heads
+from interp.analyses.positions import GATE, Map, Mapped
 from interp.plots.grid import Grid
+from interp.plots.maps import MARK
 from interp.plots.readings import CURVES, strategies
 from interp.plots.style import PALETTE, colour_scale
+
+_CLEAR = "rgba(0, 0, 0, 0)"
 
 
 def explore_map(
@@ -21,6 +25,7 @@ def explore_map(
     *,
     within: Mapped | None = None,
     unit: str = "",
+    circuit: Heads | None = None,
 ) -> go.Figure:
     """Draw as ``plot_map`` does, with zoom, values on hover and a button for every segment.
 
@@ -30,8 +35,9 @@ def explore_map(
         title: As in ``plot_map``.
         within: As in ``plot_map``.
         unit: As in ``plot_map``.
+        circuit: As in ``plot_map``.
     """
-    grid = Grid.of(values, within, unit)
+    grid = Grid.of(values, within, unit, circuit)
     label = label or grid.label
     figure = make_subplots(1, 2, shared_yaxes=True, column_widths=[4, 1], horizontal_spacing=0.03)
     is_pooled, outside = grid.columns < grid.segments, ""
@@ -49,8 +55,17 @@ def explore_map(
         ]
         place = {"direction": "right", "x": 1, "y": 1.02, "yanchor": "bottom"}
         figure.update_layout(updatemenus=[{"type": "buttons", "buttons": buttons, **place}])
+    for layer, head in [] if grid.marked is None else grid.marked.nonzero().tolist():
+        if grid.unit == "head":
+            box = {"x0": head - 0.45, "x1": head + 0.45, "y0": layer - 0.45, "y1": layer + 0.45}
+            figure.add_shape(line={"color": MARK, "width": 3}, opacity=1, fillcolor=_CLEAR, **box)
+        else:
+            figure.add_annotation(
+                x=grid.segments - 0.5, y=layer, ay=0, ax=15, arrowcolor=MARK, arrowhead=2, text=""
+            )
+    lines = filter(None, [title or grid.title, "; ".join(grid.notes)])
     return figure.update_layout(
-        title=_literal(title),
+        title="<br>".join(map(_literal, lines)),
         template="simple_white",
         xaxis_title=_literal(grid.caption + outside),
         yaxis_title="layer",
@@ -75,7 +90,8 @@ def explore_curves(curves: pd.DataFrame) -> go.Figure:
 def _heat(grid: Grid, array: np.ndarray, label: str) -> go.Heatmap:
     colours, low, high = colour_scale(array)
     width = grid.segments / array.shape[1]
-    place = _literal(grid.unit) if width == 1 else "mean around segment"
+    place = _literal(grid.unit.split(" (")[0]) if width == 1 else "mean around segment"
+    where = "L%{y}H%{x}" if grid.unit == "head" else f"layer %{{y}}, {place} %{{x}}"
     return go.Heatmap(
         z=array,
         x0=(width - 1) / 2,
@@ -84,9 +100,9 @@ def _heat(grid: Grid, array: np.ndarray, label: str) -> go.Heatmap:
         zmin=low,
         zmax=high,
         colorbar={"title": _literal(label)},
-        showscale=label != "mask" or not np.isin(array, (0, 1)).all(),
+        showscale=label != GATE or not np.isin(array, (0, 1)).all(),
         hoverongaps=False,
-        hovertemplate=f"layer %{{y}}, {place} %{{x}}: %{{z:.3g}}<extra></extra>",
+        hovertemplate=where + ": %{z:.3g}<extra></extra>",
     )
 
 

@@ -96,11 +96,14 @@ def draw_overlaps(axes: Axes, overlaps: pd.DataFrame) -> None:
         low, high = overlaps[f"{prefix}_low"], overlaps[f"{prefix}_high"]
         axes.barh(rows + shift, high - low, 0.3, low, color=colour, edgecolor=colour, label=name)
     axes.plot(overlaps["overlap"], rows, "o", color=PALETTE[0], label="observed", clip_on=False)
+    if "noise_overlap" in overlaps and overlaps["noise_overlap"].notna().any():
+        axes.plot(overlaps["noise_overlap"], rows, "X", color=PALETTE[5], label="a fit to noise")
     names = [
         drawable(f"{row.first} and {row.second}") + (f"\n({row.caveat})" if row.caveat else "")
         for row in overlaps.itertuples()
     ]
     axes.set_yticks(rows, names, fontsize="small")
-    axes.set(xlim=(0, 1), xlabel="Jaccard overlap (1 is the same mask)")
+    compared = " or ".join(dict.fromkeys(overlaps["compared"]))
+    axes.set(xlim=(0, 1), xlabel=f"Jaccard overlap of the {compared} (1 is the same)")
     axes.set(ylim=(len(rows) - 0.5, -0.5), ylabel="pair")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)

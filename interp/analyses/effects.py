@@ -1,4 +1,4 @@
-"""What each position does to the loss."""
+"""What each position does to the loss: by integrated gradients, and by knockouts."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -6,17 +6,47 @@ from typing import Any, Literal
 import torch
 
 import dyvec_tl as dv
-from interp.analyses.arms import Rows, Steered, rows_or_shots, scorer_for
-from interp.analyses.positions import Map, check, labelled, mask_of
+from dyvec_tl.checks import check_choice
+from dyvec_tl.search.effects import integrated_gradients
+from interp.analyses.arms import Steered, TestRows, rows_or_shots, scorer_for
+from interp.analyses.positions import Map, as_method, labelled, mask_of
 
 _AT_ONCE = 256  # Each holds a mask, and a fine map has thousands of positions.
+
+
+@torch.inference_mode(False)
+def attribution_map(
+    model: Any,
+    vector: Steered,
+    rows: TestRows | None = None,
+    *,
+    steps: int = 5,
+    tokenizer: Any = None,
+) -> Map:
+    """Estimate how many nats each position takes off the cross-entropy.
+
+    The method is integrated gradients, as all the gates rise from 0 to the vector's own (EAP-IG;
+    Hanna et al., 2024). A position that helps scores above 0, as in ``knockout_map``, and one
+    outside the mask scores 0. The scores add up to the whole fall in loss, more nearly with more
+    ``steps``.
+
+    Args:
+        rows: The default is the vector's shots.
+        steps: How many gradients to average, at midpoints on the way from no gates to all.
+    """
+    adapter = dv.adapt(model, tokenizer)
+    vector = as_method(vector, adapter)
+    ones = torch.ones_like(mask_of(vector))
+    scorer = scorer_for(adapter, vector, rows_or_shots(vector, rows))
+    scores = integrated_gradients(lambda gates: scorer([vector.gated(gates)]).mean(), ones, steps)
+    return labelled(scores, "fall in loss (nats)", vector)
 
 
 @torch.no_grad()
 def knockout_map(
     model: Any,
     vector: Steered,
-    rows: Rows | None = None,
+    rows: TestRows | None = None,
     *,
     mode: Literal["removed", "alone"] = "removed",
     tokenizer: Any = None,
@@ -30,10 +60,9 @@ def knockout_map(
             hatches those. ``"alone"`` injects only that position, in full, so a fall from the
             zero-shot loss means that it helps by itself.
     """
-    if mode not in ("removed", "alone"):
-        raise ValueError(f"mode={mode!r} is unknown; choose 'removed' or 'alone'.")
+    check_choice("mode", mode, Literal["removed", "alone"])
     adapter = dv.adapt(model, tokenizer)
-    check(vector, adapter, takes_readers=True)
+    vector = as_method(vector, adapter)
     mask = mask_of(vector)
     scorer = scorer_for(adapter, vector, rows_or_shots(vector, rows))
 
