@@ -19,7 +19,7 @@ import interp
 from dyvec_tl.baselines.probe import Probe
 from dyvec_tl.evaluation.rows import sampled
 from interp.cli import main
-from interp.studies import cells, tables
+from interp.studies import cells, figures, tables
 from interp.studies.definition import Reading
 from interp.studies.planning import with_papers_rows
 
@@ -232,9 +232,12 @@ def test_a_study_reads_its_tasks_as_load_task_does():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_copies_of_a_test_row_narrow_no_interval():
+@pytest.mark.parametrize("keeps_copies", [False, True], ids=["today", "as earlier releases did"])
+def test_copies_of_a_test_row_narrow_no_interval(keeps_copies, monkeypatch):
+    if keeps_copies:
+        monkeypatch.setattr("interp.studies.planning.fair_test", lambda task, _: task)
     summaries = []
-    for name, spellings in ("once", [str]), ("often", [str, str, str.upper, str.title]):
+    for name, spellings in ("once", [str]), ("often", [str, str.upper, str.title]):
         write(f"{name}/train.csv", labelled("seen", "ab" * 4))
         rows = labelled("fresh", "ab" * 8)
         write(f"{name}/test.csv", [(spelled(x), y) for x, y in rows for spelled in spellings])
@@ -243,6 +246,37 @@ def test_copies_of_a_test_row_narrow_no_interval():
         summaries.append(results.summary().loc[1, ["accuracy", "low", "high"]].tolist())
     assert summaries[1] == pytest.approx(summaries[0])
     assert summaries[0][1] > 0
+    assert len(results.predictions(seed=0)) == (48 if keeps_copies else 16)
+    assert keeps_copies or "left out 32 test rows" in results.notes[0]
+
+
+def test_the_report_draws_effects_by_head_or_else_gates():
+    arms = MORE | {"aha": {"site": "aha"}}
+    results = run(arms=arms, seeds=2, fit=QUICK | {"segments": "2H"})
+    drawn = {
+        axes.get_title().split("\n")[0]: axes
+        for axes in figures.plot_maps(results, [{}]).axes
+        if axes.images
+    }
+    keys = {name: axes.images[0].colorbar.ax.get_ylabel() for name, axes in drawn.items()}
+    assert keys == {"v": "mean effect (nats)", "random": "mean gate", "aha": "mean effect (nats)"}
+    assert [name for name, axes in drawn.items() if "head" in axes.get_xlabel()] == ["aha"]
+    for name in ("v", "aha"):
+        mean = torch.stack([vector.effects for _, vector in results.vectors(name)]).mean(0)
+        shown = torch.tensor(drawn[name].images[0].get_array().data)
+        torch.testing.assert_close(shown, mean.view(3, 4, 2).sum(-1))
+    old = figures.plot_maps(interp.StudyResults.load(FIXTURES / "study-v3"), [{}])
+    assert {axes.get_ylabel() for axes in old.axes} == {"layer", "mean gate"}
+
+
+def test_an_arm_fits_on_named_heads_or_on_the_cells_circuit(model, task, circuits):
+    arms = {"v": {"heads": [[1, 2], "L0H0"]}, "found": {"heads": "circuit"}}
+    results = run(arms=arms | {"swap": {"circuit": True}}, seeds=2)
+    for name, heads in ("v", ["L0H0", "L1H2"]), ("found", ["L0H1", "L2H3"]):
+        _, vector = next(results.vectors(name))
+        assert vector == dv.fit(model, task.sample(4, 0), heads=heads, **QUICK)
+    assert (list(results.problems()["arm"]), len(circuits)) == (["found", "swap"], 2)
+    assert interp.StudyResults.load("out").study == results.study
 
 
 def test_what_fails_loses_nothing_else_and_is_tried_again(monkeypatch, fits):

@@ -165,7 +165,7 @@ class FitSettings(_FitOptions):
     """
 
     segments: int | str | None = None
-    heads: Literal["circuit"] | list[str] | None = None
+    heads: tuple[str, ...] | Literal["circuit"] | None = None
     train: Annotated[_Whole, Field(ge=2, le=1_000_000)] | None = None
     unlabelled: Annotated[_Whole, Field(ge=1, le=1_000_000)] | None = None
     config: dict[str, bool | int | float | str] | None = None
@@ -178,6 +178,11 @@ class FitSettings(_FitOptions):
         if not re.fullmatch(r"[1-9]\d{0,5}|1000000", str(value)):
             raise ValueError('give a number from 1 to 1,000,000, or count heads, as in "2H"')
         return int(value)
+
+    @field_validator("heads", mode="before")
+    @classmethod
+    def _names_or_circuit(cls, value: Any) -> Any:
+        return value if value == "circuit" else FitConfig(heads=value).heads
 
     @field_validator("config")
     @classmethod

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 import dyvec_tl as dv
-from dyvec_tl.evaluation.rows import LEARNED, fair_test, sampled
+from dyvec_tl.evaluation.rows import LEARNED, REPEATED, fair_test, sampled
 from dyvec_tl.files import StrPath
 from dyvec_tl.tasks.named import NAMED_TASKS
 from interp.studies import checks
@@ -133,8 +133,9 @@ def _load_tasks(study: Study, data_dir: StrPath | None) -> dict[str, dv.Task]:
 def _for_testing(study: Study, task: dv.Task) -> dv.Task:
     """Any training row may be drawn by some seed, and all the cells need the same test rows."""
     task = fair_test(task, [dv.Prompted(dv.Template(), None, tuple(task.train))])
-    if left_out := task.dropped.get(LEARNED):
-        message = f"left out {left_out} test rows, since they also occur in the training rows"
+    reasons = {LEARNED: "also occur in the training rows", REPEATED: "repeat another's input"}
+    for key in filter(task.dropped.get, reasons):
+        message = f"left out {task.dropped[key]} test rows, since they {reasons[key]}"
         warnings.warn(f"{task.name}: {message}.", stacklevel=2)
     rows = with_papers_rows(task) if study.protocol == "paper" else task.test
     rows = sampled(rows, study.limit, 0, by_label=bool(task.labels)) if study.limit else rows

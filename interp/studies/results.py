@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 import dyvec_tl as dv
 from dyvec_tl.cli.terminal import printable
+from dyvec_tl.evaluation.intervals import BOUNDS, UNBOUNDED
 from dyvec_tl.files import StrPath
 from dyvec_tl.tasks.task import input_hash
 from interp.analyses.positions import unit_of
@@ -22,8 +23,6 @@ from interp.studies.migrations import open_folder
 from interp.studies.statistics import by_input, mean_interval, seeds_needed
 
 _CELL = list(Cell._fields)
-_BOUNDS = {"log-prob": (-np.inf, 0), "logit-difference": (-np.inf, np.inf)}
-"""What a score can be, unless it is a share from 0 to 1."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -208,7 +207,7 @@ class StudyResults:
         wanted: list[Any] = [("accuracy", group, "correct", (0, 1))]
         wanted += [("difference", paired, "gain", (-1, 1))]
         if self.study.score:
-            least, most = _BOUNDS.get(self.study.score, (0, 1))
+            least, most = BOUNDS.get(self.study.score, UNBOUNDED)
             wanted += [("score", group, "scores", (least, most))]
             wanted += [("score_difference", paired, "score_gain", (least - most, most - least))]
         found: dict[str, float] = {}
@@ -224,7 +223,10 @@ class StudyResults:
         return {task: folder.test_rows(task) for task in self.study.tasks} if folder else {}
 
     def _by_task(self, cells: pd.DataFrame, column: str) -> list[Float[np.ndarray, "seed input"]]:
-        """Each task's values in a column, with the test rows that share an input joined."""
+        """Each task's values in a column, with any test rows that share an input joined.
+
+        Only a folder from an earlier release can have such rows.
+        """
         tasks = []
         for task, of_task in cells.groupby("task"):
             values, rows = np.stack(list(of_task[column])), self._test_rows.get(task)
