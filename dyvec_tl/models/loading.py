@@ -75,7 +75,7 @@ def load_model(
         for weight in model.parameters():
             if weight.dtype == torch.float32:
                 weight.data = weight.data.to(precision)
-    vars(model)["revision"] = revision  # Neither transformers nor TransformerLens keeps it.
+    model.__dict__["revision"] = revision  # Neither transformers nor TransformerLens keeps it.
     return model.eval()
 
 
