@@ -112,11 +112,15 @@ def labelled(values: Map, label: str, vector: Mapped) -> Map:
     return LabelledMap.of(values, label, unit)
 
 
+def summed_by_head(values: Map, vector: Mapped) -> Map:
+    """The values, summed into as many columns as the model has heads, unless they have fewer."""
+    return pooled(plain(values), min(values.shape[1], vector.fingerprint.n_heads), "sum")
+
+
 def effects_of(vector: Mapped) -> Map | None:
-    """Any effects that its fit measured, summed into at most as many columns as there are heads."""
-    if (effects := getattr(vector, "effects", None)) is None:
-        return None
-    return pooled(effects, min(vector.segments, vector.fingerprint.n_heads), "sum")
+    """Any effects that its fit measured, ``summed_by_head``."""
+    effects = getattr(vector, "effects", None)
+    return None if effects is None else summed_by_head(effects, vector)
 
 
 def are_judged_by_effects(given: Iterable[Any]) -> bool:

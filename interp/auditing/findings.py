@@ -3,6 +3,7 @@
 ``docs/analysis.md`` gives the rule for each verdict.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -235,9 +236,10 @@ class Findings:
     def _harm(self) -> Reading:
         row = self._result("strength_sweep").set_index("strength").loc[1.0]
         low, high = row["harm_low"], row["harm_high"]
+        interval = f"[{low:+.2f}, {high:+.2f}]" if math.isfinite(low) else "in every sentence"
         return _verdict([(low, high)], _SMALLEST), (
             f"In mid-sentence, the next word's loss with {self.name} minus its loss without is "
-            f"{row['harm']:+.2f} nats [{low:+.2f}, {high:+.2f}]."
+            f"{row['harm']:+.2f} nats {interval}."
         )
 
     def _if_it_gains(self, verdict: str, evidence: str) -> Reading:
@@ -327,6 +329,8 @@ def _effects_repeat(pairs: pd.DataFrame) -> Reading:
 
 def describe_gap(metric: str, row: Any) -> str:
     value, low, high = (row[f"value_difference{end}"] for end in ("", "_low", "_high"))
+    if math.isinf(low) and math.isinf(high):  # No rows differ, so there is no spread to go by.
+        return f"{value:+.2f}{' nats' * (metric in _NATS)} on every row"
     if BOUNDS.get(metric) == (0, 1):
         return f"{100 * value:+.0f} points [{100 * low:+.0f}, {100 * high:+.0f}]"
     return f"{value:+.2f}{' nats' * (metric in _NATS)} [{low:+.2f}, {high:+.2f}]"

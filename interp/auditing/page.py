@@ -13,7 +13,7 @@ from dyvec_tl.cli.terminal import printable
 from dyvec_tl.files import without_folders
 from interp.analyses import arms
 from interp.analyses.heads import has_heads
-from interp.analyses.positions import sites_of
+from interp.analyses.positions import EFFECT, labelled, sites_of, summed_by_head
 from interp.analyses.stability import Stability
 from interp.auditing.findings import CONTRADICTED, SHOWN
 from interp.plots.evidence import (
@@ -49,7 +49,8 @@ _SECTIONS = {
     "faithfulness": (
         "Faithfulness",
         "Only each ranking's first positions are injected: the vector's own, those with the "
-        "longest latents, or random ones. After MIB (Mueller et al., 2025).",
+        "longest latents, random ones, or a dense vector's of largest effect. After MIB (Mueller "
+        "et al., 2025).",
     ),
     "placement": (
         "Placement",
@@ -155,7 +156,10 @@ def _gains(results: dict[str, Any]) -> pd.DataFrame:
 
 def _figure(name: str, result: Any, vector: Any) -> Figure:
     if name == "attribution_map":
-        return plot_map(result, within=vector)
+        if vector.effects is None:
+            return plot_map(result, within=vector)
+        summed = labelled(summed_by_head(result, vector), EFFECT, vector)
+        return plot_map(summed, title="Effects on the test rows")
     if name == "head_scores":
         return plot_heads(result, vector if has_heads(vector) else None)
     plots: dict[str, Any] = {

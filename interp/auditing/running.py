@@ -198,12 +198,13 @@ def _rankings(vector: Any) -> dict[str, Map]:
 
 
 def _sizes(vector: arms.Steered) -> list[int]:
-    """No size is more than about three times the last."""
+    """No size is more than about three times the last. A dense vector's begin lower."""
     mask = mask_of(vector)
     used, total = max(1, int(mask.count_nonzero())), mask.numel()
     steps = max(1, min(4, round(math.log(total / used, 3))))
     above = [round(used * (total / used) ** (n / steps)) for n in range(steps + 1)]
-    return [0, math.ceil(used / 3), *above]
+    below = [3] if strongest_columns(vector) is None else [27, 9, 3]
+    return [0, *(math.ceil(used / times) for times in below), *above]
 
 
 def _refits(adapter: dv.Adapter, vector: arms.Steered, given: int | None) -> int:

@@ -16,7 +16,7 @@ from interp.plots.intervals import (
     VALUE,
     accuracy_upwards,
     draw_accuracies,
-    draw_band,
+    draw_series,
     draw_points,
     metric_label,
     name_rows,
@@ -30,7 +30,7 @@ _NAMES = {
     "norms": "longest latents",
     "random": "random positions",
     "intact": "nothing ablated",
-    "chosen": "the mask's positions",
+    "chosen": "the chosen positions",
     "shuffled": "others in the nearest layers",
     "all": "every position",
     "no-demonstrations": "no demonstrations",
@@ -95,7 +95,14 @@ def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
     accuracy_upwards(accuracy)
     for axes in losses:
         label = metric_label(table)
-        _draw_rankings(axes, table, VALUE if label else ("loss", "loss_low", "loss_high"))
+        columns = VALUE if label else ("loss", "loss_low", "loss_high")
+        _draw_rankings(axes, table, columns)
+        # The interval of a few random draws can be so long that it would flatten the curves.
+        least, most = table[columns[0]].min(), table[columns[0]].max()
+        bottom, top = axes.get_ylim()
+        if math.isfinite(span := most - least) and span > 0:
+            lines = [line.get_ydata()[0] for line in axes.lines]
+            axes.set_ylim(max(bottom, min(least, *lines) - span), min(top, max(most, *lines) + span))
         axes.set_ylabel(label or "cross-entropy (nats)")
     if ax is None:
         figure.legend(*accuracy.get_legend_handles_labels(), loc="outside upper center", ncols=6)
@@ -153,13 +160,13 @@ def plot_strength(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
     label = metric_label(table)
     figure, all_axes = panels(ax, 12 if label else 9, 3.6, 3 if label else 2)
     table = table.sort_values("strength")
-    draw_band(all_axes[0], table, "strength", ACCURACY)
+    draw_series(all_axes[0], table, "strength", ACCURACY)
     accuracy_upwards(all_axes[0])
     if label and len(all_axes) == 3:
-        draw_band(all_axes[1], table, "strength", VALUE)
+        draw_series(all_axes[1], table, "strength", VALUE)
         all_axes[1].set_ylabel(label)
     for axes in all_axes[1:][-1:]:
-        draw_band(axes, table, "strength", ("harm", "harm_low", "harm_high"), 5)
+        draw_series(axes, table, "strength", ("harm", "harm_low", "harm_high"), 5)
         axes.set_ylabel("rise in loss on ordinary text (nats)")
     for axes in all_axes:
         axes.axvline(1, color="0.7", linewidth=1, zorder=0)
@@ -206,8 +213,9 @@ def _plot_arms(table: pd.DataFrame, kind: str, ax: Ax, names: dict[str, str] = _
 def _draw_rankings(axes: Axes, table: pd.DataFrame, columns: tuple[str, str, str]) -> None:
     names = _NAMES | {"own": "the mask's ranking", "effects": "largest effects"}
     for number, (name, curve) in enumerate(table.groupby("ranking", sort=False)):
-        placed = curve.assign(place=curve["size"].map(math.log1p))
-        draw_band(axes, placed, "place", columns, number, label=drawable(names.get(name, name)))
+        # Each ranking stands a little to the side, so that the intervals don't hide each other.
+        placed = curve.assign(place=curve["size"].map(math.log1p) + 0.04 * number)
+        draw_series(axes, placed, "place", columns, number, label=drawable(names.get(name, name)))
     for prefix, (name, dashes) in _LEVELS.items():
         if not math.isnan(level := table.iloc[0].get(f"{prefix}_{columns[0]}", math.nan)):
             axes.axhline(level, color="0.3", linestyle=dashes, linewidth=1, label=name)

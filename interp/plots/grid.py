@@ -26,7 +26,7 @@ from interp.analyses.positions import (
 )
 
 _MAX_COLUMNS = 48  # More than this read as a barcode.
-_NAMED = 6
+_NAMED, _FAINT = 6, 0.02  # A head with less than this share of the largest effect isn't named.
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,8 @@ class Grid:
         notes = []
         if self.unit == "head" and self.label == EFFECT:
             best = self.values.nan_to_num().flatten().topk(min(_NAMED, self.values.numel()))
-            places = (divmod(n, self.segments) for n in best.indices[best.values > 0].tolist())
+            is_visible = best.values > _FAINT * best.values[0].abs()
+            places = (divmod(n, self.segments) for n in best.indices[is_visible].tolist())
             if names := ", ".join(head_name(*place) for place in places):
                 notes.append(f"largest: {names}")
         if self.marked is not None and self.marked.any():

@@ -60,14 +60,14 @@ def name_rows(axes: Axes, names: Iterable[object], kind: str) -> None:
     axes.grid(axis="x", color="0.92")
 
 
-def draw_band(
+def draw_series(
     axes: Axes, table: pd.DataFrame, x: str, columns: Iterable[str], number: int = 0, **style: Any
 ) -> None:
-    """A line, with its interval shaded."""
+    """A point and an interval at each ``x``. The dots between them only guide the eye."""
     value, low, high = (table[column] for column in columns)
     colour, marker = PALETTE[number % len(PALETTE)], MARKERS[number % len(MARKERS)]
-    axes.fill_between(table[x], low, high, color=colour, alpha=0.15, linewidth=0)
-    axes.plot(table[x], value, color=colour, marker=marker, markersize=4, **style)
+    axes.vlines(table[x], low, high, color=colour, alpha=0.6)
+    axes.plot(table[x], value, ":", color=colour, marker=marker, markersize=5, linewidth=1, **style)
 
 
 def accuracy_upwards(axes: Axes) -> None:
