@@ -1,12 +1,12 @@
 from .analyses.controls import controls as controls
-from .analyses.effects import attribution_map as attribution_map
-from .analyses.effects import knockout_map as knockout_map
 from .analyses.faithfulness import faithfulness as faithfulness
 from .analyses.heads import compare_heads as compare_heads
 from .analyses.heads import head_scores as head_scores
 from .analyses.influence import influence as influence
 from .analyses.lens import logit_lens as logit_lens
 from .analyses.lens import own_term as own_term
+from .analyses.maps import attribution_map as attribution_map
+from .analyses.maps import knockout_map as knockout_map
 from .analyses.maps import layer_totals as layer_totals
 from .analyses.maps import position_map as position_map
 from .analyses.maps import search_curves as search_curves

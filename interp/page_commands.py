@@ -44,7 +44,7 @@ def draw_map(options: Namespace) -> None:
     vector = vector.at(site) if len(sites) > 1 else vector
     circuit = options.circuit and interp.load_circuit(options.circuit)
     has_effects = getattr(vector, "effects", None) is not None
-    kind = options.kind or ("effects" if has_effects else "mask")
+    kind: Any = options.kind or ("effects" if has_effects else "mask")
     # The vector itself is drawn with its effects summed into the heads' columns.
     values = vector if kind == "effects" and has_effects else interp.position_map(vector, kind)
     name = printable(without_folders(vector.fingerprint.name))

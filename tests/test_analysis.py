@@ -2,6 +2,7 @@ import io
 import re
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import tiny
@@ -14,6 +15,7 @@ import dyvec_tl as dv
 import interp
 from interp.cli import main
 
+FIXTURES = Path(__file__).parent / "fixtures"
 QUICK = {"search": dv.search.Gradient(steps=2), "segments": 4}
 
 
@@ -179,6 +181,22 @@ def test_unrelated_fits_with_one_seed_share_no_starting_mask(model):
     )
 
 
+def test_vectors_from_one_stored_map_get_no_p_value():
+    names = "from-a-map", "start", "best"
+    stored = [dv.load_vector(FIXTURES / f"vector-v4-{name}.safetensors") for name in names]
+    with pytest.warns(UserWarning, match="both began at a stored map"):
+        table = interp.overlap(stored)
+    assert table["p_value"].isna().tolist() == [True, False, False]
+
+
+def test_a_stored_map_is_drawn_and_serves_as_heads(tmp_path):
+    stored = dv.load_map(path := FIXTURES / "map-v3-vectors.safetensors")
+    axes = interp.plot_map(stored).axes[0]
+    assert axes.images[0].get_array().tolist() == stored.mask.tolist()
+    assert interp.overlap([stored, stored.heads])["overlap"][0] == 1
+    assert main(["map", str(path), "--out", str(tmp_path / "map.svg"), "--kind", "probs"]) == 0
+
+
 def with_effects(vector, effects, seed=0):
     """A dense vector with random gates, whose fit measured these effects."""
     dense = vector.replace(mask=random_masks(*effects.shape, seed=seed))
@@ -280,8 +298,8 @@ def test_comparing_sites(model, reference):
     assert sites.to_frame().loc["aha", ["concentration", "in_circuit"]].tolist() == pytest.approx(
         wanted
     )
-    panels = {axes.get_label(): axes for axes in interp.plot_sites(sites).axes}
-    scores, segments, heads = (panels[name] for name in "abc")
+    panels = {axes.get_xlabel(): axes for axes in interp.plot_sites(sites).axes}
+    scores, segments, heads = (panels[x] for x in ("accuracy (95% interval)", "segment", "head"))
     assert segments.images[0].get_clim() == heads.images[0].get_clim()
     assert (len(segments.patches), len(heads.patches)) == (0, 1)
     drawn = [tuple(ends[:, 0]) for ends in scores.collections[0].get_segments()]

@@ -148,7 +148,7 @@ def correlation(one: Map, other: Map) -> float:
     return float(both.double().corrcoef()[0, 1])
 
 
-def jaccard(one: Map, other: Map) -> float:
+def _jaccard(one: Map, other: Map) -> float:
     """Two empty masks share nothing, so their overlap is 0."""
     columns = common_columns(one, other)
     one, other = widen(one, columns), widen(other, columns)
@@ -180,12 +180,12 @@ def _against_chance(one: Map, other: Map, generator: torch.Generator) -> dict[st
 
     def shuffles(groups: Tensor) -> Float[Tensor, " shuffle"]:
         masks = (shuffled_within_layers(groups, generator) for _ in range(_PERMUTATIONS))
-        return torch.tensor([jaccard(mask.view_as(coarse), fine) for mask in masks])
+        return torch.tensor([_jaccard(mask.view_as(coarse), fine) for mask in masks])
 
     def p_value(null: Tensor) -> float:
         return (1 + int((null >= observed - 1e-6).sum())) / (1 + _PERMUTATIONS)
 
-    observed = jaccard(coarse, fine)
+    observed = _jaccard(coarse, fine)
     anywhere, within = shuffles(coarse.flatten()[None]), shuffles(coarse)
     level = float(within.mean())
     return {

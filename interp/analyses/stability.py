@@ -1,10 +1,10 @@
 """Whether other shots and other seeds give the same result (arXiv 2510.00845)."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -20,10 +20,10 @@ from interp.analyses.positions import (
     are_judged_by_effects,
     as_method,
     common_columns,
-    effects_of,
     labelled,
     mask_of,
     own_order,
+    summed_by_head,
 )
 
 Fit = Callable[[dv.Shots, int], arms.Steered]
@@ -110,11 +110,12 @@ def stability(
         name = f"seed {first_seed + number}, {'same' if keeps_shots else 'new'} shots"
         again[name] = fit(method.shots if keeps_shots else fresh[number], first_seed + number)
     fits, control = {"own": method, **again}, None
-    by_effects = bool(again) and _all_have_effects(fits) and are_judged_by_effects(fits.values())
+    have_effects = all(one.effects is not None for one in fits.values())
+    by_effects = bool(again) and have_effects and are_judged_by_effects(fits.values())
     if by_effects and isinstance(method, dv.DyVec) and own_fit(adapter, method):
         control = fit_to_noise(adapter, method, first_seed + refits)
 
-    methods = {"own": [method]}
+    methods: dict[str, list[Any]] = {"own": [method]}
     if isinstance(method, dv.Intervention):
         methods |= sources.reread(adapter, method)
     methods["other-shots"] = [_with_shots(adapter, given, shots) for shots in fresh[:draws]]
@@ -156,23 +157,20 @@ def fit_to_noise(adapter: dv.Adapter, vector: dv.DyVec, seed: int) -> dv.DyVec:
     return dv.fit(adapter, vector.shots, config=vector.config, seed=seed, **given)
 
 
-def _all_have_effects(fits: Mapping[str, arms.Steered]) -> bool:
-    return all(effects_of(one) is not None for one in fits.values())
-
-
 def _of_effects(
     fits: Mapping[str, Any], control: dv.DyVec | None, seed: int
 ) -> tuple[pd.DataFrame, Map]:
-    effects: dict[str, Any] = {name: effects_of(one) for name, one in fits.items()}
-    shares = {name: overlaps.shares_of(one) for name, one in effects.items()}
-    pairs = overlaps.compare(fits, seed).assign(noise_overlap=math.nan, noise_correlation=math.nan)
-    if control is not None and (noise := effects_of(control)) is not None:
-        with_noise = {
-            "overlap": lambda name: overlaps.jaccard(shares[name], overlaps.shares_of(noise)),
-            "correlation": lambda name: overlaps.correlation(effects[name], noise),
-        }
-        for column, measure in with_noise.items():
-            pairs[f"noise_{column}"] = pairs[["first", "second"]].map(measure).max(axis=1)
+    shares = {name: overlaps.shares_of(summed_by_head(x.effects, x)) for name, x in fits.items()}
+    has_control = control is not None and control.effects is not None
+    table = overlaps.compare({**fits, NOISE_FIT: control} if has_control else fits, seed)
+    is_control = table["second"] == NOISE_FIT
+    pairs, with_noise = (
+        table[~is_control].reset_index(drop=True),
+        table[is_control].set_index("first"),
+    )
+    for column in ("overlap", "correlation"):
+        each = [pairs[side].map(with_noise[column]) for side in ("first", "second")]
+        pairs[f"noise_{column}"] = np.maximum(*each)
     return pairs, labelled(_mean_map(shares), "mean share of the effects", fits["own"])
 
 

@@ -1,7 +1,6 @@
 """What a reader of an audit should bear in mind, besides its verdicts."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
@@ -42,16 +41,7 @@ def on_results(results: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def on_tasks(
-    tasks_of_map: tuple[str, ...], whole: dv.Task, task: dv.Task, others: list[dv.Task]
-) -> Iterator[str]:
-    if seen := [name for name in tasks_of_map if _plain_name(name) == _plain_name(task.name)]:
-        yield (
-            f"The stored map was learned on {seen[0]}, among other tasks, so this audit doesn't "
-            "show that it carries over to a new one."
-        )
-    elif tasks_of_map:
-        yield "The stored map was learned on no task of this name."
+def on_tasks(whole: dv.Task, task: dv.Task, others: list[dv.Task]) -> Iterator[str]:
     for reason in (LEARNED, REPEATED):
         if left_out := task.dropped.get(reason):
             yield f"The audit left out {left_out} {reason}."
@@ -80,7 +70,3 @@ def _on_strength(table: pd.DataFrame) -> Iterator[str]:
         f"{metric} differs by {describe_gap(metric, best)}. These are test rows, so choose a "
         "strength on the shots or on training rows, with interp.choose_strength."
     )
-
-
-def _plain_name(task: str) -> str:
-    return PurePath(without_folders(task)).stem.removeprefix("demo-")

@@ -16,10 +16,10 @@ from dyvec_tl.files import StrPath, atomic_write
 from dyvec_tl.models.heads import Heads
 from interp.analyses import arms, sources
 from interp.analyses.controls import controls
-from interp.analyses.effects import attribution_map
 from interp.analyses.faithfulness import faithfulness, placement
 from interp.analyses.heads import compare_heads, head_scores
 from interp.analyses.lens import logit_lens
+from interp.analyses.maps import attribution_map
 from interp.analyses.necessity import necessity
 from interp.analyses.portability import portability
 from interp.analyses.positions import Map, Mapped, as_method, mask_of, sites_of, strongest_columns
@@ -136,7 +136,7 @@ def audit(
     said = [str(one.message) for one in caught + later if issubclass(one.category, UserWarning)]
     remarks = [
         *notes.on_results(results),
-        *notes.on_tasks(method.origin.tasks, whole, task, tasks),
+        *notes.on_tasks(whole, task, tasks),
         *said,
     ]
     return Audit(method, task, results, skipped, tuple(dict.fromkeys([opening, *remarks])))
@@ -163,7 +163,8 @@ def _steps(
     seed: int,
     metric: arms.Metric,
 ) -> dict[str, Callable[[], Any]]:
-    rows, vector = task.test, as_method(audited, adapter)
+    vector: Any = as_method(audited, adapter)  # A step that needs latents refuses a swap.
+    rows = task.test
     given, how = (adapter, vector, rows), dict[str, Any](seed=seed, metric=metric)
     steps: dict[str, Callable[[], Any]] = {
         "faithfulness": lambda: faithfulness(

@@ -16,8 +16,8 @@ from interp.plots.intervals import (
     VALUE,
     accuracy_upwards,
     draw_accuracies,
-    draw_series,
     draw_points,
+    draw_series,
     metric_label,
     name_rows,
 )
@@ -102,7 +102,9 @@ def plot_faithfulness(table: pd.DataFrame, *, ax: Ax = None) -> Figure:
         bottom, top = axes.get_ylim()
         if math.isfinite(span := most - least) and span > 0:
             lines = [line.get_ydata()[0] for line in axes.lines]
-            axes.set_ylim(max(bottom, min(least, *lines) - span), min(top, max(most, *lines) + span))
+            axes.set_ylim(
+                max(bottom, min(least, *lines) - span), min(top, max(most, *lines) + span)
+            )
         axes.set_ylabel(label or "cross-entropy (nats)")
     if ax is None:
         figure.legend(*accuracy.get_legend_handles_labels(), loc="outside upper center", ncols=6)

@@ -64,7 +64,8 @@ class Grid:
             label, own_unit = values.label, values.unit
         else:
             is_binary = bool(((values == 0) | (values == 1)).all() and values.any())
-            label, own_unit = GATE if is_binary else "value", "head or segment"
+            label, title = (GATE, "Gates") if is_binary else ("value", "")
+            own_unit = "segment"
         values = plain(values)
         if within is not None:
             mask = mask_of(within)

@@ -63,9 +63,9 @@ def explore_map(
             figure.add_annotation(
                 x=grid.segments - 0.5, y=layer, ay=0, ax=15, arrowcolor=MARK, arrowhead=2, text=""
             )
-    lines = filter(None, [title or grid.title, "; ".join(grid.notes)])
+    notes = _literal("; ".join(grid.notes))
     return figure.update_layout(
-        title="<br>".join(map(_literal, lines)),
+        title=_literal(title or grid.title) + (notes and f"<br><sup>{notes}</sup>"),
         template="simple_white",
         xaxis_title=_literal(grid.caption + outside),
         yaxis_title="layer",

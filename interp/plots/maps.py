@@ -77,8 +77,9 @@ def plot_sites(
     if not -layers <= layer < layers:
         raise ValueError(f"layer={layer} is out of range, since the model has {layers}.")
     if ax is None:
-        layout = Figure(11, 7.5).subplot_mosaic("bbbccc;aaeedd", height_ratios=(5, 3))
-        ax = [layout[name] for name in "abcde"]
+        upper, lower = Figure(11, 7.5).subfigures(2, height_ratios=(3, 2))
+        (sar, aha), (scores, concentration, spread) = upper.subplots(1, 2), lower.subplots(1, 3)
+        ax = [scores, sar, aha, spread, concentration]
     figure, (scores, *others) = panels(ax, 0, 0, 5)
     table = comparison.to_frame()
     draw_accuracies(scores, table.loc[["sar", "aha"]], ["SAR", "AHA"], "site")
@@ -170,7 +171,7 @@ def draw_grid(axes: Axes, grid: Grid, title: str = "", scale: np.ndarray | None 
         outline(axes, grid.marked)
     elif grid.marked is not None:
         rows = grid.marked.any(1).nonzero()[:, 0].tolist()
-        axes.plot([extent[1]] * len(rows), rows, "<", color=MARK, clip_on=False, scalex=False)
+        axes.plot([extent[1]] * len(rows), rows, "<", color=MARK, ms=9, clip_on=False, scalex=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     placing: Any = {"aspect": "auto", "origin": "lower", "interpolation": "nearest"}
