@@ -164,7 +164,9 @@ def test_unrelated_fits_with_one_seed_share_no_starting_mask(model):
     still = {"search": dv.search.Gradient(steps=1, rate=1e-6), "segments": 32}
     words, reviews = (quick_fit(model, shots, **still) for shots in (tiny.WORDS, tiny.REVIEWS))
     heads = quick_fit(model, tiny.WORDS, site="aha", **still)
-    table = interp.overlap([words, reviews, words.replace(mask=heads.mask)])
+    gates = [replace(one, fit=replace(one.fit, effects=None)) for one in (words, reviews)]
+    table = interp.overlap([*gates, words.replace(mask=heads.mask)])
+    assert interp.overlap([words, reviews])["caveat"][0] == "compare with a fit to noise"
     assert (table["p_value"] > 0.05).all()
 
     old = [

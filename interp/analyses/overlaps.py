@@ -209,7 +209,9 @@ def _reading(weights: list[Map], numbers: Mapping[str, float], by_effects: bool)
         return "whole layers: read p_anywhere"
     if numbers["p_anywhere"] < 0.05 <= numbers["p_value"]:
         return "agree on layers only"
-    if not by_effects and any(((mask > 0) & (mask < 1)).any() for mask in weights):
+    if by_effects:  # Some places sway the loss whatever is put there, which no shuffle allows for.
+        return "compare with a fit to noise"
+    if any(((mask > 0) & (mask < 1)).any() for mask in weights):
         return "soft gates overlap by chance: read adjusted"
     return ""
 
