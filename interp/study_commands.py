@@ -45,7 +45,7 @@ def configure_report(parser: ArgumentParser) -> None:
 
 def run_study(options: Namespace) -> None:
     """Run a study, resume it, or add to it."""
-    from interp.studies.checks import overridden_defaults
+    from interp.studies.planning import overridden_defaults
 
     fit = {key: value for key in ("search", "steps") if (value := vars(options)[key]) is not None}
     study = interp.load_study(

@@ -21,8 +21,8 @@ import interp
 from interp.cli import main
 from interp.studies import cells, running
 from interp.studies.definition import Cell, Part
-from interp.studies.figures import plot_summary
 from interp.studies.folder import StudyFolder, write
+from interp.studies.report import plot_summary
 
 FIXTURE = Path(__file__).parent / "fixtures" / "study-v1"
 HEAD = """
@@ -365,7 +365,7 @@ def test_arms_that_are_level_are_not_told_to_get_more_rows_or_seeds():
     store(define("arms.w = {steps = 2}\narms.x = {steps = 3}"), lambda cell: rows[cell.seed])
     page = interp.write_report("out").read_text("utf-8")
     assert "<td>w</td><td>+0.0</td><td>nothing: the arms are level</td>" in page
-    assert "<td>x</td><td>+12.5</td><td>more test rows</td>" in page
+    assert "<td>x</td><td>+12.5</td><td>more test rows first</td>" in page
     assert ("could be anything]" in page, "more seeds" in page) == (True, False)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import interp
-from interp.studies.figures import plot_summary
+from interp.studies.report import plot_summary
 from interp.studies.statistics import by_input, mean_interval, seeds_needed
 from interp.studies.tables import readable
 

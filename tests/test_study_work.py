@@ -1,7 +1,6 @@
 """A study runs what its folder lacks, gives each arm the right data, and keeps what it found."""
 
 import csv
-import inspect
 import json
 import shutil
 import sys
@@ -19,8 +18,7 @@ import interp
 from dyvec_tl.baselines.probe import Probe
 from dyvec_tl.evaluation.rows import sampled
 from interp.cli import main
-from interp.studies import cells, figures, tables
-from interp.studies.definition import Reading
+from interp.studies import cells, report, tables
 from interp.studies.planning import with_papers_rows
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -215,8 +213,6 @@ def test_each_revision_is_a_model_of_its_own(monkeypatch, model, capsys):
 
 
 def test_a_study_reads_its_tasks_as_load_task_does():
-    options = inspect.signature(dv.load_task).parameters.keys() - {"source", "data_dir"}
-    assert options == Reading.model_fields.keys()
     for name, between in ("one.csv", ";"), ("two.csv", "|"):
         lines = (between.join([f"{n % 2}", f"note {n}", f"{name} é{n}"]) for n in range(20))
         Path(name).write_text("\n".join(lines), "latin-1")
@@ -255,7 +251,7 @@ def test_the_report_draws_effects_by_head_or_else_gates():
     results = run(arms=arms, seeds=2, fit=QUICK | {"segments": "2H"})
     drawn = {
         axes.get_title().split("\n")[0]: axes
-        for axes in figures.plot_maps(results, [{}]).axes
+        for axes in report.plot_maps(results, [{}]).axes
         if axes.images
     }
     keys = {name: axes.images[0].colorbar.ax.get_ylabel() for name, axes in drawn.items()}
@@ -265,7 +261,7 @@ def test_the_report_draws_effects_by_head_or_else_gates():
         mean = torch.stack([vector.effects for _, vector in results.vectors(name)]).mean(0)
         shown = torch.tensor(drawn[name].images[0].get_array().data)
         torch.testing.assert_close(shown, mean.view(3, 4, 2).sum(-1))
-    old = figures.plot_maps(interp.StudyResults.load(FIXTURES / "study-v3"), [{}])
+    old = report.plot_maps(interp.StudyResults.load(FIXTURES / "study-v3"), [{}])
     assert {axes.get_ylabel() for axes in old.axes} == {"layer", "mean gate"}
 
 
@@ -275,6 +271,8 @@ def test_an_arm_fits_on_named_heads_or_on_the_cells_circuit(model, task, circuit
     for name, heads in ("v", ["L0H0", "L1H2"]), ("found", ["L0H1", "L2H3"]):
         _, vector = next(results.vectors(name))
         assert vector == dv.fit(model, task.sample(4, 0), heads=heads, **QUICK)
+        assert list(results.heads(name).query("seed == 0")["name"]) == vector.heads
+        assert set() < set(vector.heads) <= set(heads)
     assert (list(results.problems()["arm"]), len(circuits)) == (["found", "swap"], 2)
     assert interp.StudyResults.load("out").study == results.study
 

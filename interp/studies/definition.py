@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_type_hints
 
 from pydantic import (
     BaseModel,
@@ -21,6 +21,7 @@ from pydantic import (
 from dyvec_tl import Template
 from dyvec_tl.checks import check_count
 from dyvec_tl.search.config import SETTINGS, FitConfig
+from dyvec_tl.tasks.loading import load_task
 
 _BUILTIN = Path(__file__).parent / "builtin"
 STUDIES = tuple(sorted(path.stem for path in _BUILTIN.glob("*.toml")))
@@ -41,7 +42,6 @@ _DEEP_KEY = re.compile(r"""(\.[ \t]*([\w-]+|"(\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*){
 
 # pydantic's own check of an integer would take true for 1, or else refuse numpy's.
 _Whole = Annotated[int, BeforeValidator(lambda n, at: check_count(at.field_name, n, -math.inf))]
-_Column = str | _Whole
 
 
 class Cell(NamedTuple):
@@ -119,25 +119,16 @@ class Outline(BaseModel):
         return next(iter(self.arms))
 
 
-class Reading(BaseModel):
-    """How to read a task. These are ``load_task``'s arguments, and ``None`` is its default."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    input_column: list[_Column] | _Column | None = None
-    output_column: _Column | None = None
-    choices_column: list[_Column] | _Column | None = None
-    negative_column: _Column | None = None
-    ignore_column: list[_Column] | _Column | None = None
-    answer_form: str | None = None
-    header: bool | None = None
-    label_map: dict[Any, str] | None = None
-    classification: bool | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    sheet: str | None = None
-    config: str | None = None
-    split_seed: _Whole | None = None
+Reading: Any = create_model(  # type: ignore[call-overload]
+    "Reading",
+    __doc__="How to read a task. These are ``load_task``'s arguments, and ``None`` is its default.",
+    __config__=ConfigDict(frozen=True, extra="forbid"),
+    **{
+        name: (kind | None, None)
+        for name, kind in get_type_hints(load_task).items()
+        if name not in ("source", "data_dir", "return")
+    },
+)
 
 
 def _optional(setting: str) -> tuple[Any, Any]:

@@ -50,7 +50,7 @@ def open_folder(folder: StrPath) -> StudyFolder:
 def _migrated(root: Path, manifest: dict[str, Any]) -> StudyFolder:
     stored = manifest["study"]
     study, notes = _as_stored(stored)
-    fields = manifest | {"root": root, "study": study}
+    fields: Any = manifest | {"root": root, "study": study}
     if manifest["format_version"] == FORMAT_VERSION:
         folder = StudyFolder(**fields)
     else:
@@ -75,7 +75,7 @@ def _as_stored(stored: dict[str, Any]) -> tuple[Outline, list[str]]:
         return {k: v for k, v in table.items() if v is not None and k not in unused}
 
     arms = {name: in_use(arm) for name, arm in stored["arms"].items()}
-    settings = in_use(stored) | {"arms": arms, "fit": in_use(stored["fit"])}
+    settings: Any = in_use(stored) | {"arms": arms, "fit": in_use(stored["fit"])}
     outline, notes = Outline(**settings), []
     try:
         return Study(**settings), []

@@ -2,6 +2,7 @@
 
 import uuid
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import product
@@ -14,12 +15,14 @@ import dyvec_tl as dv
 from dyvec_tl.evaluation.rows import LEARNED, REPEATED, fair_test, sampled
 from dyvec_tl.files import StrPath
 from dyvec_tl.tasks.named import NAMED_TASKS
-from interp.studies import checks
 from interp.studies.cells import Job
 from interp.studies.definition import Cell, Part, Study
 from interp.studies.folder import MANIFEST, StudyFolder, digest, fingerprint, holds, write
 from interp.studies.methods import config_of, needs_first
 from interp.studies.migrations import open_folder
+
+_TESTS_OF_MASKS = ("faithfulness", "necessity")
+"""The analyses that a circuit can take, since they need no latents."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ def plan(study: Study, path: StrPath, data_dir: StrPath | None, placement: dict[
             "This isn't a Study that can run. A stored one can't if it used a setting that no "
             "longer exists, and its results' notes name that setting."
         )
-    if fault := next(checks.faults(study), None):
+    if fault := next(_faults(study), None):
         raise ValueError(fault)
     root = Path(path).expanduser()
     old = open_folder(root) if (root / MANIFEST).exists() else StudyFolder(root=root, study=study)
@@ -85,7 +88,7 @@ def plan(study: Study, path: StrPath, data_dir: StrPath | None, placement: dict[
         tasks = _load_tasks(study, data_dir)
     notes = [str(one.message) for one in said if issubclass(one.category, UserWarning)]
     # Not refused: leaving arms out of a sound study can bring this about.
-    for key in checks.overridden_defaults(study):
+    for key in overridden_defaults(study):
         notes.append(f"fit.{key} has no effect, since every arm that is fitted has its own.")
     for task in tasks.values():
         _check_arms(study, task)
@@ -109,6 +112,48 @@ def plan(study: Study, path: StrPath, data_dir: StrPath | None, placement: dict[
             if (job := _with_missing_parts(job, folder)).parts:
                 jobs.append(job)
     return Plan(folder, tasks, jobs)
+
+
+def _faults(study: Study) -> Iterator[str]:
+    """A sentence for each reason not to run the study that its settings alone show."""
+    for what, size, most in [
+        ("cells", study.cell_count, 10_000),
+        ("arms", len(study.arms), 200),
+        ("shots", max(study.shots), 1_000),
+    ]:
+        if size > most:
+            yield f"The study has {size:,} {what}, and the limit is {most:,}. Use fewer."
+    for task in study.reading.keys() - study.tasks:
+        yield f"The study says how to read {task!r}, which isn't one of its tasks."
+    yield from _faults_of_arms(study)
+    needing = [f"The arm {n!r}" for n, arm in study.arms.items() if arm.frozen or arm.transfer]
+    needing += [f"The analysis {name!r}" for name in study.analyses if name not in _TESTS_OF_MASKS]
+    if study.arms[study.first].circuit and needing:
+        yield (
+            f"{needing[0]} needs the first arm's latents, but {study.first!r} is a circuit, which "
+            "has none. Put a vector first."
+        )
+
+
+def _faults_of_arms(study: Study) -> Iterator[str]:
+    baselines = [*dv.baselines.NAMES, "instruction", "contrast"]
+    for name, arm in study.arms.items():
+        if arm.baseline not in (None, *baselines):
+            yield f"The arm {name!r} needs one of the baselines {', '.join(baselines)}."
+        given = arm.model_dump(exclude_defaults=True)
+        if unused := [key for key in given if key not in arm.usable_keys]:
+            yield (
+                f"The {arm.kind} arm {name!r} doesn't use {', '.join(unused)}. Give each setting "
+                "only to the arms that use it."
+            )
+        if arm.frozen and arm.latents == "eqr":
+            yield f"The frozen arm {name!r} needs other latents, or it repeats the first arm."
+
+
+def overridden_defaults(study: Study) -> list[str]:
+    """The keys of ``fit`` that reach no arm, because each gives its own or has no use for them."""
+    reaching = {key for arm in study.arms.values() if arm.fits for key in study.inherited_by(arm)}
+    return [key for key, value in study.fit if value is not None and key not in reaching]
 
 
 def _load_tasks(study: Study, data_dir: StrPath | None) -> dict[str, dv.Task]:

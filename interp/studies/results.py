@@ -15,6 +15,7 @@ import dyvec_tl as dv
 from dyvec_tl.cli.terminal import printable
 from dyvec_tl.evaluation.intervals import BOUNDS, UNBOUNDED
 from dyvec_tl.files import StrPath
+from dyvec_tl.methods.display import pooled
 from dyvec_tl.tasks.task import input_hash
 from interp.analyses.positions import unit_of
 from interp.studies.definition import Cell, Outline
@@ -94,12 +95,14 @@ class StudyResults:
     def heads(self, arm: str | None = None) -> pd.DataFrame:
         """Return a row for each cell and each head that ``arm`` chose, named as in ``L5H1``.
 
-        The arm is a circuit, or a vector at AHA with a segment for each head. A head with a soft
-        gate counts if the gate is over a half.
+        The arm is a circuit, a vector with ``heads``, or a vector at AHA with a segment for each
+        head. In the last, a head with a soft gate counts if the gate is over a half.
         """
-        table = []
+        vectors, table = dict(self.vectors(arm)), []
         for cell, mask, unit in self.masks(arm):
-            if unit != "head":
+            if getattr(getattr(vectors.get(cell), "config", None), "heads", None):
+                mask = pooled(mask, vectors[cell].fingerprint.n_heads).gt(0).float()
+            elif unit != "head":
                 raise ValueError(f"The arm {self._arm(arm)!r} chooses segments, and not heads.")
             chosen = (mask > 0.5).nonzero().tolist()
             table += [[*cell, f"L{layer}H{head}", layer, head] for layer, head in chosen]

@@ -77,9 +77,9 @@ def undecided(results: StudyResults, against: str | None) -> pd.DataFrame:
     def needs(difference: float, seeds: float) -> str:
         if round(100 * difference, 1) == 0:
             return "nothing: the arms are level"
-        return (
-            "more test rows" if math.isnan(seeds) else f"{seeds:.0f} more seed{'s' * (seeds > 1)}"
-        )
+        if math.isnan(seeds):
+            return "more test rows first"
+        return f"{seeds:.0f} more seed{'s' * (seeds > 1)}"
 
     found = results.undecided(against)
     advice = list(map(needs, found["difference"], found.pop("more_seeds")))
