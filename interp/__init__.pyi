@@ -25,6 +25,7 @@ from .auditing.running import Audit as Audit
 from .auditing.running import audit as audit
 from .circuits.finding import circuit as circuit
 from .circuits.result import Circuit as Circuit
+from .circuits.result import load_circuit as load_circuit
 from .plots.evidence import plot_circuit as plot_circuit
 from .plots.evidence import plot_controls as plot_controls
 from .plots.evidence import plot_faithfulness as plot_faithfulness

@@ -140,7 +140,7 @@ class Reference:
         assert len(roles) == len(tokens)
         return tokens, roles
 
-    def rewritten_logits(self, shots, source, tail, gates):
+    def rewritten_logits(self, source, shots, tail, gates):
         """The logits on ``tail`` after ``shots``, whose answer tokens have had their means moved.
 
         ``gates`` has a column for each head, and a last one for the MLP. A gate of 1 takes the mean

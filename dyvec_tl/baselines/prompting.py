@@ -9,6 +9,7 @@ from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import Template
+from dyvec_tl.prompts.template import as_template
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 CONTENT_FREE = ("N/A", "", "[MASK]")
@@ -16,13 +17,13 @@ CONTENT_FREE = ("N/A", "", "[MASK]")
 
 def zero_shot(model: Model, shots: Pairs, *, template: Template | None = None) -> Prompted:
     """No demonstrations. The shots give only the labels."""
-    return Prompted(template or Template(), Shots(shots).labels)
+    return Prompted(as_template(template), Shots(shots).labels)
 
 
 def icl(model: Model, shots: Pairs, *, template: Template | None = None) -> Prompted:
     """In-context learning (Brown et al., 2020). The shots run once for all the rows."""
     shots = Shots(shots)
-    return Prompted(template or Template(), shots.labels, demonstrations=tuple(shots))
+    return Prompted(as_template(template), shots.labels, demonstrations=tuple(shots))
 
 
 def calibrated_icl(
@@ -50,6 +51,6 @@ def instruction(
         raise NotApplicableError(
             "The instruction baseline needs the task in words (--instruction)."
         )
-    template = template or Template()
+    template = as_template(template)
     words = "\n".join(dict.fromkeys(filter(None, [template.instruction, text])))
     return Prompted(replace(template, instruction=words), Shots(shots).labels)

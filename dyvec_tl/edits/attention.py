@@ -29,14 +29,13 @@ class Hidden(NamedTuple):
 
 
 @contextmanager
-def hiding(adapter: Adapter, plan: Callable[[Tensor], Hidden]) -> Iterator[None]:
-    """Blend each head's attention as ``plan(a block's input)`` says."""
+def hiding(adapter: Adapter, hidden: Hidden) -> Iterator[None]:
+    """Blend each head's attention as ``hidden`` says, inside the block."""
 
     def wrapped(layer: int, block: nn.Module) -> Callable[..., Any]:
         forward = block.forward
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            hidden = plan(args[0] if args else kwargs["hidden_states"])
             with (blending := _Blending(hidden, layer)):
                 output = forward(*args, **kwargs)
             if not blending.has_attended:

@@ -67,7 +67,7 @@ class EditBatch:
     terms: tuple[Term, ...] = ()
     size: int = 1
     shared_layers: tuple[int, ...] | None = None
-    reading: Float[Tensor, "#sample #prompt layer head"] | None = None
+    reading: Float[Tensor, "sample 1 layer head"] | None = None
 
     @classmethod
     def of_masks(
@@ -95,10 +95,9 @@ class EditBatch:
         return cls._on_device(terms, len(masks), latents.device)
 
     @classmethod
-    def of_readers(cls, masks: Float[Tensor, "sample *prompt layer head"]) -> Self:
+    def of_readers(cls, masks: Float[Tensor, "sample layer head"]) -> Self:
         """A swap's masks of heads, as in ``HeadMask``."""
-        masks = (masks[:, None] if masks.ndim == 3 else masks).float()
-        return cls._on_device([], len(masks), masks.device, masks)
+        return cls._on_device([], len(masks), masks.device, masks[:, None].float())
 
     @classmethod
     def of(cls, samples: Sequence[Sequence[Change]], device: torch.device) -> Self:

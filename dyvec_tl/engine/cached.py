@@ -173,7 +173,7 @@ class CachedBackend(Backend):
                 gates = edits.reading.new_ones(*chunk.slots.shape[1:], *edits.reading.shape[2:])
                 gates = gates.index_put((chunk.row, chunk.column), places.of(edits.reading))
                 hidden = Hidden(gates, visible & ~to_others, to_others & ~visible)
-                stack.enter_context(hiding(adapter, lambda _: hidden))
+                stack.enter_context(hiding(adapter, hidden))
                 visible = visible | to_others
             layout = Layout(cache.keys_with(chunk).position, visible)
             output, past = adapter.resume(

@@ -1,5 +1,6 @@
 """The engine: for any prompts, the fastest back end that proves exact on this model."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -131,6 +132,12 @@ class Engine:
             except UnsuitedError as reason:
                 self._give_up_caching(prompts[0][views[0].rival :], reason)
         return PlainBackend(self.adapter, prompts, nodes, views)
+
+    def seen_as(self, views: Sequence[View]) -> "Engine":
+        """The same swap with other sides, or its query elsewhere. The prefixes aren't run again."""
+        other = copy.copy(self)
+        other.views = list(views)
+        return other
 
     def _longest(self) -> tuple[Tokens, View]:
         """The prompt that ends at the last position, with any tokens in the room for its answer."""

@@ -5,12 +5,13 @@ samples share, and leaves the unembedding to whoever reads the predictions. A ca
 back from the device and copies nothing to it, as capturing a CUDA graph requires.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache, partial
 from itertools import compress
 
 import torch
 from einops import rearrange
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -19,18 +20,25 @@ from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import UNEDITED, Edits, Node
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
 from dyvec_tl.engine.layout import Cache, Chunk
+from dyvec_tl.engine.memory import cache_budget
 from dyvec_tl.engine.predictions import FromStates, Predictions
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.adapter import Past
 from dyvec_tl.models.weights import Weights
 from dyvec_tl.prompts import Tokens
-from dyvec_tl.prompts.question import View
+from dyvec_tl.prompts.question import CHOSEN, OTHERS, View
 
 
 class FusedBackend(CachedBackend):
-    """It lays tokens out as the cached back end does, and differs only in how a pass is run."""
+    """It lays tokens out as the cached back end does, and differs only in how a pass is run.
+
+    Attributes:
+        streams: A place for a swap's back ends to keep each token's input to each layer, under a
+            mask of zeros or of ones. A later mask then begins at the first layer where it differs.
+    """
 
     name = "fused"
+    streams: dict[Hashable, Float[Tensor, "layer d"]] | None = None
 
     def __init__(
         self,
@@ -63,8 +71,41 @@ class FusedBackend(CachedBackend):
         order = torch.arange(n, device=self.adapter.device).roll(1)
         chunk = self._chunk.repeated(n)
         forward = _Pass(weights, self._cache, chunk, self._seen(self._cache, chunk), n)
-        states = forward.run(edits, self._places(order), lanes)
+        gate, even_layers = _even_layers(edits) if self.streams is not None else (0, 0)
+        keys = self._stream_keys(gate) if even_layers else []
+        start = None
+        if self.streams is not None and even_layers == layers and n == 1:
+            has_room = len(self.streams) + len(keys) <= cache_budget(self.adapter) // 2
+            forward.streams = [] if has_room else None
+        elif self.streams and keys and all(key in self.streams for key in keys):
+            first = min(even_layers, layers - 1)
+            start = first, torch.stack([self.streams[key][first] for key in keys])
+        states = forward.run(edits, self._places(order), lanes, start)
+        if self.streams is not None and forward.streams:
+            self.streams.update(zip(keys, torch.stack(forward.streams, dim=1), strict=True))
         return states.unflatten(0, (n, -1))[:, : len(self.nodes)].roll(-1, 0)
+
+    def _lay_out(self, lane: list[Node], rows: list[list[Node]]) -> None:
+        """A swap's queries mostly begin with the same few tokens, which then run once."""
+        super()._lay_out(lane, rows)
+        if self.views[0].sides:
+            keys = [node if node in self.nodes else self._history(node) for node in lane]
+            self._chunk, kept = self._chunk.without_twins(keys)
+            self._prompt, self._part = self._prompt[kept], self._part[kept]
+            self._tokens = [lane[number] for number in kept]
+
+    def _history(self, node: Node) -> tuple[View, Tokens]:
+        prompt = self.prompts[node.prompt]
+        return self.views[node.prompt], prompt[: len(prompt) - node.back] + node.path
+
+    def _stream_keys(self, gate: int) -> list[Hashable]:
+        """All that a token's stream depends on, while every head has this gate."""
+
+        @cache
+        def seen_in(view: View) -> Hashable:
+            return view.shift, bytes(side & (CHOSEN if gate else OTHERS) for side in view.sides)
+
+        return [(seen_in(view), tokens) for view, tokens in map(self._history, self._tokens)]
 
     def _run(
         self, cache: Cache, chunk: Chunk, edits: Edits, places: Places, nodes: int
@@ -100,17 +141,21 @@ class _Pass:
         self.past: Past = []
         self._slots: dict[int, Tensor] = {}
         self.seen, self.mask = seen, self._additive(seen[0])
-        # Which token fills each slot. Padding takes the first, and only other padding sees it.
-        numbers = torch.arange(len(chunk.row), device=chunk.row.device)
-        self.source = torch.zeros_like(chunk.fields.token).index_put_(
-            (chunk.row, chunk.column), numbers
-        )
+        self.source = chunk.sources
+        self.streams: list[Tensor] | None = None
 
-    def run(self, edits: Edits, places: Places | None, lanes: list[int] | None = None) -> Tensor:
+    def run(
+        self,
+        edits: Edits,
+        places: Places | None,
+        lanes: list[int] | None = None,
+        start: tuple[int, Tensor] | None = None,
+    ) -> Tensor:
         """The final states. With no ``places``, the pass stops at its last keys and values.
 
         Args:
             lanes: How many lanes each layer runs. New ones copy the first.
+            start: A layer to begin at, with the first lane's input to it.
         """
         weights, chunk = self.weights, self.chunk
         tokens, positions = map(self._by_slot, chunk.slots[:2, chunk.row, chunk.column])
@@ -122,11 +167,16 @@ class _Pass:
             gates = places.of(edits.reading).to(self.mask.dtype)[..., None].unbind(1)
             masks.append(self._additive(self.seen[1]))
         needed = _needed_masks(edits.reading if gates else None, masks, len(weights.blocks))
-        x = weights.embedding[tokens[: self.lane_tokens]]
-        if weights.positions is not None:
-            x = x + weights.positions[positions[: self.lane_tokens]]
+        if start is None:
+            first, x = 0, weights.embedding[tokens[: self.lane_tokens]]
+            if weights.positions is not None:
+                x = x + weights.positions[positions[: self.lane_tokens]]
+        else:
+            first, x = start[0], self._by_slot(start[1])
         angles = families.spread_angles(weights, positions)
-        for layer, block in enumerate(weights.blocks):
+        for layer, block in enumerate(weights.blocks[first:], first):
+            if self.streams is not None:
+                self.streams.append(self._by_row(x))
             # A lane that joins here has the first lane's input, and so its heads' outputs too.
             heads = self._in_rows(families.heads(weights, block, x, angles))
             queries, new = heads.split([weights.n_heads, 2 * weights.n_key_heads], dim=1)
@@ -191,6 +241,15 @@ class _Pass:
         if n not in self._slots:
             self._slots[n] = self.chunk.row[:n] * z.shape[2] + self.chunk.column[:n]
         return z.transpose(1, 2).flatten(0, 1).index_select(0, self._slots[n])
+
+
+def _even_layers(edits: Edits) -> tuple[int, int]:
+    """A swap's first gate, and for how many layers every mask has only that 0 or 1."""
+    gates = edits.reading
+    if gates is None or not gates.is_cpu or gates.requires_grad or getattr(edits, "terms", ()):
+        return 0, 0
+    gate = round(float(gates.flatten()[0]))
+    return gate, int((gates.movedim(2, 0).flatten(1) == gate).all(1).cumprod(0).sum())
 
 
 def _needed_masks(gates: Tensor | None, masks: list[Tensor], layers: int) -> list[list[Tensor]]:

@@ -7,7 +7,7 @@ sample. An attention mask keeps prompts, samples and answers out of each other's
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, product
@@ -61,6 +61,7 @@ class Chunk:
         among: Which of the new tokens each one sees.
         row, column: Where the tokens that aren't padding are, in the order of the results.
         is_full: Whether each sample's tokens are known to fill its slots, row after row.
+        twins: The row and column of each slot that only repeats a token, and that token's number.
     """
 
     slots: Int[Tensor, "6 row slot"]
@@ -68,6 +69,7 @@ class Chunk:
     row: Int[Tensor, " token"]
     column: Int[Tensor, " token"]
     is_full: bool = False
+    twins: Int[Tensor, "3 twin"] | None = None
 
     @classmethod
     def of_texts(cls, rows: Sequence[Sequence[Slot]], device: torch.device) -> Self:
@@ -105,6 +107,29 @@ class Chunk:
     def width(self) -> int:
         return self.slots.shape[2]
 
+    @property
+    def sources(self) -> Int[Tensor, "row slot"]:
+        """Which token fills each slot. Padding takes the first, and only other padding sees it."""
+        numbers = torch.arange(len(self.row), device=self.row.device)
+        found = torch.zeros_like(self.fields.token).index_put_((self.row, self.column), numbers)
+        return found if self.twins is None else found.index_put_((*self.twins[:2],), self.twins[2])
+
+    def without_twins(self, keys: Sequence[Hashable]) -> tuple["Chunk", list[int]]:
+        """The chunk that runs only the first of the tokens with each key, and those tokens."""
+        numbers: dict[Hashable, int] = {}
+        kept, twins = [], []
+        for token, key in enumerate(keys):
+            if key in numbers:
+                twins.append((token, numbers[key]))
+            else:
+                numbers[key] = len(kept)
+                kept.append(token)
+        if not twins:
+            return self, kept
+        index, (copies, originals) = self.row.new_tensor(kept), self.row.new_tensor(twins).T
+        where = torch.stack([self.row[copies], self.column[copies], originals])
+        return Chunk(self.slots, self.among, self.row[index], self.column[index], twins=where), kept
+
     def repeated(self, samples: int) -> "Chunk":
         """A copy for each sample, side by side. The results come sample after sample."""
         if samples == 1:
@@ -113,9 +138,12 @@ class Chunk:
         same_sample = (lanes[:, None] == lanes)[:, None, :, None]
         among = (self.among[:, None, :, None, :] & same_sample).flatten(3).flatten(1, 2)
         columns = (lanes[:, None] * self.width + self.column).flatten()
-        return Chunk(
-            self.slots.repeat(1, 1, samples), among, self.row.repeat(samples), columns, self.is_full
-        )
+        twins = self.twins
+        if twins is not None:
+            steps = torch.stack([0 * lanes, self.width * lanes, len(self.row) * lanes])
+            twins = (steps[:, :, None] + twins[:, None]).flatten(1)
+        slots, rows = self.slots.repeat(1, 1, samples), self.row.repeat(samples)
+        return Chunk(slots, among, rows, columns, self.is_full, twins)
 
 
 @dataclass(frozen=True, eq=False)

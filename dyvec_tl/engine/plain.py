@@ -84,7 +84,7 @@ class PlainBackend(Backend):
                 gates = torch.ones(1, adapter.n_layers, adapter.n_heads, device=adapter.device)
                 gates = gates if edits.reading is None else places.of(edits.reading)[::depths]
                 hidden = Hidden(gates[:, None], *_hidden_keys(view, tokens))
-                stack.enter_context(hiding(adapter, lambda _: hidden))
+                stack.enter_context(hiding(adapter, hidden))
             if view.rival:
                 output, _ = adapter.resume(tokens, [], keep, _side_by_side(view, tokens))
             else:

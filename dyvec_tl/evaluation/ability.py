@@ -67,3 +67,9 @@ def right_start(prediction: str, output: str) -> str:
     answers = "|".join(map(re.escape, accepted(output)))
     start = re.match(rf"({answers})(?!\w)", prediction)
     return start[0] if start else prediction
+
+
+def could_be_right(start: str, output: str) -> bool:
+    """Whether an answer that begins with ``start`` may yet be an accepted one."""
+    # A character that isn't whole yet decodes as U+FFFD, and so may its bytes before it.
+    return "\ufffd" in start or any(one.startswith(start) for one in accepted(output))

@@ -13,7 +13,8 @@ from dyvec_tl.checks import check_choice
 from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.edits.edit import HeadMask, check_values
 from dyvec_tl.engine.backend import Node
-from dyvec_tl.engine.core import Engine, check_can_mask
+from dyvec_tl.engine.core import Engine
+from dyvec_tl.engine.self_check import check_can_mask
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.methods import display
 from dyvec_tl.methods.steering import Steering
@@ -24,6 +25,7 @@ from dyvec_tl.models.heads import Heads, as_mask
 from dyvec_tl.models.sites import Site
 from dyvec_tl.prompts import Template
 from dyvec_tl.prompts.question import Masking, Question, Role
+from dyvec_tl.prompts.template import as_template
 from dyvec_tl.tasks.examples import Pairs, Shots, as_examples
 
 
@@ -157,23 +159,23 @@ def masked_icl(
             "nothing are in a state that the model never meets, so a fall in accuracy would be "
             "mere damage. Pass other demonstrations or another template, or use interp.circuit."
         )
-    adapter, shots, template = adapt(model, tokenizer), Shots(shots, labels), template or Template()
+    adapter, shots, template = adapt(model, tokenizer), Shots(shots, labels), as_template(template)
     if isinstance(rival, str):
         raise ValueError("rival= takes demonstrations, or a dv.Template(instruction=...).")
     if isinstance(rival, Template):
         if rival_template is not None:
             raise ValueError("The rival is a template already, so leave rival_template= out.")
-        rival, rival_template = shots, rival
-    shown = tuple(as_examples(rival))
+        shown, rival_template = tuple(shots), rival
+    else:
+        shown = tuple(as_examples(rival))
     if rival_template is None and not (shots and shown):
         raise ValueError(
             "With one template, the task and its rival each need at least one demonstration."
         )
     check_values(gates := as_mask(mask, adapter.n_layers, adapter.n_heads))
     check_can_mask(adapter)
-    adapter.encoder(rival_template)  # It refuses anything but a template.
     follows: Any = "both" if adapter.is_rotary else "task"
-    masking = Masking(shown, rival_template or template, _checked(roles), follows)
+    masking = Masking(shown, as_template(rival_template or template), _checked(roles), follows)
     swap = MaskedICL((HeadMask(gates),), template, shots, Fingerprint.of(adapter), masking=masking)
     swap.question.prompts(adapter.encoder(template), ["a"], [0])  # It refuses what can't be run.
     return swap

@@ -1,7 +1,7 @@
 """Keeping every activation of a pass, under TransformerLens's hook names."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -32,8 +32,13 @@ def caching(adapter: Adapter) -> Iterator[Any]:
     if isinstance(adapter, TransformerLensAdapter):
         from transformer_lens import ActivationCache
 
-        model = adapter.model
-        with model.hooks(fwd_hooks=[(name, partial(keep, name)) for name in model.hook_dict]):
+        model, hooks = adapter.model, []
+        for name, point in model.hook_dict.items():
+            # The model refuses a hook that its configuration has switched off, such as hook_result.
+            with suppress(ValueError, AssertionError):
+                model.check_hooks_to_add(point, name, keep)
+                hooks.append((name, partial(keep, name)))
+        with model.hooks(fwd_hooks=hooks):
             yield ActivationCache(found, model)
         return
     with ExitStack() as stack:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.prompts.encoder import Encoder
-from dyvec_tl.prompts.template import Template
+from dyvec_tl.prompts.template import Template, as_template
 from dyvec_tl.prompts.tokens import Tokens, shared_start
 from dyvec_tl.tasks.examples import Example
 
@@ -73,7 +73,7 @@ class Question:
     own_opening: bool = field(init=False)  # Templates that differ only in this count as equal.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "own_opening", self.template.own_opening)
+        object.__setattr__(self, "own_opening", as_template(self.template).own_opening)
 
     def prompts(
         self, encoder: Encoder, inputs: Sequence[str], rooms: Sequence[int]

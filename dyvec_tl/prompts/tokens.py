@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain, pairwise, takewhile
+from itertools import chain, pairwise
+from os.path import commonprefix
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -118,8 +119,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
 
 def shared_start(sequences: Sequence[Tokens]) -> Tokens:
     """The tokens that all the sequences begin with."""
-    pairs = zip(min(sequences), max(sequences), strict=False)
-    return tuple(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return tuple(commonprefix(sequences))  # type: ignore[type-var]
 
 
 def nested_pairs(sequences: Sequence[Tokens]) -> list[tuple[int, int]]:

@@ -1,159 +1,253 @@
-"""``circuit``: from a model and a task to the heads that decide it."""
+"""``circuit``: from a model and two prompts to the heads that decide between them."""
 
-import random
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 from dataclasses import replace
-from statistics import fmean
-from typing import Any, NamedTuple, get_args
+from itertools import product
+from typing import Any
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
-from dyvec_tl.evaluation.rows import fair_test
+from dyvec_tl.files import without_folders
 from dyvec_tl.methods.origin import Origin
+from dyvec_tl.models.heads import Heads, as_mask, head_name, head_pairs
 from dyvec_tl.progress import track
-from dyvec_tl.prompts.question import Role
 from dyvec_tl.prompts.reachability import check_reachable
-from interp.analyses import arms
-from interp.analyses.positions import Map
-from interp.circuits import verdict
-from interp.circuits.reading import read_prompts
+from dyvec_tl.prompts.template import as_template
+from interp.circuits import reading, rivals, rows, verdict
+from interp.circuits.evidence import Evidence
 from interp.circuits.result import Circuit
-from interp.circuits.rivals import Rival, RivalOption, choose_rival, given_rival
-from interp.circuits.search import Direction, accuracy_columns, best_heads, choose_size, rank_heads
+from interp.circuits.rivals import Rival, RivalOption
+from interp.circuits.rows import Draw, Split
+from interp.circuits.search import HEADS, Sizing, rank_heads
+from interp.circuits.trial import Trial
+from interp.circuits.writers import find_writers
 
-_SHOTS, _RIVAL_ROWS, _RANKING_ROWS, _SIZING_ROWS = 8, 12, 24, 32
-_LONG_INPUT = 40  # In characters. Such inputs get half as many rows, since each costs more.
-
-
-class Split(NamedTuple):
-    """The shots and the rows for each step: ranking the heads, choosing a size, and testing."""
-
-    shots: dv.Shots
-    ranking: dv.Shots
-    sizing_shots: dv.Shots
-    sizing: dv.Shots
-    fresh: dv.Shots
-    test: dv.Shots
+_SHOTS, _KEPT_ANSWERS = 8, 2000
 
 
+@torch.inference_mode(False)
 def circuit(
     model: Any,
-    task: dv.Task,
+    task: dv.Task | Iterable[str],
     *,
     rival: RivalOption = None,
+    rival_template: dv.Template | None = None,
+    heads: Heads | Circuit | None = None,
+    writers: bool = False,
     shots: int | None = None,
     limit: int = 50,
     template: dv.Template | None = None,
     seed: int = 0,
     tokenizer: Any = None,
 ) -> Circuit:
-    """Find the few heads that decide whether the model does this task or a rival one.
+    """Find the few heads that decide whether the model follows one prompt or a rival one.
 
-    The chosen heads read the task's demonstrations, and all the others read the rival's. They are
-    ranked and counted on training rows, and then tested on test rows with fresh shots, in both
-    directions. If the tests show no circuit, the result has no heads and says why.
+    The chosen heads read the task's prompt, and all the others read the rival's. They are ranked
+    and counted on training rows, and then tested on test rows with fresh shots, in both directions.
+    If the tests show no circuit, the result has no heads and says why.
 
     Args:
-        rival: A function from an input to its rival answer, another task, ``"flipped"`` for the
+        task: A task, or a list of inputs. Inputs have no shots and need a template as the rival,
+            and the model's own answers under each prompt are the targets.
+        rival: Another ``Template``, such as one with another system message. Or else other answers
+            for the demonstrations: a function of the input, another task, ``"flipped"`` for the
             next label, or the rule ``"first word"``, ``"last word"`` or ``"constant"``. The default
             is the first of those rules that differs from the task and that the model does well.
+        rival_template: The template of a rival that has other answers, if that differs too.
+        heads: Test these heads, with no search: names, ``(layer, head)`` pairs or a circuit.
+        writers: Also find the heads and MLPs that write the task into the prompt. That takes about
+            as long again.
         shots: How many demonstrations a prompt has. The default is 8, or fewer for a small task.
         limit: How many test rows to use, as a seeded sample.
     """
+    seed, limit = check_count("seed", seed, -math.inf), check_count("limit", limit)
+    adapter = dv.adapt(model, tokenizer)
+    template = as_template(template)
     if not isinstance(task, dv.Task):
-        raise ValueError(f"task must be a dv.Task, as dv.load_task gives, not {task!r:.60}.")
-    adapter, template = dv.adapt(model, tokenizer), template or dv.Template()
-    count = min(_SHOTS, len(task.train) // 3) if shots is None else check_count("shots", shots, 2)
-    own = _split(task, count, limit, seed)
-    check_reachable(adapter.encoder(template), dv.Shots(sum(own, ())), "rows")
-    if rival is None:
-        against = choose_rival(adapter, own.shots, own.ranking[:_RIVAL_ROWS], template)
-    else:
-        against = given_rival(rival, task)
-    if not against.differs(sum(own, ())):
-        raise ValueError("The rival gives the task's own answers. It has to be another task.")
-    sides = own, _rival_split(against, own, count, limit, seed)
-    pairs = [sides, sides[::-1]]
-
-    def swap(shown: dv.Shots, other: dv.Shots, **options: Any) -> dv.MaskedICL:
-        return dv.masked_icl(adapter, shown, [], rival=other, template=template, **options)
-
-    def baselines(side: Split) -> dict[str, list[dv.Evaluation]]:
-        prompts = {"ICL": tuple(side.fresh), "zero-shot": ()}
-        methods = {arm: [dv.Prompted(template, None, shown)] for arm, shown in prompts.items()}
-        return arms.score(adapter, methods, side.test)
-
-    method, tested = swap(own.fresh, sides[1].fresh), list(map(baselines, sides))
-    scores, curve, shown = None, pd.DataFrame(), tested[0]["ICL"][0]
-    if not (reason := verdict.why_no_search(tested[0])):
-        ranking = [Direction(swap(a.shots, b.shots), a.ranking) for a, b in pairs]
-        scores = rank_heads(adapter, ranking)
-        sizing = [Direction(swap(a.sizing_shots, b.sizing_shots), a.sizing) for a, b in pairs]
-        size, curve = choose_size(adapter, sizing, scores)
-        mask = best_heads(scores, size)
-        for results, (side, other) in zip(tested, track(pairs, "Testing the heads"), strict=True):
-            methods = _arms(swap(side.fresh, other.fresh), mask, seed)
-            for role in get_args(Role):
-                only = swap(side.fresh, other.fresh, roles=[role])
-                methods[f"{role} tokens only"] = [only.replace(mask=mask)]
-            results |= arms.score(adapter, methods, side.test)
-        if not (reason := verdict.why_no_circuit(tested, against.name, size)):
-            method = method.replace(mask=mask)
-
-    evidence = [
-        {"arm": arm} | accuracy_columns(arms.accuracy(one[arm]) for one in tested)
-        for arm in tested[0]
-    ]
-    origin = Origin(seed=seed).having_seen(text for part in own[:4] for text, _ in part)
-    found = Circuit(
-        **vars(replace(method, probs=scores, origin=origin)),
-        task=task.name,
-        evidence=pd.DataFrame(evidence),
-        curve=curve,
-        finding=f"No circuit is claimed. {reason}",
-        _rival=against,
-        _reading=read_prompts(adapter, own.fresh, shown, template),
+        task = _task_of_inputs(task, template, rival, shots, seed)
+        shots = 0
+    given = None if heads is None else _given_heads(adapter, heads)
+    if writers:
+        adapter.width("mlp")  # It refuses a model whose MLPs can't be found.
+    count = _count_shots(
+        task, shots, has_template=isinstance(rival, dv.Template) or bool(rival_template)
     )
-    if reason:
-        return found
-    total = found.mask.numel()
-    return replace(found, finding=verdict.describe(tested, against.name, found.heads, total))
+    own = rows.split(task, count, limit, seed, [heads] if isinstance(heads, Circuit) else [])
+    if rival is None:
+        against = rivals.choose_rival(adapter, *own.searching[0], rival_template or template)
+    else:
+        against = rivals.given_rival(rival, task)
+    if isinstance(rival, dv.Task) and not against.answers_all(own.all_rows):
+        other = rows.split(rival, count, limit, seed)
+    else:
+        other = _answered_by(against, own)
+    if isinstance(rival, dv.Template) and rival_template is None:
+        rival_template = rival
+    elif isinstance(rival, dv.Template):
+        raise ValueError("The rival is a template already, so leave rival_template= out.")
+    _check_rows(adapter, (own, other), (template, rival_template or template), against)
 
+    def trial(draw: Draw, rivals_draw: Draw, decodes: bool = False) -> Trial:
+        how: dict[str, Any] = {"rival": rivals_draw.shots, "rival_template": rival_template}
+        swap = dv.masked_icl(adapter, draw.shots, [], template=template, **how)
+        return Trial(adapter, swap, [dict(draw.rows), dict(rivals_draw.rows)], decodes)
 
-def _split(task: dv.Task, shots: int, limit: int, seed: int) -> Split:
-    """Answers are decoded freely, so the rows leave their labels behind."""
-    if shots < 2 or len(task.train) < 3 * shots:
-        raise ValueError(
-            f"{task.name} has {len(task.train)} training rows, but a circuit with {max(shots, 2)} "
-            f"shots needs {3 * max(shots, 2)}: two sets of shots, and rows to choose the heads on."
+    evidence = Evidence(tested := trial(own.testing, other.testing, decodes=True))
+    if count and against.rule != "template":
+        evidence.add_zero_shot()
+    scores, curve, tried, written = None, pd.DataFrame(), None, None
+    if not (reason := verdict.why_no_search(evidence, against.name)):
+        pairs = list(zip(own.searching, other.searching, strict=True))
+        pairs = pairs if given is None or writers else []
+        trials = [trial(*pair) for pair in track(pairs, "Running the two prompts")]
+        if given is None:
+            scores, sizing = rank_heads(trials), Sizing(trials, HEADS)
+            tried = sizing.pruned(sizing.choose(scores), scores)
+            curve = sizing.curve(tried)
+        else:
+            tried = as_mask(given, adapter.n_layers, adapter.n_heads)
+        evidence.add_heads(tried, scores, seed)
+        reason = verdict.why_no_circuit(evidence, int(tried.sum()))
+        if not reason and tested.shots[0] != tested.shots[1]:
+            evidence.add_roles(tried)
+        if writers:
+            written = find_writers(trials, evidence, None if reason else tried, seed)
+
+    chosen = None if reason else tried
+    answers = reading.sample_answers(evidence, tried)
+    prompts = [] if tried is None else reading.read_prompts(tested, answers["input"].tolist())
+    table = _table(evidence, scores, given or [], tried, chosen, prompts, seed)
+    name, finding = without_folders(task.name), f"No circuit is claimed. {reason}"
+    if chosen is not None:
+        names, model_name = (
+            table.loc[table["chosen"], "name"].tolist(),
+            without_folders(adapter.name) or "the model",
         )
-    first = task.sample(shots, seed)
-    others = task.besides(first)
-    fresh = others.sample(shots, seed)
-    # The fresh shots come last, so they serve as the search's queries only if rows are scarce.
-    rows = others.besides(fresh).train
-    rows = [*random.Random(seed).sample(rows, len(rows)), *fresh]
-    share = 2 if fmean(len(row.input) for row in rows) > _LONG_INPUT else 1
-    ranking = rows[: min(max(shots, _RANKING_ROWS // share), len(rows) // 2)]
-    sizing = rows[len(ranking) :][: _SIZING_ROWS // share]
-    second = replace(task, train=ranking).sample(min(shots, len(ranking)), seed)
-    learned = dv.Prompted(dv.Template(), None, (*first, *ranking, *sizing, *fresh))
-    test = fair_test(task, [learned], limit, seed).test
-    return Split(*(dv.Shots(list(part)) for part in (first, ranking, second, sizing, fresh, test)))
+        whose = name if count or not template.instruction else rivals.describe(template)
+        finding = verdict.describe(whose, against.name, model_name, names, len(table))
+    origin = Origin(seed=seed).having_seen(
+        (row.input for row in own.training_rows), getattr(heads, "origin", None)
+    )
+    swap = tested.swap if chosen is None else tested.swap.replace(mask=chosen)
+    return Circuit(
+        swap=replace(swap, probs=scores, origin=origin),
+        task=task.name,
+        finding=finding,
+        evidence=evidence.table(),
+        curve=curve,
+        table=table,
+        answers=answers,
+        writers=written and written.table,
+        writers_finding=written and written.finding,
+        _rival=against,
+        _prompts=prompts,
+        _inputs=[row.input for row in (*own.all_rows, *task.train[:_KEPT_ANSWERS])],
+    )
 
 
-def _rival_split(rival: Rival, own: Split, shots: int, limit: int, seed: int) -> Split:
-    if rival.task and not rival.answers_all(sum(own, ())):
-        return _split(rival.task, shots, limit, seed)
-    return Split(*map(rival.of, own))
+def _task_of_inputs(
+    inputs: Any, template: dv.Template, rival: RivalOption, shots: int | None, seed: int
+) -> dv.Task:
+    task = rows.task_of_inputs(inputs, rivals.describe(template), seed)
+    if shots or not isinstance(rival, dv.Template):
+        raise ValueError(
+            "Plain inputs have no answers to demonstrate. Leave shots= out and give a dv.Template "
+            "as the rival, such as one with another instruction, or else pass a dv.Task."
+        )
+    return task
 
 
-def _arms(swap: dv.MaskedICL, mask: Map, seed: int) -> dict[str, Sequence[dv.MaskedICL]]:
-    """The control is drawn from the heads that weren't chosen."""
-    noise = torch.rand(mask.shape, generator=torch.Generator().manual_seed(seed))
-    others = best_heads(noise - mask, int(mask.sum()))
-    masks = {"no heads": 0 * mask, "chosen heads": mask, "other heads": others}
-    return {arm: [swap.replace(mask=one)] for arm, one in masks.items()}
+def _given_heads(adapter: dv.Adapter, heads: Any) -> list[tuple[int, int]]:
+    if hasattr(heads, "check"):
+        heads.check(adapter)
+    if isinstance(heads, Tensor):
+        if (
+            heads.shape != (adapter.n_layers, adapter.n_heads)
+            or (heads * (1 - heads.float())).any()
+        ):
+            raise ValueError(
+                "heads= takes names, pairs, or a [layer, head] mask of zeros and ones."
+            )
+        heads = heads.nonzero().tolist()
+    if not (pairs := head_pairs(heads, adapter.n_layers, adapter.n_heads)):
+        raise ValueError("heads= lists no heads. Leave it out to search for them.")
+    return pairs
+
+
+def _count_shots(task: dv.Task, shots: int | None, has_template: bool) -> int:
+    count = max(2, min(_SHOTS, len(task.train) // 3)) if shots is None else shots
+    if check_count("shots", count, 0) == 1 or not (count or has_template):
+        raise ValueError(
+            f"shots={shots} must be 2 or more. It may be 0 if the rival has a template of its own."
+        )
+    return count
+
+
+def _answered_by(rival: Rival, own: Split) -> Split:
+    """The task's shots and rows, with the rival's answers. A template has no right answers."""
+
+    def answered(draw: Draw) -> Draw:
+        if rival.rule == "template":
+            return Draw(draw.shots, [dv.Example(row.input, "") for row in draw.rows])
+        return Draw(rival.of(draw.shots), rival.of(draw.rows))
+
+    return Split(list(map(answered, own.searching)), answered(own.testing))
+
+
+def _check_rows(
+    adapter: dv.Adapter, sides: Iterable[Split], templates: Iterable[dv.Template], rival: Rival
+) -> None:
+    """Refuse a rival that is the task, and answers that could never be scored right."""
+    (own, other), (template, rivals_template) = sides, templates
+    labelled = [dv.Shots(row for row in one.all_rows if row.output) for one in (own, other)]
+    check_reachable(adapter.encoder(template), labelled[0], "rows")
+    check_reachable(adapter.encoder(rivals_template), labelled[1], "of the rival's rows")
+    if rival.rule == "template" and template == rivals_template:
+        raise ValueError("The rival is the task's own template. It has to be another prompt.")
+    if rival.rule != "template" and not rival.differs(own.all_rows):
+        raise ValueError("The rival gives the task's own answers. It has to be another task.")
+
+
+def _table(
+    evidence: Evidence,
+    scores: Tensor | None,
+    given: list[tuple[int, int]],
+    tried: Tensor | None,
+    chosen: Tensor | None,
+    prompts: list[reading.Prompt],
+    seed: int,
+) -> pd.DataFrame:
+    """A row for every head: the best first or, with no search, the given ones first."""
+    shape = evidence.trial.swap.mask.shape
+    unknown, writes = torch.full(shape, torch.nan), {}
+    alone, without, shares = (
+        unknown,
+        unknown,
+        unknown[..., None].expand(-1, -1, len(reading.PLACES)),
+    )
+    if chosen is not None:
+        alone, without = evidence.parts(chosen)
+        writes = reading.written_tokens(evidence.trial, chosen, seed)
+    if prompts:
+        shares = torch.stack([prompt.shares for prompt in prompts]).mean(0)
+    table = pd.DataFrame(
+        {
+            "name": head_name(*at),
+            "layer": at[0],
+            "head": at[1],
+            "score": float((unknown if scores is None else scores)[at]),
+            "chosen": chosen is not None and bool(chosen[at]),
+            "tested": tried is not None and bool(tried[at]),
+            "alone": float(alone[at]),
+            "without": float(without[at]),
+            "writes": writes.get(at, []),
+        }
+        | dict(zip(reading.PLACES, shares[at].tolist(), strict=True))
+        for at in dict.fromkeys([*given, *product(range(shape[0]), range(shape[1]))])
+    )
+    return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)

@@ -1,144 +1,186 @@
-"""Ranking the heads and choosing how many to keep. Both use only training rows."""
+"""Ranking the parts of a model, and choosing the fewest that are enough. Only training rows count.
+
+The parts are the heads that read, or the components that write.
+"""
 
 import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import chain, cycle
 from typing import NamedTuple
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-import dyvec_tl as dv
-from dyvec_tl.edits.batch import EditBatch
-from dyvec_tl.engine.predictions import Predictions, Teacher
-from dyvec_tl.engine.scoring import RowScorer, ScoredRows
-from dyvec_tl.evaluation.intervals import accuracy_interval
 from dyvec_tl.progress import track
 from dyvec_tl.search.base import top_positions
-from interp.analyses import arms
-from interp.analyses.positions import Map
+from interp.circuits.evidence import Arm, columns
+from interp.circuits.trial import SIDES, TASK, Opening, Outcome, Trial, divergence, opening_heads
 
-DIRECTIONS = ("task", "rival")
-RECOVERED = 0.9
-"""The share of the gap between no heads and all of them that a circuit has to recover."""
+Gates = Float[Tensor, "layer part"]
 
-_STEPS = 4
-_GROWTH = 1.2  # Each size that may be tried is this many times the last.
-_FIRST_SEARCHED = (0.05, 0.1, 0.2, 0.5)  # As shares of all the heads.
-_WORTH_GROWING = 0.02  # As a share of the gap.
+_STEPS = 3
+_GROWTH = 1.15  # A size within this factor of one that is too small counts as the smallest.
+_SURELY_NEEDED = 0.1  # A head with this score is never worth trying without.
 
 
-class Direction(NamedTuple):
-    """A swap in which the chosen heads read one task's shots, and rows of that task."""
+class Plan(NamedTuple):
+    """How to size one kind of part.
 
-    swap: dv.MaskedICL
-    rows: dv.Shots
+    Attributes:
+        divergence: The share of the gap that may stay open, in each direction.
+        probability: The same, for the probability that the right answer loses between the prompts.
+            Most of a divergence can be closed while a wrong answer is still the likeliest.
+        shares: The sizes to try first, as shares of all the parts. Each group runs together.
+    """
 
-    def asked(self, adapter: dv.Adapter) -> ScoredRows:
-        return ScoredRows.asked(adapter, self.rows, self.swap.question, ["aha"], whole_answers=True)
+    opening: Opening
+    divergence: float
+    probability: float
+    shares: Sequence[Sequence[float]]
 
 
-def best_heads(scores: Map, size: int) -> Map:
+HEADS = Plan(opening_heads, 0.08, 0.06, [(0.015, 0.03, 0.06), (0.12,), (0.25,), (0.5,)])
+
+
+def best(scores: Gates, size: int) -> Gates:
     return top_positions(scores[None], size)[0]
 
 
-def rank_heads(adapter: dv.Adapter, directions: Sequence[Direction]) -> Map:
-    """Each head's share of the divergence from ICL that opening all the heads removes."""
-    each = [_integrated_gradients(adapter, one) for one in track(directions, "Ranking the heads")]
-    return torch.stack([scores / scores.sum().clamp(min=1e-6) for scores in each]).mean(0)
+def rank_heads(trials: Sequence[Trial]) -> Gates:
+    """Each head's share of the gap, by integrated gradients in both directions, on two draws."""
+    ones, draws = torch.ones_like(trials[0].swap.mask), track(trials[:2], "Ranking the heads")
+    return _as_shares(
+        [x.attribute(opening_heads, TASK, ones, _STEPS, both_ways=True) for x in draws]
+    )
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _integrated_gradients(adapter: dv.Adapter, direction: Direction) -> Map:
-    """The loss is the KL divergence from ICL along each answer, as all the gates rise to 1."""
-
-    def measure(scorer: RowScorer) -> Float[Tensor, "row layer head"]:
-        ones = torch.ones(1, len(scorer.answers), *direction.swap.mask.shape, device=adapter.device)
-        with torch.no_grad():
-            icl = Teacher(scorer.backend.predict(EditBatch.of_readers(ones)).logits[0])
-        scores = torch.zeros_like(ones)
-        for step in range(_STEPS):
-            gates = (ones * (step + 0.5) / _STEPS).requires_grad_()
-            edits = EditBatch.of_readers(gates)
-            losses = scorer.losses(edits, lambda predictions, _: predictions.divergence(icl))
-            scores -= torch.autograd.grad(losses.sum(), gates)[0] / _STEPS
-        return scores[0]
-
-    return _by_row(direction.asked(adapter), measure).mean(0)
+def rank_writers(trials: Sequence[Trial], opening: Opening, ones: Gates) -> Gates:
+    """The same for the components, whose directions need passes of their own. Each has a draw."""
+    pairs = track(list(zip(cycle(trials), SIDES, strict=False)), "Ranking the writers")
+    return _as_shares([trial.attribute(opening, side, ones, _STEPS) for trial, side in pairs])
 
 
-@torch.no_grad()
-def choose_size(
-    adapter: dv.Adapter, directions: Sequence[Direction], scores: Map
-) -> tuple[int, pd.DataFrame]:
-    """The fewest of the best heads that recover the gap both ways, and each size that was tried.
-
-    The gap is how much of ICL's probability for the right answer is lost with no heads. A gain on
-    some rows can hide a loss on others, so the size then grows for as long as that loss shrinks.
-    If even half of all the heads fall short, the aim is to come as near to them as to ICL.
-    """
-    total, asked = scores.numel(), [one.asked(adapter) for one in directions]
-    curve: list[dict[str, float]] = []
-
-    @cache
-    def probabilities(size: int) -> list[Float[Tensor, " row"]]:
-        edits = EditBatch.of_readers(best_heads(scores, size)[None].to(adapter.device))
-        found = [_by_row(rows, lambda s: s.losses(edits, _loss_and_error).T) for rows in asked]
-        curve.append({"size": size} | accuracy_columns(_accuracy(x[:, 1] == 0) for x in found))
-        return [(-one[:, 0]).exp() for one in found]
-
-    def lost(size: int, least: float = -1.0) -> Float[Tensor, " direction"]:
-        pairs = zip(probabilities(total), probabilities(size), strict=True)
-        return torch.stack([(icl - own).clamp(min=least).mean() for icl, own in pairs])
-
-    def enough(allowed: Float[Tensor, " direction"]) -> list[int]:
-        """More heads aren't always better, so the small sizes are searched first."""
-
-        def is_enough(size: int) -> bool:
-            return bool((lost(size) <= allowed).all())
-
-        ends = [bisect_right(sizes, max(1, share * total)) for share in _FIRST_SEARCHED]
-        for start, end in pairwise([0, *ends]):
-            if is_enough(sizes[end - 1]):
-                return sizes[bisect_left(sizes, True, start, end - 1, key=is_enough) :]
-        return []
-
-    gap, powers = lost(0).clamp(min=0), range(1 + int(math.log(max(1, total / 2), _GROWTH)))
-    sizes, allowed = sorted({round(_GROWTH**power) for power in powers}), (1 - RECOVERED) * gap
-    size, *larger = enough(allowed) or enough(allowed + lost(sizes[-1]).clamp(min=0)) or sizes[-1:]
-    while larger and (lost(size, 0) - lost(larger[0], 0) > _WORTH_GROWING * gap).any():
-        size = larger.pop(0)
-    return size, pd.DataFrame(curve).sort_values("size", ignore_index=True)
+def _as_shares(each: list[Gates]) -> Gates:
+    scores = torch.stack(each).mean(0)
+    return scores / scores.sum().clamp(min=1e-6)
 
 
-def accuracy_columns(accuracies: Iterable[arms.Estimate]) -> dict[str, float]:
-    """The columns for the accuracy in each direction, with its interval."""
-    columns: dict[str, float] = {}
-    for name, accuracy in zip(DIRECTIONS, accuracies, strict=True):
-        columns |= accuracy.columns(f"{name}_accuracy", f"{name}_")
-    return columns
+class Sizing:
+    """Tries sets of parts on several draws of shots, and keeps what each set did."""
+
+    def __init__(self, trials: Sequence[Trial], plan: Plan) -> None:
+        self._trials, self._opening, self._shares = trials, plan.opening, plan.shares
+        self._allowed = torch.tensor([plan.divergence, plan.probability]).expand(len(SIDES), -1)
+        self._floor = torch.zeros_like(self._allowed)
+        self._tried: dict[bytes, tuple[int, list[Outcome]]] = {}
+        self._own = [[row for trial in trials for row in trial.own[side]] for side in SIDES]
+        self._other = [[row for trial in trials for row in trial.other[side]] for side in SIDES]
+
+    def aim_at(self, gates: Gates) -> None:
+        """From now on, a set has to come as near to these gates as it had to the whole prompt."""
+        self._try([gates])
+        self._floor = self._lost(self._tried[_key(gates)][1], self._own, self._other).clamp(0, 1)
+
+    def choose(self, scores: Gates) -> Gates:
+        """The fewest of the best parts that are enough."""
+        enough = self._smallest_enough(scores)
+        if enough is None:  # Even half of all the parts fall short.
+            self.aim_at(half := best(scores, max(1, scores.numel() // 2)))
+            enough = self._smallest_enough(scores)
+        return half if enough is None else enough
+
+    def curve(self, chosen: Gates) -> pd.DataFrame:
+        """A row for each size that was tried, with no parts and with the whole prompt."""
+        sizes = {0: self._other, chosen.numel(): self._own}
+        for size, outcomes in [*self._tried.values(), self._tried[_key(chosen)]]:
+            sizes[size] = outcomes
+        return pd.DataFrame(
+            {"size": size} | columns([self._arm(side, outcomes[side]) for side in SIDES])
+            for size, outcomes in sorted(sizes.items())
+        )
+
+    def _smallest_enough(self, scores: Gates) -> Gates | None:
+        """More parts aren't always better, so the small sizes are tried first."""
+        too_few = 0
+        for shares in self._shares:
+            sizes = sorted({max(1, round(share * scores.numel())) for share in shares})
+            self._try([best(scores, size) for size in reversed(sizes)])
+            for size in sizes:
+                if self._is_enough(best(scores, size)):
+                    return self._bisect(scores, too_few, size)
+                too_few = size
+        return None
+
+    def _bisect(self, scores: Gates, too_few: int, enough: int) -> Gates:
+        while enough > max(too_few + 1, too_few * _GROWTH):
+            middle = max(too_few + 1, int(math.sqrt(too_few * enough)))
+            if self._is_enough(best(scores, middle)):
+                enough = middle
+            else:
+                too_few = middle
+        return best(scores, enough)
+
+    def pruned(self, gates: Gates, scores: Gates) -> Gates:
+        """The set, less any parts that add nothing to the rest of it.
+
+        One draw shows which parts are missed least, and all the draws decide how many can go.
+        """
+        doubtful = ((gates > 0) & (scores < _SURELY_NEEDED)).nonzero().tolist()
+        if len(doubtful) < 2:  # The set is too small without the last of them.
+            return gates
+        masks = gates.repeat(len(doubtful), 1, 1)
+        for mask, place in zip(masks, doubtful, strict=True):
+            mask[tuple(place)] = 0
+        trial, missed = self._trials[-1], torch.where(gates > 0, torch.inf, -torch.inf)
+        each = [trial.measure(side, self._opening(trial, side, masks)) for side in SIDES]
+        for place, outcomes in zip(doubtful, zip(*each, strict=True), strict=True):
+            missed[tuple(place)] = (
+                self._lost(outcomes, trial.own, trial.other) / self._allowed
+            ).max()
+        size = int(gates.sum())
+        if size == 1 or not self._is_enough(best(missed, size - 1)):
+            return gates
+        return self._bisect(missed, max(0, size - len(doubtful) - 1), size - 1)
+
+    def _is_enough(self, gates: Gates) -> bool:
+        self._try([gates])
+        lost = self._lost(self._tried[_key(gates)][1], self._own, self._other)
+        return bool((lost <= self._floor + self._allowed * (1 - self._floor)).all())
+
+    def _try(self, masks: Sequence[Gates]) -> None:
+        if not (new := [mask for mask in masks if _key(mask) not in self._tried]):
+            return
+        gates = torch.stack(new)
+        found = [
+            [trial.measure(side, self._opening(trial, side, gates)) for trial in self._trials]
+            for side in track(SIDES, "Choosing how many to keep")
+        ]
+        for number, mask in enumerate(new):
+            outcomes = [list(chain(*(draw[number] for draw in draws))) for draws in found]
+            self._tried[_key(mask)] = int(mask.sum()), outcomes
+
+    def _lost(
+        self, outcomes: Sequence[Outcome], own: Sequence[Outcome], other: Sequence[Outcome]
+    ) -> Float[Tensor, "side 2"]:
+        """The shares that a ``Plan`` limits. With no right answers, the second is 0."""
+        shares = []
+        for side in SIDES:
+            shown, whole, none = (_probability(one[side]) for one in (outcomes, own, other))
+            is_judged = self._trials[0].is_labelled(side) and whole > none
+            left = divergence(outcomes[side]) / max(divergence(other[side]), 1e-6)
+            shares.append([left, (whole - shown) / (whole - none) if is_judged else 0.0])
+        return torch.tensor(shares)
+
+    def _arm(self, side: int, outcome: Outcome) -> Arm:
+        rows = [row for trial in self._trials for row in trial.examples(side)]
+        return Arm.of(rows, outcome, self._other[side])
 
 
-def _accuracy(right: Bool[Tensor, " row"]) -> arms.Estimate:
-    count = int(right.sum())
-    return arms.Estimate(count / len(right), *accuracy_interval(count, len(right)))
+def _probability(outcome: Outcome) -> float:
+    return sum(math.exp(row.log_prob) for row in outcome)
 
 
-def _loss_and_error(predictions: Predictions, tokens: Tensor) -> Float[Tensor, "2 token"]:
-    """An answer with no error at any of its tokens is the one that greedy decoding gives."""
-    (logits,) = predictions.logits
-    losses = cross_entropy(logits, tokens, reduction="none")
-    return torch.stack([losses, (logits.argmax(-1) != tokens).float()])
-
-
-def _by_row(rows: ScoredRows, measure: Callable[[RowScorer], Tensor]) -> Float[Tensor, "row ..."]:
-    def work(numbers: list[int]) -> Tensor:
-        return measure(RowScorer(rows, numbers)).cpu()
-
-    return torch.stack(rows.engine.map(work, max(map(len, rows.answers)), "Running the swap"))
+def _key(gates: Gates) -> bytes:
+    return bytes(gates.flatten().bool().tolist())

@@ -1,89 +1,144 @@
-"""Whether the tests show a circuit, and the sentences that say so."""
+"""Whether the tests show a circuit and its writers, and the sentences that say so."""
 
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Sequence
 
-import dyvec_tl as dv
-from dyvec_tl.tasks.examples import accepted
-from interp.analyses import arms
+import pandas as pd
 
-Tested = Sequence[Mapping[str, arms.Results]]
-"""For the task and then for the rival, the results of each arm's draws."""
+from dyvec_tl.evaluation.ability import shortcoming
+from interp.circuits.evidence import Arm, Evidence
+from interp.circuits.trial import DIRECTIONS, RIVAL, SIDES, TASK
 
-
-def percent(draws: arms.Results) -> str:
-    return "{:.0%} [{:.0%}, {:.0%}]".format(*arms.accuracy(draws))
+_WHOSE = ("the task", "the rival")
+_DIFFERING_ROWS, _TIMES_LESS_LIKELY = 1 / 3, 5
+_MOST_NAMED = 12
 
 
-def leniently(result: dv.Evaluation) -> dv.Evaluation:
-    """Count an answer that begins rightly, since only demonstrations show where it should end."""
-
-    def cut(prediction: str, row: dv.Example) -> str:
-        start = re.match(rf"({'|'.join(map(re.escape, accepted(row.output)))})(?!\w)", prediction)
-        return start[0] if start else prediction
-
-    return replace(result, predictions=list(map(cut, result.predictions, result.rows)))
-
-
-def beats(first: dv.Evaluation, draws: arms.Results) -> bool:
-    return arms.difference(draws, first).high < 0
-
-
-def why_no_search(results: Mapping[str, arms.Results]) -> str | None:
-    """Why the task can have no circuit, if ICL and zero-shot alone show that."""
-    (icl,), zero_shot = results["ICL"], [leniently(results["zero-shot"][0])]
-    floor = max(Counter(row.output for row in icl.rows).values()) / icl.n
-    score = f"ICL gets {percent([icl])} of {icl.n} test rows right"
-    if icl.interval[0] <= floor:
-        return (
-            f"The model isn't shown to do this task. {score}, and the best constant answer gets "
-            f"{floor:.0%}. Try a larger model, more shots or more rows."
-        )
-    if not beats(icl, zero_shot):
-        return (
-            f"The task isn't shown to need demonstrations. {score}, and with no demonstrations "
-            f"{percent(zero_shot)} of the answers begin rightly."
-        )
-    return None
-
-
-def why_no_circuit(tested: Tested, rival: str, size: int) -> str | None:
-    """Why the chosen heads aren't shown to decide, if they aren't."""
-    for whose, results in zip(("the task", "the rival"), tested, strict=True):
-        if not beats(results["ICL"][0], results["no heads"]):
+def why_no_search(evidence: Evidence, rival: str) -> str | None:
+    """Why the two prompts can have no circuit, if their own answers already show that."""
+    own, other = evidence["ICL"], evidence["no heads"]
+    if icl := own[TASK].answers:
+        zero_shot = evidence["zero-shot"][TASK].answers if "zero-shot" in evidence else None
+        if found := shortcoming(icl, zero_shot):
+            return f"{found.reason} {found.advice}"
+    for side in SIDES:
+        if own[side].answers and not _is_more_accurate(own[side], other[side]):
             return (
-                f"The demonstrations aren't shown to decide between the task and its rival, "
-                f"{rival}. The model scores {percent(results['ICL'])} on {whose} with its own, and "
-                f"{percent(results['no heads'])} with the other's. Try another rival."
+                f"The prompt isn't shown to decide between the task and its rival, {rival}. The "
+                f"model gets {_right(own[side])} of {_WHOSE[side]}'s rows right with that prompt, "
+                f"and {_right(other[side])} with the other. Try another rival, or more test rows."
             )
-    for whose, results in zip(("the task", "the rival"), tested, strict=True):
-        for control in ("no heads", "other heads"):
-            if not beats(results["chosen heads"][0], results[control]):
-                return (
-                    f"The {size} heads that were chosen on training rows aren't confirmed on test "
-                    f"rows. They score {percent(results['chosen heads'])} on {whose}, against "
-                    f"{percent(results[control])} for {control}. The rival was {rival}."
-                )
-        none, chosen, icl = (results[arm] for arm in ("no heads", "chosen heads", "ICL"))
-        if chosen[0].accuracy < (none[0].accuracy + icl[0].accuracy) / 2:
+    if own[RIVAL].answers is None:
+        differing, rows = _differing_rows(evidence), own[RIVAL].rows
+        if differing < _DIFFERING_ROWS * rows:
             return (
-                f"No few heads decide between the task and {rival}. The best {size} score "
-                f"{percent(chosen)} on {whose}, which is less than half way from {percent(none)} "
-                f"for no heads to {percent(icl)} for ICL."
+                f"The two prompts give much the same answers: they clearly differ on {differing} "
+                f"of {rows} test inputs. Try prompts that the model follows, or a larger model."
             )
     return None
 
 
-def describe(tested: Tested, rival: str, heads: Sequence[str], total: int) -> str:
-    task, other = ({arm: percent(draws) for arm, draws in one.items()} for one in tested)
-    names = ", ".join(heads[:12]) + f" and {len(heads) - 12} more" * (len(heads) > 12)
+def why_no_circuit(evidence: Evidence, size: int) -> str | None:
+    """Why the heads that were tested aren't shown to decide, if they aren't."""
+    if not (fault := _fault(evidence, "chosen heads", "other heads")):
+        return None
+    heads = "head that was tested isn't" if size == 1 else f"{size} heads that were tested aren't"
     return (
-        f"Against the rival of {rival}, {len(heads)} of the {total} heads "
-        f"{'decides' if len(heads) == 1 else 'decide'} which task the model does: {names}. "
-        f"When only they read the task's demonstrations, it gets {task['chosen heads']} of the "
-        f"task's test rows right, against {task['ICL']} for ICL and {task['other heads']} for as "
-        f"many other heads. When only they read the rival's, it gets {other['chosen heads']} of "
-        f"the rival's right, against {other['ICL']} and {other['other heads']}."
+        f"The {heads} confirmed on test rows. {fault} Try more test rows, another seed or another "
+        "rival."
     )
+
+
+def why_no_mean_carries(evidence: Evidence) -> str | None:
+    if not (fault := _fault(evidence, "all components")):
+        return None
+    return (
+        "No writers are claimed, since the components' mean outputs aren't shown to carry the "
+        f"task even when all of them are moved. {fault}"
+    )
+
+
+def why_no_writers(evidence: Evidence, size: int) -> str | None:
+    if not (fault := _fault(evidence, "chosen writers", "other components")):
+        return None
+    return f"No writers are claimed, since the best {size} aren't confirmed on test rows. {fault}"
+
+
+def describe(task: str, rival: str, model: str, heads: Sequence[str], total: int) -> str:
+    return (
+        f"{len(heads)} of the {total} heads {'decides' if len(heads) == 1 else 'decide'} whether "
+        f"{model} follows {task} or its rival, {rival}: {_listed(heads)}."
+    )
+
+
+def describe_writers(evidence: pd.DataFrame, names: Sequence[str], total: int) -> str:
+    found = (
+        f"{len(names)} of the {total} heads and MLPs {'is' if len(names) == 1 else 'are'} enough "
+        f"to write the task into the rival's prompt: {_listed(names)}."
+    )
+    if (are_read := heads_read_writers(evidence)) is None:
+        return found
+    verb = "read" if are_read else "aren't shown to be the ones that read"
+    return f"{found} The circuit's heads {verb} what is written."
+
+
+def heads_read_writers(evidence: pd.DataFrame) -> bool | None:
+    """Whether most of the writers' effect goes through the chosen heads, if that was tested."""
+    arms = evidence.set_index("arm")
+    if "writers, read by the chosen heads" not in arms.index:
+        return None
+    through, around = (arms.loc[f"writers, read by the {x} heads"] for x in ("chosen", "other"))
+    return all(
+        through[f"{share}_low"] > max(0, around[f"{share}_high"])
+        and through[share] > arms.loc["chosen writers", share] / 2
+        for share in (f"{side}_recovered" for side in DIRECTIONS)
+    )
+
+
+def _fault(evidence: Evidence, name: str, control: str = "no heads") -> str | None:
+    """An arm has to beat the rival's prompt and its control, and get half way, on both sides."""
+    for side, whose in zip(SIDES, _WHOSE, strict=True):
+        arm, whole, none = (evidence[one][side] for one in (name, "ICL", "no heads"))
+        share, others = arm.recovered, evidence[control][side]
+        closed = f"For {whose}, they close {share.value:.0%} of the gap"
+        if not share.value >= 0.5:
+            return f"{closed}, which is less than half."
+        if not share.low > max(0, others.recovered.high):
+            return (
+                f"{closed}, which isn't clearly above {others.recovered.value:.0%} for {control}."
+            )
+        if not (arm.answers and whole.answers and none.answers):
+            continue
+        right = f"They get {_right(arm)} of {whose}'s rows right"
+        if arm.answers.accuracy < (none.answers.accuracy + whole.answers.accuracy) / 2:
+            return f"{right}, which is less than half way from {_right(none)} to {_right(whole)}."
+        for weaker, label in ((none, "no heads"), (others, control)):
+            if not _is_more_accurate(arm, weaker):
+                return f"{right}, which isn't clearly above {_right(weaker)} for {label}."
+    return None
+
+
+def _differing_rows(evidence: Evidence) -> int:
+    """Greedy answers part by chance too, so each prompt must make the other's answer unlikely."""
+    trial, count = evidence.trial, 0
+    rows = zip(trial.answers[RIVAL].items(), trial.own[RIVAL], trial.other[RIVAL], strict=True)
+    for (text, answer), own, other in rows:
+        is_unlikely = own.log_prob - other.log_prob >= math.log(_TIMES_LESS_LIKELY)
+        count += is_unlikely and answer != trial.answers[TASK].get(text)
+    return count
+
+
+def _is_more_accurate(arm: Arm, other: Arm) -> bool:
+    assert arm.answers
+    assert other.answers
+    return arm.answers.minus(other.answers).interval[0] > 0
+
+
+def _right(arm: Arm) -> str:
+    assert arm.answers
+    return f"{arm.answers.accuracy:.0%}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
