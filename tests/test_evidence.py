@@ -390,6 +390,36 @@ def test_a_swap_of_two_instructions_is_analysed_or_refused_with_the_reason(model
             refused(model, swap, TASK)
 
 
+def test_a_circuit_is_analysed_as_its_swap_and_drawn_as_it_was_measured(tmp_path, right):
+    able = planted.able_model(0)
+    found = interp.circuit(able, TASK, rival=OTHERS[0])
+    assert accuracies(interp.necessity(able, found, TASK, draws=2))["chosen"] == 0
+    assert accuracies(interp.stability(able, found, TASK, draws=2).accuracies)["other-shots"] == 1
+    assert interp.overlap([found, ["L1H2"]])["overlap"][0] == 1
+    with pytest.raises(dv.NotApplicableError, match="a swap has no latents"):
+        interp.controls(able, found, TASK)
+
+    points = interp.plot_circuit(found).axes[1].lines[0]
+    assert points.get_linestyle() == "None"
+    assert points.get_xdata().tolist() == pytest.approx(found.curve["size"].map(math.log1p))
+    assert points.get_ydata().tolist() == found.curve["task_recovered"].tolist()
+    (only,) = interp.plot_circuit(interp.circuit(able, TASK, rival=OTHERS[0], heads=["L1H2"])).axes
+    assert only.get_title() == "Outlined: L1H2"
+
+    found.save(circuit := tmp_path / "c.safetensors")
+    right.save(vector := tmp_path / "v")
+    command = ["map", str(vector), "--circuit", str(circuit), "--out", str(tmp_path / "map.html")]
+    assert main(command) == 0
+    assert "heads are outlined" in (tmp_path / "map.html").read_text()
+
+
+@pytest.mark.parametrize(("head", "verdict"), [("L1H2", "shown"), ("L2H5", "not shown")])
+def test_a_list_of_heads_is_audited_whether_or_not_it_is_a_circuit(head, verdict):
+    found = interp.audit(planted.able_model(0), [head], TASK)
+    assert found.vector.heads == [head]
+    assert found.findings.set_index("test")["verdict"]["necessity"] == verdict
+
+
 def test_the_page_is_short_and_each_verdict_opens_its_figure(audited):
     sync_api = pytest.importorskip("playwright.sync_api")
     named = replace(audited, task=replace(audited.task, name="<b>bold</b> task"))

@@ -21,7 +21,7 @@ Mapped = dv.Intervention | dv.MaskedICL | dv.SharedMap
 Map = Float[Tensor, "layer segment"]
 
 EFFECT, GATE = "effect (nats)", "gate"
-_DENSE = 0.25  # A mask that uses a larger share of all positions is mostly gates that do nothing.
+_DENSE = 0.25  # A mask that uses a larger share of all positions is mostly gates that do little.
 _STRONGEST = 0.1  # The share of a dense vector's columns that stand for where it acts.
 
 
@@ -126,7 +126,7 @@ def effects_of(vector: Mapped) -> Map | None:
 def are_judged_by_effects(given: Iterable[Any]) -> bool:
     """Whether some of these are dense vectors, and all of those have effects.
 
-    A dense mask's gates say little, since most of them do nothing and differ from fit to fit.
+    A dense mask's gates say little, since most of them do little and differ from fit to fit.
     """
     dense = [one for one in given if isinstance(one, Mapped) and share_in_use(one) > _DENSE]
     return bool(dense) and all(effects_of(one) is not None for one in dense)
