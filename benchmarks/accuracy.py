@@ -1,7 +1,7 @@
 """Accuracy of a few fits side by side. It resumes from its file.
 
-``recipes``, ``readers``, ``chat`` and ``sizes`` score the last test rows. The others choose
-defaults, so they score rows held out of ``train``. All use other seeds than the studies.
+``methods`` and ``chat`` score the last test rows. The others choose defaults, so they score rows
+held out of ``train``. All use other seeds than the studies.
 """
 
 import argparse
@@ -10,14 +10,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
 import dyvec_tl as dv
 from benchmarks import tasks as named
+from dyvec_tl.methods.display import pooled
 from interp.studies.statistics import mean_interval
 
 Fits = dict[str, Callable[[], dv.Method]]
@@ -28,7 +29,8 @@ _INSTRUCTIONS = {
     "demo-json": "Convert the sentence to JSON with the keys name, age, job and city.",
     "demo-quiz": "Answer the question with only the letter of the right option.",
 }
-_MORE_ROWS = 256
+_MORE_ROWS, _BUDGET, _HEADS = 256, 0.05, 8
+_TABLE_14 = [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]
 _FOR_CLASSES = ("calibrated-icl", "random-mask")
 
 
@@ -41,9 +43,11 @@ def defaults(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
         return partial(fit, config=config.replace(**changes))
 
     return {
-        "best": partial(fit, recipe="best"),
-        "icl": partial(dv.baselines.icl, model, shots),
         "default": fit,
+        "icl": partial(dv.baselines.icl, model, shots),
+        "soft": partial(fit, site="aha", search="soft"),
+        "cross-entropy": partial(fit, objective="ce"),
+        "six-strategies": partial(fit, strategies=_TABLE_14),
         **{f"segments-{n}H": varied(segments=n * heads) for n in (1, 8, 64)},
         **{f"rate-{rate}": varied(warm_up_rate=rate) for rate in (0.5, 1.5)},
         "twice-the-steps": varied(steps=2 * config.search.steps),
@@ -51,6 +55,36 @@ def defaults(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
         "answer-latents": partial(fit, answer_latents=not config.answer_latents),
         "free": partial(dv.baselines.free_vector, model, shots, seed=seed),
     }
+
+
+def sparse(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    """Sparse fits, and each again with one of their defaults put back to a dense fit's.
+
+    The heads of largest effect in a dense fit at AHA stand in for the task's circuit.
+    """
+    fit, n_heads = partial(dv.fit, model, shots, seed=seed), dv.adapt(model).n_heads
+
+    @cache
+    def largest() -> list[tuple[int, int]]:
+        effects = pooled(fit(site="aha").effects, n_heads, "sum").flatten()
+        return [divmod(number, n_heads) for number in effects.topk(_HEADS).indices.tolist()]
+
+    def varied(kind: str, **changes: object) -> dv.DyVec:
+        given = {"heads": largest()} if kind == "heads" else {"budget": _BUDGET}
+        config = dv.FitConfig.resolve(model, shots, seed=seed, **given)
+        return fit(config=config.replace(**changes))
+
+    dense = dv.FitConfig.resolve(model, shots)
+    neighbours: dict[str, dict] = {
+        "": {},
+        "-weak": {"strategies": dense.strategies},
+        "-copies": {"skip_copies": False},
+        "-held-out": {"selection": dense.selection},
+    }
+    fits: Fits = {"default": fit, "nine-whole-heads": partial(fit, site="aha", budget=9)}
+    for kind, (suffix, changes) in product(("budget", "heads"), neighbours.items()):
+        fits[kind + suffix] = partial(varied, kind, **changes)
+    return fits
 
 
 def baselines(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
@@ -66,18 +100,18 @@ def baselines(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     }
 
 
-def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+def methods(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
+    """The default fit against the baselines, from the shots alone and with more rows."""
     fit = partial(dv.fit, model, shots, seed=seed)
     default, others = cache(fit), task.besides(shots)
     rows = others.sample(min(_MORE_ROWS, len(others.train)), seed)
     return {
         "icl": partial(dv.baselines.icl, model, shots),
         "default": default,
-        "map": partial(fit, recipe="map"),
-        "best": partial(fit, recipe="best"),
+        "tv": partial(dv.baselines.task_vector, model, shots),
+        "fv": partial(dv.baselines.function_vector, model, shots, seed=seed),
         "free": partial(dv.baselines.free_vector, model, shots, seed=seed),
         "default-256": partial(fit, train=rows),
-        "best-256": partial(fit, recipe="best", train=rows),
         "free-256": partial(dv.baselines.free_vector, model, shots, train=rows, seed=seed),
         "lora-256": partial(
             dv.baselines.lora, model, dv.Shots([*shots, *rows], task.labels), epochs=2, seed=seed
@@ -88,49 +122,15 @@ def recipes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
 
 
 def chat(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    """The recipes in a chat, against ICL and against the instruction in either of its places."""
+    """The default fit in a chat, against ICL and the instruction in either of its places."""
     template, words = dv.Template.turns(multiline=True), _INSTRUCTIONS[task.name]
     in_turn = replace(template, format=words + "\n\n{input}{output}")
     fit = partial(dv.fit, model, shots, template=template, seed=seed)
     return {
         "icl": partial(dv.baselines.icl, model, shots, template=template),
         "default": fit,
-        "best": partial(fit, recipe="best"),
         "instruction": partial(dv.baselines.instruction, model, shots, words, template=template),
         "instruction-in-turn": partial(dv.baselines.zero_shot, model, shots, template=in_turn),
-    }
-
-
-def readers(model: object, task: dv.Task, shots: dv.Shots, seed: int, maps: list[str]) -> Fits:
-    """The first map's tests, and a fifth and a tenth of each map's heads under its own rest."""
-    found = [dv.load_map(name, kind="readers") for name in maps or [dv.adapt(model).name]]
-    mask, template = found[0].mask, found[0].template
-    masked = partial(dv.masked_icl, model, shots, template=template)
-    noise = torch.rand(mask.shape, generator=torch.Generator().manual_seed(seed))
-    shuffled = mask.gather(1, noise.argsort())
-    return {
-        "icl": partial(dv.baselines.icl, model, shots, template=template),
-        **{
-            f"{name}-{one.rest}": partial(one.top(size).masked_icl, model, shots)
-            for one in found
-            for name, size in {"fifth": 0.2, "tenth": 0.1}.items()
-        },
-        "shuffled": partial(masked, shuffled, rest=found[0].rest),
-        "none-mean": partial(masked, 0 * mask, rest="mean"),
-        "zero-shot": partial(dv.baselines.zero_shot, model, shots, template=template),
-    }
-
-
-def sizes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    """A map of reading heads may have a template of its own, so it gets its own ICL too."""
-    name = dv.adapt(model).name
-    heads = partial(dv.load_map, name, kind="readers")
-    return {
-        "icl": partial(dv.baselines.icl, model, shots),
-        "best": partial(dv.fit, model, shots, recipe="best", seed=seed),
-        "vector-map": lambda: dv.load_map(name).vector(model, shots),
-        "readers": lambda: heads().masked_icl(model, shots),
-        "readers-icl": lambda: dv.baselines.icl(model, shots, template=heads().template),
     }
 
 
@@ -138,17 +138,14 @@ def sizes(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
 _EXPERIMENTS = {
     "defaults": (defaults, 100, False),
     "baselines": (baselines, 100, False),
-    "rest": (readers, 100, False),
-    "recipes": (recipes, 200, True),
+    "sparse": (sparse, 100, False),
+    "methods": (methods, 200, True),
     "chat": (chat, 200, True),
-    "readers": (readers, 200, True),
-    "sizes": (sizes, 200, True),
 }
 
 
 def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
     fits_of, first_seed, is_test = _EXPERIMENTS[options.experiment]
-    fits_of = partial(readers, maps=options.maps) if fits_of is readers else fits_of
     model = dv.load_model(options.model)
     names = [name for given in options.tasks for name in named.GROUPS.get(given, [given])]
     for seed in range(first_seed, first_seed + options.seeds):
@@ -159,21 +156,21 @@ def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
             fits = fits_of(model, seen, seen.sample(8, seed), seed)
             wanted = [a for a in options.arms or fits if (task.name, seed, a) not in done]
             wanted = [a for a in wanted if task.labels or a not in _FOR_CLASSES]
-            methods = {}
+            made = {}
             for arm in wanted:
                 try:
-                    methods[arm] = fits[arm]()
+                    made[arm] = fits[arm]()
                 except dv.NotApplicableError as error:
                     print(f"{task.name}, seed {seed}, {arm}: {error}")
             score = "json" if task.name == "demo-json" else "accuracy"
-            results = dv.evaluate_each(model, methods, rows, stop_when_wrong=True, score=score)
+            results = dv.evaluate_each(model, made, rows, stop_when_wrong=True, score=score)
             cell = {"task": task.name, "seed": seed, "classification": bool(task.labels)}
             with options.out.open("a") as file:
                 for arm, result in results.items():
                     correct = "".join(str(int(right)) for right in result.scores[score])
                     record = {"arm": arm, "correct": correct, "answers": result.predictions}
                     record |= {"balanced": result.balanced_accuracy, "collapsed": result.collapsed}
-                    record |= _facts(methods[arm])
+                    record |= _facts(made[arm])
                     print(json.dumps(cell | record), file=file, flush=True)
 
 
@@ -210,23 +207,6 @@ def report(cells: pd.DataFrame, against: str) -> None:
             print("; ".join(parts))
 
 
-def report_change(cells: pd.DataFrame, other: pd.DataFrame, against: str) -> None:
-    """How each arm's gap differs from another model's, paired by shots and row."""
-
-    def gaps(cells: pd.DataFrame, arm: str, task: str) -> np.ndarray:
-        chosen = cells[cells["task"] == task].sort_values("seed")
-        own, base = (_digits(chosen["correct"][chosen["arm"] == one]) for one in (arm, against))
-        return own - base
-
-    for (is_classes, arm), group in cells[cells["arm"] != against].groupby(
-        ["classification", "arm"]
-    ):
-        changes = [gaps(cells, arm, t) - gaps(other, arm, t) for t in group["task"].unique()]
-        mean, low, high = (100 * value for value in mean_interval(changes))
-        kind = "classification" if is_classes else "words"
-        print(f"{kind}, {arm}: change in the gap {mean:+.1f} [{low:+.1f}, {high:+.1f}]")
-
-
 def _digits(texts: list[str]) -> np.ndarray:
     return np.array([list(map(int, text)) for text in texts], float)
 
@@ -237,10 +217,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="JSON Lines, for one model")
     parser.add_argument("--model", default="gpt2")
     parser.add_argument("--tasks", nargs="+", required=True, help="or groups, as in tasks.py")
-    parser.add_argument("--maps", nargs="+", help="of reading heads (default: the shipped one)")
     parser.add_argument("--arms", nargs="+", help="default: all")
     parser.add_argument("--against", nargs="+", help="default: the first arm")
-    parser.add_argument("--since", type=Path, help="another model's file, to compare gaps with")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rows", type=int, default=100)
     options = parser.parse_args()
@@ -248,15 +226,13 @@ def main() -> None:
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.touch()
 
-    def read(path: Path = options.out) -> list[dict]:
-        return list(map(json.loads, path.read_text().splitlines()))
+    def read() -> list[dict]:
+        return list(map(json.loads, options.out.read_text().splitlines()))
 
     run(options, {(cell["task"], cell["seed"], cell["arm"]) for cell in read()})
     cells = pd.DataFrame(read())
     for against in options.against or cells["arm"][:1]:
         report(cells, against)
-        if options.since:
-            report_change(cells, pd.DataFrame(read(options.since)), against)
 
 
 if __name__ == "__main__":

@@ -132,3 +132,11 @@ def test_a_warm_up_is_a_count_that_keeps_its_share_of_the_steps(model):
     assert config.replace(steps=30).search.warm_up == 26
     assert config.replace(steps=30, warm_up=4).search.warm_up == 4
     assert Reinforce(steps=8, warm_up=0.75) == Reinforce(steps=8, warm_up=6)
+
+
+def test_a_budget_counts_heads_unless_it_is_a_fraction_away_from_aha(model):
+    def segments(**given):
+        return dv.FitConfig.resolve(model, SHOTS, **given).segments
+
+    assert segments(budget=5) == segments(budget=0.1, site="aha") == 4
+    assert segments(budget=0.1) == segments(heads=["L0H0"]) == 32

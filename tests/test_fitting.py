@@ -228,6 +228,23 @@ def test_the_held_out_figure_gives_no_credit_for_copying(model, monkeypatch):
     assert "5 of 8 held-out" in echoes.summary()["held out"]
 
 
+@pytest.mark.filterwarnings("ignore:The vector is far")
+@pytest.mark.parametrize("sparse", [{"budget": 0.25}, {"heads": ["L1H1", "L2H0"]}])
+def test_a_sparse_fit_learns_no_copying_and_is_chosen_on_true_answers(
+    model, reference, monkeypatch, sparse
+):
+    def fitted(queries, **options):
+        monkeypatch.setattr(training, "sample_examples", lambda *_: queries)
+        return dv.fit(model, tiny.WORDS, steps=4, **sparse | options)
+
+    vector = fitted([*(dv.Example(f"same {n}", f"same {n}") for n in range(16)), *INVENTED])
+    assert vector == fitted(INVENTED)
+    assert [len(curve.losses) for curve in vector.history] == [4] * 3
+    assert (vector.search["selection"], vector.search["held_out"]["rows"]) == ("shots", 8)
+    wanted = reference.loss(tiny.WORDS, edit_of(vector)).item()
+    assert vector.search["score"] == pytest.approx(wanted, abs=1e-3)
+
+
 @pytest.mark.real
 def test_gpt2_writes_queries_and_learns_the_task(gpt2):
     task, adapter = dv.load_task("demo-capitalize"), dv.adapt(gpt2)

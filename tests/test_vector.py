@@ -128,7 +128,8 @@ def test_a_vector_whose_options_are_gone_opens_whole(name, search, refusal, tmp_
         config = json.loads(file.metadata()["settings"])["fit"]["config"]
     if refusal:
         kept = json.loads(json.dumps(again.config.to_dict()))
-        assert {key: kept[key] for key in config} == config
+        assert config.pop("objective").items() <= kept["objective"].items()
+        assert config.items() <= kept.items()
         with pytest.raises(ValueError, match=refusal):
             dv.fit(model, again.shots, config=again.config)
     if config:

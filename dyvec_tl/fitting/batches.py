@@ -98,7 +98,7 @@ class BatchBuilder:
         scorer = RowScorer(ScoredRows(engine, list(answers)))
         return Batch(scorer, partial(self._injecting, latents), node_loss(self.objective, teacher))
 
-    def for_effects(self, batch: Batch, rows: Shots, latents: Tensor) -> Batch:
+    def on_true_answers(self, batch: Batch, rows: Shots, latents: Tensor) -> Batch:
         """The ``batch`` of these ``rows`` as a ``Scorer`` would score it, whatever the objective.
 
         That is by cross-entropy on the answers' first tokens, with the vector's own ``latents``.

@@ -162,16 +162,17 @@ def _recorded(
     trace, choice = found.trace, found.choice
     mask, probs, (alpha, beta) = trace.at(choice.step, choice.run)
     _check_budget(mask, config.budget)
+    lacks_rows = config.selection == "held-out" and training.held_out is None
     facts = {
         "name": describe(config.search)["name"],
-        "selection": "loss" if training.held_out is None else "held-out",
+        "selection": "loss" if lacks_rows else config.selection,
         "noise_seed": found.noise_seed,
         "chosen_step": choice.step,
         "score": choice.score,
     }
     last, *answer = training.latents
     edit = Edit(config.site, mask, last, alpha, beta, config.steer, *answer)
-    effects = effects_of(mask, choice.run, training.for_effects)
+    effects = effects_of(mask, choice.run, training.true_answers)
     probs = probs.to("cpu", torch.float32)
     record = FitRecord(probs, facts, trace.curves(), config=config, effects=effects)
     origin, fingerprint = more.origin(config, training), Fingerprint.of(adapter)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.fitting.batches import Batch, BatchBuilder
-from dyvec_tl.fitting.queries import answered_by_icl
+from dyvec_tl.fitting.queries import answered_by_icl, is_copied
 from dyvec_tl.fitting.training import HeldOut, TrainingSet, from_shots
 from dyvec_tl.methods.latents import Extractor, mean_latents
 from dyvec_tl.methods.origin import Origin
@@ -84,6 +84,8 @@ def with_more_data(
     texts = [t for key, t in {input_key(t): t for t in more.unlabelled}.items() if key not in known]
     rng.shuffle(texts)
     answered = answered_by_icl(extractor.adapter, extractor.encoder, prompt, texts[:most])
+    if config.objective.skip_copies:
+        answered = [row for row in answered if not is_copied(row, prompt)]
     if hold_out and not held:
         answered, held = _split(answered)
 

@@ -116,11 +116,11 @@ def training_set(
     builder = BatchBuilder(extractor, config.site, config.steer, config.objective, strategies)
     if config.has_more_data(len(shots)):
         return with_more_data(builder, config, shots, more, latents)
-    return from_shots(builder, config, shots, latents, config.selection == "held-out")
+    return from_shots(builder, config, shots, latents, config.selection != "loss")
 
 
 def run_search(config: FitConfig, shots: Shots, training: TrainingSet) -> Outcome:
-    """Search, and choose on held-out rows if there are any, or else by the training loss."""
+    """Search, and choose as the config says. With no rows to hold out, the training loss does."""
     strategies = torch.tensor(config.strategies, device=training.latents.device)
     # With the user's seed alone, unrelated fits would share their noise.
     noise_seed = xxhash.xxh32_intdigest(json.dumps([config.seed, config.site, [*shots]]).encode())
@@ -132,7 +132,9 @@ def run_search(config: FitConfig, shots: Shots, training: TrainingSet) -> Outcom
         trace.steps.append(step)
         if watch and watch(trace):
             break
-    if watch is not None:
+    if config.selection == "shots":
+        choices = trace.scored([training.true_answers], trace.candidates()[-1:])
+    elif watch is not None:
         choices = watch.choices(trace)
     elif held is not None:
         choices = trace.scored(held.batches, trace.checkpoints())
@@ -148,7 +150,7 @@ def _steps(
 ) -> Iterator[Step]:
     """The search's steps, as it takes the batches in turn, with masks of the whole model."""
     assert config.segments is not None
-    adapter = training.for_effects.scorer.adapter
+    adapter = training.true_answers.scorer.adapter
     layers, n_heads, device = adapter.n_layers, adapter.n_heads, training.latents.device
     heads = head_pairs(config.heads or (), layers, n_heads)
     shape = (len(heads), config.segments // n_heads) if heads else (layers, config.segments)

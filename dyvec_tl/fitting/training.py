@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.fitting.batches import Batch, BatchBuilder, Row
-from dyvec_tl.fitting.queries import sample_examples
+from dyvec_tl.fitting.queries import is_copied, sample_examples
 from dyvec_tl.methods.latents import Extractor, leave_one_out, mean_latents, rotations
 from dyvec_tl.search.config import FitConfig
 from dyvec_tl.tasks.examples import Example, Shots, as_examples
@@ -39,14 +39,14 @@ class TrainingSet:
     """The latents to inject, and the batches to score masks on. The first batch is the shots.
 
     Attributes:
-        for_effects: The shots, with the loss that a vector's effects are shares of.
+        true_answers: The shots, scored by the cross-entropy of their true answers.
         is_streamed: Whether batches are made on demand, so that none should be held on to.
         unread: The numbers of the shots that are held out, and so gave no latents.
     """
 
     latents: Float[Tensor, "part layer d"]
     batches: Sequence[Batch]
-    for_effects: Batch
+    true_answers: Batch
     held_out: HeldOut | None = None
     is_streamed: bool = False
     unread: tuple[int, ...] = ()
@@ -75,14 +75,16 @@ def from_shots(
     first = list(map(Row, [shot.input for shot in shots], answers, each, logits))
 
     queries = _sampled(builder.extractor, shots, objective.sampled_queries, config.seed)
+    if objective.skip_copies:
+        queries = [query for query in queries if not is_copied(query, shots)]
     count = round(len(queries) / _BATCH_SIZE)
     groups = [queries[n::count] for n in range(count)]
     batches = list(map(builder.batch, [first, *builder.rows(groups, shots, mean)]))
-    for_effects = builder.for_effects(batches[0], shots, mean)
+    true_answers = builder.on_true_answers(batches[0], shots, mean)
     if not (hold_out and groups):
-        return TrainingSet(mean, batches, for_effects)
+        return TrainingSet(mean, batches, true_answers)
     held_out = HeldOut(batches[-1:], groups[-1], shots, are_sampled=True)
-    return TrainingSet(mean, batches[:-1], for_effects, held_out)
+    return TrainingSet(mean, batches[:-1], true_answers, held_out)
 
 
 def _sampled(extractor: Extractor, shots: Shots, count: int, seed: int) -> list[Example]:

@@ -17,7 +17,7 @@ from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 Strategies = tuple[tuple[float, float], ...]
-Selection = Literal["loss", "held-out"]
+Selection = Literal["loss", "held-out", "shots"]
 
 
 def as_strategies(given: Any) -> Strategies:
@@ -91,7 +91,7 @@ class FitConfig(BaseModel):
     classification, and ``"kl+ce"`` on sampled queries for open answers.
     """
     selection: Annotated[Selection, _choice(Selection)] | None = None
-    """How the strategy and the last step are chosen: by training "loss", or on "held-out" rows."""
+    """What picks a strategy: the training "loss", "held-out" rows or the "shots" alone."""
     budget: Annotated[int | float, BeforeValidator(check_budget)] | None = None
     """The most positions that the mask may use or, below 1, a fraction of them all."""
     heads: Annotated[tuple[str, ...], BeforeValidator(_as_heads)] | None = None

@@ -31,8 +31,9 @@ _LONG_ANSWERS: Settings = {
 }
 _LONG_ANSWER_CHARACTERS = 40
 _TABLE_14 = [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]
-_SPARSE_STRATEGIES = [(1, 2), (1, 4)]
-_WARM_SHARE, _SPARSE_WARM_SHARE = 0.88, 0.88
+# A few positions must do the work of many, so each needs a stronger edit.
+_SPARSE_STRATEGIES = [(0, 2), (1, 2), (1, 4)]
+_WARM_SHARE = 0.88
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ def completed(config: Any, model: Model, shots: Shots, train: int, unlabelled: i
     if not _follows_gradients(search):
         usual["strategies"] = _TABLE_14
     if kind.is_sparse:
+        # A few gates can't learn when to copy and when to do the task, and copying is the easier.
+        usual["objective"] = replace(usual["objective"], skip_copies=not kind.classification)
         usual["strategies"] = _SPARSE_STRATEGIES
     if config.heads is not None:
         usual["site"] = "aha"
@@ -90,8 +93,7 @@ def completed(config: Any, model: Model, shots: Shots, train: int, unlabelled: i
         settings["segments"] = config.segments or 1
     else:
         settings["segments"] = _segments(adapt(model), settings, search)
-    can_hold_out = settings["objective"].sampled_queries or kind.rows
-    settings["selection"] = config.selection or ("held-out" if can_hold_out else "loss")
+    settings["selection"] = config.selection or _selection(kind, settings["objective"])
     more = [name for name, count in (("train", train), ("unlabelled", unlabelled)) if count]
     settings["needs"] = tuple(dict.fromkeys([*config.needs, *more]))
     return settings | {"classification": kind.classification, "steps": None}
@@ -130,8 +132,7 @@ def as_search(given: Any, kind: Kind, steps: int | None = None) -> Any:
     elif given == "paper":
         search = Paper()
     else:
-        search = SEARCHES[given](start=0.0) if kind.classification else SEARCHES[given](steps=20)
-        search = replace(search, steps=_one_pass(kind.rows, search) if kind.rows else search.steps)
+        search = _descent(SEARCHES[given](race=not kind.is_sparse), kind)
     return search if steps is None else changed(search, steps=steps)
 
 
@@ -147,11 +148,20 @@ def _for_task(shots: Shots, is_default_search: bool) -> Settings:
     return dict(_LONG_ANSWERS if is_long and is_default_search else _OPEN_ANSWERS)
 
 
+def _selection(kind: Kind, objective: Objective) -> str:
+    if kind.rows:
+        return "held-out"
+    if not objective.sampled_queries:
+        return "loss"
+    # A sparse mask can't memorise its shots, and their answers are true, unlike ICL's.
+    return "shots" if kind.is_sparse else "held-out"
+
+
 def _reinforce(kind: Kind, steps: int | None) -> Reinforce:
     if not kind.has_gradient:  # Sampling alone takes many more masks.
         for_open_answers = Reinforce(steps=40, samples=8, rate=0.6, per_example=True, decay=True)
         search = Reinforce() if kind.classification else for_open_answers
-        return replace(search, steps=steps or search.steps)
+        return replace(search, steps=steps or search.steps, race=not kind.is_sparse)
     if steps is None and kind.rows:
         steps = _one_pass(kind.rows, Reinforce())
     elif steps is None:
@@ -160,11 +170,17 @@ def _reinforce(kind: Kind, steps: int | None) -> Reinforce:
         steps=steps,
         samples=4,
         rate=0.3,
+        race=not kind.is_sparse,  # An early loss says little of how a sparse mask will end.
         per_example=not kind.classification,
         warm_up=_WARM_SHARE,
         warm_up_rate=0.8,
         rescue=kind.classification and not kind.rows,
     )
+
+
+def _descent(search: Descent, kind: Kind) -> Descent:
+    search = replace(search, start=0.0) if kind.classification else replace(search, steps=20)
+    return replace(search, steps=_one_pass(kind.rows, search)) if kind.rows else search
 
 
 def _one_pass(rows: int, search: Any) -> int:

@@ -45,12 +45,15 @@ class Objective:
         whole_answers: Score every token of an answer, not only its first.
         sampled_queries: Also train on up to this many queries that the model itself writes and
             answers, given the shots as a prompt.
+        skip_copies: Don't train on a query to which ICL only gives back the input, unless most of
+            the shots' own answers repeat their inputs too.
     """
 
     loss: LossName | Loss = "ce"
     leave_one_out: bool = False
     whole_answers: bool = False
     sampled_queries: int = 0
+    skip_copies: bool = False
 
     def __post_init__(self) -> None:
         if self.loss not in get_args(LossName) and not callable(self.loss):

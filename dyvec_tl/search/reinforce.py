@@ -104,7 +104,10 @@ class Reinforce:
     def _warm_up(
         self, problem: Problem, generator: torch.Generator, logits: Tensor
     ) -> Generator[Step, None, Tensor]:
-        """Move ``logits`` by backpropagation, and return the runs that are left."""
+        """Move ``logits`` by backpropagation, and return the runs that are left.
+
+        A budget narrows gradually, so positions are ranked while the vector still does its task.
+        """
         runs, steps = problem.runs, int(self.warm_up)
         # With gradients of unit size, an epsilon of 1 slows the positions that matter little.
         optimiser = torch.optim.Adam([logits], lr=self.warm_up_rate, betas=(0.5, 0.9), eps=1)
