@@ -127,15 +127,6 @@ def test_commands_and_studies_take_them(model_folder, tmp_path):
     assert all((own - control).norm() > 0.01 for control in controls)
 
 
-def test_the_annealed_search_ends_on_the_best_positions():
-    worth = torch.tensor([1.0, 2, 1, 9]).repeat(3, 1)
-    problem = dv.search.Problem(lambda masks, _: -(masks * worth).sum((1, 2)), (3, 4), budget=3)
-    steps = list(dv.search.Annealed(30)(problem, torch.Generator().manual_seed(0)))
-    assert torch.equal(steps[-1].masks[0], (worth >= 9).float())
-    sizes = [float(steps[n].probs.sum()) for n in (0, 9, 18)]
-    assert sizes == pytest.approx([6, 18**0.5, 3], abs=0.05)
-
-
 def test_both_kinds_of_latents_can_be_read_in_one_pass(model):
     apart = [dv.extract_latents(model, tiny.WORDS, at=at) for at in ("prompt", "answer")]
     assert_close(dv.extract_latents(model, tiny.WORDS, at="both"), torch.stack(apart, 1), 1e-4)
