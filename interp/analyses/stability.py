@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 
 import dyvec_tl as dv
-import interp
 from dyvec_tl.checks import check_count
 from dyvec_tl.edits.segments import widen
 from dyvec_tl.models.heads import Heads
@@ -25,6 +24,7 @@ from interp.analyses.positions import (
     own_order,
     summed_by_head,
 )
+from interp.circuits.finding import circuit
 
 Fit = Callable[[dv.Shots, int], arms.Steered]
 
@@ -141,7 +141,7 @@ def for_task(adapter: dv.Adapter, given: Any, task: dv.Task, seed: int) -> Any:
         return given.vector(adapter, task.sample(min(8, len(task.train)), seed))
     if is_stored or isinstance(given, list | tuple | set):
         # Heads that fail the circuit's own test are still the ones to judge.
-        return interp.circuit(adapter, task, heads=given, seed=seed).swap.replace(mask=given)
+        return circuit(adapter, task, heads=given, seed=seed).swap.replace(mask=given)
     if arms.is_instructed(as_method(given, adapter)):
         raise dv.NotApplicableError(
             "This swap has no demonstrations, so there are no other shots to try and no zero-shot "
@@ -161,8 +161,8 @@ def _of_effects(
     fits: Mapping[str, Any], control: dv.DyVec | None, seed: int
 ) -> tuple[pd.DataFrame, Map]:
     shares = {name: overlaps.shares_of(summed_by_head(x.effects, x)) for name, x in fits.items()}
-    has_control = control is not None and control.effects is not None
-    table = overlaps.compare({**fits, NOISE_FIT: control} if has_control else fits, seed)
+    controls = {} if control is None or control.effects is None else {NOISE_FIT: control}
+    table = overlaps.compare({**fits, **controls}, seed)
     is_control = table["second"] == NOISE_FIT
     pairs, with_noise = (
         table[~is_control].reset_index(drop=True),

@@ -77,7 +77,7 @@ def plot_sites(
     if not -layers <= layer < layers:
         raise ValueError(f"layer={layer} is out of range, since the model has {layers}.")
     if ax is None:
-        upper, lower = Figure(11, 7.5).subfigures(2, height_ratios=(3, 2))
+        upper, lower = Figure(11, 7.5).subfigures(2, squeeze=False, height_ratios=(3, 2)).flat
         (sar, aha), (scores, concentration, spread) = upper.subplots(1, 2), lower.subplots(1, 3)
         ax = [scores, sar, aha, spread, concentration]
     figure, (scores, *others) = panels(ax, 0, 0, 5)
