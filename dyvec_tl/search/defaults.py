@@ -10,7 +10,7 @@ from dyvec_tl.prompts import in_groups
 from dyvec_tl.search.algorithm1 import Paper
 from dyvec_tl.search.descent import Descent
 from dyvec_tl.search.names import SEARCHES, changed
-from dyvec_tl.search.objectives import Objective
+from dyvec_tl.search.objectives import LossName, Objective
 from dyvec_tl.search.reinforce import Reinforce
 from dyvec_tl.tasks.examples import Shots
 
@@ -72,7 +72,8 @@ def completed(config: Any, model: Model, shots: Shots, train: int, unlabelled: i
 
     usual = _for_task(shots, is_default_search=config.search == "reinforce")
     if kind.rows and not kind.classification:  # Real rows replace the sampled queries.
-        loss = "ce" if labelled else "kl+ce"  # True answers can take a vector past ICL.
+        # True answers can take a vector past ICL.
+        loss: LossName = "ce" if labelled else "kl+ce"
         usual["objective"] = Objective(loss, leave_one_out=True, whole_answers=True)
     if isinstance(search, Paper):
         usual["objective"] = Objective("ce")
