@@ -53,6 +53,10 @@ def audit(task):
     return lambda: len(interp.audit(model, vector, rows, limit=50).notes)
 
 
+def circuit(task):
+    return lambda: len(interp.circuit(model, dv.load_task(task)).to_html())
+
+
 def scorer(task, **options):
     score = dv.MaskScorer(model, shots_of(task), quick_vector(task).latents, **options)
     score(masks()[:16], 1, 2)

@@ -10,7 +10,7 @@ from interp.circuits.evidence import Arm, Evidence
 from interp.circuits.trial import DIRECTIONS, RIVAL, SIDES, TASK
 
 _WHOSE = ("the task", "the rival")
-_DIFFERING_ROWS, _TIMES_LESS_LIKELY = 1 / 3, 5
+_DIFFERING_ROWS, _TIMES_LESS_LIKELY = 0.5, 5
 _MOST_NAMED = 12
 
 
