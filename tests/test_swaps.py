@@ -190,6 +190,14 @@ def test_a_model_whose_tokens_mix_outside_attention_is_refused():
         dv.masked_icl(leaky, SHOTS, MASK, rival=SHORTER, tokenizer=tiny.tokenizer())
 
 
+def test_pythias_family_takes_the_fused_back_end_in_a_swap():
+    reference = Reference(plain := tiny.hugging_face("gpt_neox"), tiny.tokenizer())
+    for model in (tiny.bridge("gpt_neox"), dv.adapt(plain, tiny.tokenizer())):
+        swap = dv.masked_icl(model, SHOTS, MASK, rival=LONGER)
+        losses = dv.Scorer(model, ROWS, whole_answers=True, backend="fused")([swap])[0]
+        assert_close(losses, reference_losses(reference, LONGER), 1e-3)
+
+
 def test_a_chats_roles_are_its_turns_texts(model):
     encoder = dv.adapt(model).encoder(dv.Template.turns("Flip it."))
     tokens, roles = encoder.shown(SHOTS)[1], encoder.roles(SHOTS)

@@ -172,6 +172,9 @@ class Engine:
             return "the prompts outrun its sliding window or its rotary range"
         if len({weight.device for weight in adapter.parameters}) > 1:
             return "its layers are on several devices"
+        if adapter.config.get("model_type") == "gpt_neox" and not self._is_swap:
+            # Pythia magnifies rounding, so our pass would change seeded fits, for little gain.
+            return "it is a gpt_neox model, which takes our own pass only in a swap"
         if "fused" not in adapter.verified:
             try:
                 check_fused(adapter, weights := adapter.fused_weights())

@@ -7,6 +7,7 @@ attention, and a family's function after it, from the heads' outputs ``z`` to th
 from collections.abc import Callable, Mapping
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from dyvec_tl.models.products import suits_onednn
@@ -24,6 +25,8 @@ def heads(model: Weights, block: Block, x: Tensor, angles: tuple[Tensor, ...]) -
     normed = block.attention_norm(x)
     parts = [projection(normed).unflatten(-1, (-1, model.d_head)) for projection in block.qkv]
     together = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+    if model.family == "neox" and len(parts) == 1:
+        together = rearrange(together, "token (head qkv) d -> token (qkv head) d", qkv=3)
     if block.head_norms:
         *matched, values = together.split(model.head_counts, dim=1)
         pairs = zip(block.head_norms, matched, strict=True)
@@ -31,7 +34,13 @@ def heads(model: Weights, block: Block, x: Tensor, angles: tuple[Tensor, ...]) -
     if not angles:
         return together
     cos, sin = (part[: len(x)] for part in angles)
-    return torch.addcmul(together * cos, together.roll(model.d_head // 2, -1), sin)
+    if (width := cos.shape[-1]) == model.d_head:
+        return _turned(together, cos, sin)
+    return torch.cat([_turned(together[..., :width], cos, sin), together[..., width:]], dim=-1)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
 def spread_angles(model: Weights, positions: Tensor) -> tuple[Tensor, ...]:
@@ -59,6 +68,13 @@ def llama(model: Weights, block: Block, x: Tensor, z: Tensor, visits: Visits) ->
     return _visit(visits, "block", _join(x, block.down, hidden, visits.get("mlp")))
 
 
+def neox(model: Weights, block: Block, x: Tensor, z: Tensor, visits: Visits) -> Tensor:
+    """Attention and the MLP both read the block's input."""
+    hidden = model.activation(block.up[0](block.mlp_norm(x)))
+    x = _join(x, block.out, _visit(visits, "aha", z), visits.get("sar"))
+    return _visit(visits, "block", _join(x, block.down, hidden, visits.get("mlp")))
+
+
 def _visit(visits: Visits, site: Site, act: Tensor) -> Tensor:
     return visits[site](act) if site in visits else act
 
@@ -70,4 +86,4 @@ def _join(x: Tensor, projection: Linear, inner: Tensor, visit: Layer | None) -> 
     return x + (visit(projection(inner)) if visit else projection(inner))
 
 
-BLOCKS = {"gpt2": gpt2, "llama": llama}
+BLOCKS = {"gpt2": gpt2, "llama": llama, "neox": neox}

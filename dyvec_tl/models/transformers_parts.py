@@ -41,7 +41,7 @@ def windows(config: Any, n_layers: int) -> list[int]:
 
 
 def read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
-    """The weights of a model in the GPT-2 or the Llama family."""
+    """The weights of a model in the GPT-2, the Llama or the GPT-NeoX family."""
     try:
         return _read_weights(model, n_heads, d_head)
     except AttributeError as error:
@@ -64,27 +64,29 @@ def _read_weights(model: Any, n_heads: int, d_head: int) -> Weights:
             linear_of(model.lm_head),
             positions=_table(body.wpe),
         )
-    if kind not in _LLAMA_FAMILY:
+    is_neox = kind == "gpt_neox" and model.config.use_parallel_residual
+    if kind not in _LLAMA_FAMILY and not is_neox:
         raise UnsuitedError(f"it is a {kind} model")
     rotary = unwrapped(body.rotary_emb)
     if rotary.rope_type in ("dynamic", "longrope"):
         raise UnsuitedError("its rotary angles depend on the prompt's length")
-    if 2 * len(rotary.inv_freq) != d_head:
-        raise UnsuitedError("it rotates only a part of each head")
 
     def rotation(positions: Tensor) -> tuple[Tensor, Tensor]:
         angles = (positions[:, None] * rotary.inv_freq.float()).repeat(1, 2)
         return angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
 
+    embedding, norm = (
+        (body.embed_in, body.final_layer_norm) if is_neox else (body.embed_tokens, body.norm)
+    )
     return Weights(
-        "llama",
+        "neox" if is_neox else "llama",
         n_heads,
         d_head,
         activation_named(model.config.hidden_act),
-        _table(body.embed_tokens),
-        [_llama_block(unwrapped(block)) for block in body.layers],
-        _norm(body.norm),
-        linear_of(model.lm_head),
+        _table(embedding),
+        [(_neox_block if is_neox else _llama_block)(unwrapped(block)) for block in body.layers],
+        _norm(norm),
+        linear_of(model.get_output_embeddings()),
         rotation=rotation,
     )
 
@@ -125,6 +127,17 @@ def _llama_block(block: Any) -> Block:
         linear_of(mlp.down_proj),
         tuple(map(_norm, head_norms)),
     )
+
+
+def _neox_block(block: Any) -> Block:
+    attention, mlp = block.attention, unwrapped(block.mlp)
+    if "q" in attention._modules:  # The Bridge runs the three projections apart.
+        *qkv, out = map(linear_of, (attention.q, attention.k, attention.v, attention.o))
+    else:
+        *qkv, out = map(linear_of, (attention.query_key_value, attention.dense))
+    up, down = linear_of(mlp.dense_h_to_4h), linear_of(mlp.dense_4h_to_h)
+    norms = _norm(block.input_layernorm), _norm(block.post_attention_layernorm)
+    return Block(norms[0], tuple(qkv), out, norms[1], (up,), down)
 
 
 def _of_class(module: Any, *endings: str) -> Any:

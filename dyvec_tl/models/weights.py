@@ -16,7 +16,7 @@ from dyvec_tl.models.products import linear
 
 Layer = Callable[[Tensor], Tensor]
 Rotation = Callable[[Int[Tensor, " token"]], tuple[Tensor, Tensor]]
-"""From positions to their rotary cosines and sines, each ``[token, d_head]``."""
+"""From positions to their rotary cosines and sines, over the part of a head that turns."""
 
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
 PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -75,7 +75,7 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    family: Literal["gpt2", "llama"]
+    family: Literal["gpt2", "llama", "neox"]
     n_heads: int
     d_head: int
     activation: Layer
