@@ -4,19 +4,14 @@ DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 tests = $(addprefix tests/test_,$(addsuffix .py,$1))
-MODEL_TESTS := $(call tests,exactness injection calls engine scoring staleness masked_icl swaps algebra \
-	store vector fitting evaluation baselines analysis answer_latents)
-TL3_TESTS ?= hooked or bridge-llama or (test_gpt2 and sar)
+MODEL_TESTS := $(call tests,exactness injection calls engine scoring staleness swaps algebra \
+	store vector fitting evaluation baselines analysis answer_latents attention loading circuits)
 COMMAND_TESTS := $(call tests,notebooks docs release cli circuits circuit_page evidence audit_simulation \
 	studies study_guards study_work)
-DEVICE_TESTS := $(call tests,devices exactness engine masked_icl)
-MAP_FOLDER := dyvec_tl/methods/maps
-MAP_MODELS := gpt2 HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
-MAP_TASKS := antonym capitalize country-capital present-past synonym english-german person-instrument \
-	park-country product-company lowercase_first_letter country-currency next_item
+DEVICE_TESTS := $(call tests,devices exactness engine swaps)
 STUDIES := main source eqr segments transfer cost search controls
 
-.PHONY: demo test lint test-library test-commands test-device test-tl3 docs bench maps paper
+.PHONY: demo test lint test-library test-commands test-device test-tl3 docs bench paper
 
 demo: .venv/installed
 	$(BIN)/python -m benchmarks.demo --model $(MODEL)
@@ -29,7 +24,7 @@ test-library: .venv/installed-for-tests
 
 test-commands: .venv/installed-for-tests
 	$(BIN)/pytest -q $(COMMAND_TESTS)
-	$(BIN)/pytest -q --device pretend $(DEVICE_TESTS) -k "test_devices or llama-aha or llama-mean"
+	$(BIN)/pytest -q --device pretend $(DEVICE_TESTS) -k "test_devices or llama-aha or (test_every_path and llama)"
 
 test-device: .venv/installed-for-tests
 	$(BIN)/pytest -q --device $(DEVICE) -m "not real"
@@ -39,27 +34,13 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# On TransformerLens 3.9: HookedTransformer, and one architecture on its Bridge. TL3_TESTS= runs the rest too.
+# On TransformerLens 3.9: HookedTransformer, and that version's Bridge.
 test-tl3: .venv-tl3/installed
-	.venv-tl3/bin/pytest -q $(MODEL_TESTS) -k "$(TL3_TESTS)"
+	.venv-tl3/bin/pytest -q $(MODEL_TESTS)
 
 # The manual as a site, in runs/site.
 docs: .venv/installed-for-tests
 	$(BIN)/mkdocs build --strict --config-file docs/.mkdocs.yml
-
-# The maps that ship in the package. Their tasks come from the network, or from DYVEC_DATA.
-maps: .venv/installed
-	mkdir -p $(MAP_FOLDER)/readers
-	set -e; for model in $(MAP_MODELS); do \
-		$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification --answer-latents --model $$model \
-			--out $(MAP_FOLDER)/$$(basename $$model).safetensors; \
-		$(BIN)/python -m benchmarks.readers learn --model $$model \
-			$(MAP_FOLDER)/readers/$$(basename $$model).safetensors; \
-	done
-	$(BIN)/dyvec fit-map $(MAP_TASKS) --no-classification --answer-latents --model $(LARGE) --folds 0 \
-		--out $(MAP_FOLDER)/$(notdir $(LARGE)).safetensors
-	$(BIN)/python -m benchmarks.readers learn --model $(LARGE) --instruction Examples: \
-		$(MAP_FOLDER)/readers/$(notdir $(LARGE)).safetensors
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

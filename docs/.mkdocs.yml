@@ -13,7 +13,6 @@ nav:
       - tasks.md
       - fitting.md
       - circuits.md
-      - maps.md
       - interventions.md
       - models.md
       - evaluation.md

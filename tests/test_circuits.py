@@ -141,7 +141,11 @@ def test_given_heads_are_tested_with_no_search(adapter, found):
 def test_the_planted_writer_is_found_and_its_reader_reads_it():
     found = find_writers(0)
     assert (found.heads, writers_of(found), len(found.writers)) == (["L1H2"], ["MLP0"], 27)
-    assert found.writers_finding.endswith("MLP0. The circuit's heads read what is written.")
+    assert found.writers_finding == (
+        "1 of the 27 heads and MLPs writes most of the task: MLP0. Written into the rival's "
+        "prompt, that closes 100% of the gap and gets 100% of the rows right, against 100% with "
+        "the task's own prompt. The circuit's heads read what is written."
+    )
     table = found.evidence.set_index("arm")[["task_accuracy", "rival_accuracy"]].mean(axis=1)
     arms = ["chosen writers", "other components"]
     arms += [f"writers, read by the {whose} heads" for whose in ("chosen", "other")]

@@ -130,4 +130,4 @@ def test_a_job_takes_few_operations_beside_the_models_own_pass():
     assert operations(lambda: scorer(masks)) <= own
     assert operations(lambda: scorer(masks.clone().requires_grad_()).sum().backward()) <= 2.4 * own
     assert operations(lambda: vector.predict(model, ["text"])) <= 2 * own
-    assert operations(lambda: dv.fit(model, SHOTS, recipe="best")) <= 31 * own
+    assert operations(lambda: dv.fit(model, SHOTS, site="aha", search="soft")) <= 31 * own

@@ -108,6 +108,7 @@ def test_the_page_on_circuits_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     task = planted.TASK
     given = {"task": task, "shots": task.sample(3), "rows": task.test[:4]}
+    given["inputs"] = [row.input for row in task.test]
     names = run(read("circuits"), model=planted.able_model(0), **given)
     assert names["answers_only"].heads == ["L1H1", "L2H3"]
     assert Path("circuit.html").exists()

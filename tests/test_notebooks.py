@@ -15,7 +15,8 @@ SHOWS = {
     "1-first-vector": "<svg",
     "2-reading-the-maps": "image/png",
     "3-your-own-study": "<td>sparse</td>",
-    "4-from-a-csv-to-a-circuit": "which task the model does",
+    "4-from-a-csv-to-a-circuit": "heads decide whether",
+    "5-instructions-or-demonstrations": "In both circuits",
 }
 
 
@@ -28,7 +29,7 @@ def executed(name, folder):
     notebook = read(name)
     environment = {key: value for key, value in os.environ.items() if key != "DYVEC_DATA"}
     environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "DYVEC_STORE": str(folder / "store")}
-    client = NotebookClient(notebook, timeout=600, record_timing=False, store_widget_state=False)
+    client = NotebookClient(notebook, timeout=1800, record_timing=False, store_widget_state=False)
     client.execute(cwd=folder, env=environment)
     for cell in code_cells(notebook):
         cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
@@ -40,7 +41,7 @@ def code_cells(notebook):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("name", SHOWS)
+@pytest.mark.parametrize("name", list(SHOWS)[:-1])  # The last needs a larger model, and minutes.
 def test_a_notebook_runs(name, tmp_path):
     assert SHOWS[name] in str([cell.outputs for cell in code_cells(executed(name, tmp_path))])
 

@@ -1,9 +1,12 @@
-"""Programs that follow the last release's README and guides still run, and give its results."""
+"""Programs that follow the last release's README and guides still run, and give its results.
+
+The fixture has all their code, less the page and the line whose features the changelog removes.
+"""
 
 import json
 import shlex
 import warnings
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -33,16 +36,9 @@ def names(model):
     return given | {"vector": vector, "a": vector, "b": other}
 
 
-@pytest.fixture(scope="module")
-def maps(model):
-    tasks = list(map(dv.load_task, ("demo-antonym", "demo-capitalize")))
-    learn = partial(dv.fit_map, model, tasks, steps=1, shots=2, draws=1, rows=2, folds=0)
-    return cache(lambda name, kind="vector": learn(kind=kind))
-
-
 @pytest.mark.parametrize("page", GUIDES)
-def test_a_released_guides_code_runs(page, names, maps, model_folder, tmp_path, monkeypatch):
-    """On a tiny model, with maps that are learned for it, and few rows."""
+def test_a_released_guides_code_runs(page, names, model_folder, tmp_path, monkeypatch):
+    """On a tiny model, with few rows."""
     monkeypatch.chdir(tmp_path)
     Path("my-task.csv").write_text("input,output\n" + "".join(f"a{n},b{n}\n" for n in range(14)))
     quiz = [
@@ -57,7 +53,6 @@ def test_a_released_guides_code_runs(page, names, maps, model_folder, tmp_path, 
         study = interp.load_study("segments", arms=["2H"], shots=[4], fit={"steps": 2}, **grid)
         interp.run_study(study, "runs/segments")
     monkeypatch.setattr(dv, "load_model", lambda _: names["model"])
-    monkeypatch.setattr(dv, "load_map", maps)
     given = names | {"masks": torch.ones(2, 3, 4)}
     with warnings.catch_warnings(action="ignore"):
         for code in GUIDES[page]["python"]:

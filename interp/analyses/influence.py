@@ -13,6 +13,7 @@ from dyvec_tl.engine.backend import answer_nodes
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.scoring import scored_tokens
 from dyvec_tl.prompts import Encoder, shared_start
+from dyvec_tl.prompts.template import as_template
 from interp.analyses import arms
 
 _ROWS_AT_ONCE = 4
@@ -37,7 +38,7 @@ def influence(
         shots: The demonstrations, in the prompt's order.
     """
     adapter, shots = dv.adapt(model, tokenizer), dv.Shots(shots)
-    icl = dv.Prompted(template or dv.Template(), shots.labels, tuple(shots))
+    icl = dv.Prompted(as_template(template), shots.labels, tuple(shots))
     rows = dv.Shots(arms.examples(rows, icl), shots.labels)
     if not shots:
         raise ValueError("There are no demonstrations to delete.")

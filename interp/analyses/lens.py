@@ -50,14 +50,14 @@ def logit_lens(
     top, generator = min(top, adapter.d_vocab), torch.Generator().manual_seed(seed)
     prompts = [vector.tokens(adapter, row.input) for row in rows_or_shots(vector, rows)]
     if "aha" in sites_of(vector):
-        _require_linear_heads(adapter, prompts[0])
+        require_linear_heads(adapter, prompts[0])
     finals = torch.stack([_final_state(adapter, vector, tokens) for tokens in prompts])
     vector = _injected_at(vector, at)
     noises = [with_noise(vector, generator) for _ in range(_NOISE_DRAWS)]
     written, unembedding = _written(adapter, [vector, *noises]), adapter.unembedding.float()
     table = []
     for layer in written[0].any(-1).nonzero()[:, 0].tolist():
-        normed = _through_norm(adapter, written[:, layer], finals)
+        normed = through_norm(adapter, written[:, layer], finals)
         logits = normed.to(unembedding) @ unembedding.T
         values, tokens = (logits - logits.mean(-1, keepdim=True)).topk(top)
         for rank, token in enumerate(tokens[0].tolist()):
@@ -170,7 +170,7 @@ def _written(
     return written
 
 
-def _through_norm(
+def through_norm(
     adapter: dv.Adapter,
     written: Float[Tensor, "vector d_model"],
     finals: Float[Tensor, "prompt d_model"],
@@ -193,7 +193,7 @@ def _through_norm(
     return torch.stack([norm(written * stretch) / stretch for stretch in stretches]).mean(0)
 
 
-def _require_linear_heads(adapter: dv.Adapter, tokens: Tensor) -> None:
+def require_linear_heads(adapter: dv.Adapter, tokens: Tensor) -> None:
     with recording(adapter, "aha") as heads, recording(adapter, "sar") as outputs:
         run(adapter, tokens)
     weights = plain(adapter.output_weights(0)).flatten(0, 1)

@@ -73,12 +73,11 @@ function explore({ width, first, heads, places, rows }) {
 
   function drawPrompt({ pieces, effects, weights }) {
     const [prompt, query] = [byId("prompt"), byId("query")];
-    const scrolled = prompt.scrollTop;
     const own = [];
     for (let n = 0; n < weights[head].length; n += 2) own[weights[head][n]] = weights[head][n + 1];
     prompt.replaceChildren();
     query.replaceChildren();
-    let line, lineKey;
+    let line, lineKey, strongest;
     pieces.forEach(([text, place, shot], n) => {
       const key = places[place] === "query" ? "query" : shot;
       if (key !== lineKey) {
@@ -92,8 +91,9 @@ function explore({ width, first, heads, places, rows }) {
       // A long prompt's smallest weights aren't kept, so those tokens are given no figure.
       piece.title = places[place] + (own[n] ? `: ${own[n] / 10}% of the attention` : "");
       if (own[n]) piece.style.background = tint("task", own[n] / 1000);
+      if (n === weights[head][0]) strongest = piece;
     });
-    prompt.scrollTop = scrolled;
+    if (prompt.contains(strongest)) prompt.scrollTop = strongest.offsetTop - prompt.clientHeight / 2;
   }
 
   function show(newHead, newRow) {

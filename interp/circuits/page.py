@@ -31,7 +31,7 @@ def render(circuit: Any) -> str:
         task=without_folders(circuit.task),
         model=without_folders(swap.fingerprint.name) or "your model",
         directions=DIRECTIONS,
-        labelled=[x for x in DIRECTIONS if circuit.evidence[f"{x}_accuracy"].notna().any()],
+        measures=summary.measures(circuit),
         evidence=evidence,
         names=summary.arm_names(circuit),
         main_arms=main,

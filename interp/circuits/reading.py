@@ -15,7 +15,7 @@ from dyvec_tl.models.weights import unembed_in_float32
 from dyvec_tl.progress import track
 from dyvec_tl.prompts import Tokens, shared_start
 from interp.analyses.influence import influence
-from interp.analyses.lens import _require_linear_heads, _through_norm
+from interp.analyses.lens import require_linear_heads, through_norm
 from interp.circuits.evidence import Evidence
 from interp.circuits.trial import DIRECTIONS, RIVAL, SIDES, TASK, Trial, opening_heads
 
@@ -107,7 +107,7 @@ def written_tokens(trial: Trial, heads: Tensor, seed: int) -> dict[tuple[int, in
     adapter, generator = trial.adapter, torch.Generator().manual_seed(seed)
     try:
         if not isinstance(adapter.inspection.sites["sar"], str):
-            _require_linear_heads(adapter, torch.arange(1, 6, device=adapter.device)[None])
+            require_linear_heads(adapter, torch.arange(1, 6, device=adapter.device)[None])
     except dv.NotApplicableError:
         return {}
     outputs = trial.head_outputs.unflatten(-1, (adapter.n_heads, -1))
@@ -116,7 +116,7 @@ def written_tokens(trial: Trial, heads: Tensor, seed: int) -> dict[tuple[int, in
         output = outputs[TASK, layer, head] - outputs[RIVAL, layer, head]
         noise = torch.randn(_NOISE_DRAWS, len(output), generator=generator)
         noise *= output.norm() / noise.norm(dim=1, keepdim=True)
-        normed = _through_norm(adapter, adapter.output_weights(layer)[head].cpu().float(), scale)
+        normed = through_norm(adapter, adapter.output_weights(layer)[head].cpu().float(), scale)
         effects = unembed_in_float32(normed.to(adapter.device), adapter.unembedding, None).cpu()
         logits = torch.cat([output[None], noise]) @ (effects - effects.mean(1, keepdim=True))
         values, tokens = logits[0].topk(min(_MOST_TOKENS, logits.shape[1]))

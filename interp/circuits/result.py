@@ -99,7 +99,7 @@ class Circuit:
 
     def __repr__(self) -> str:
         sentences = [printable(text) for text in (self.finding, self.writers_finding) if text]
-        return "\n\n".join([sentences[0], summary.as_text(self), *sentences[1:]])
+        return "\n\n".join(filter(None, [sentences[0], summary.as_text(self), *sentences[1:]]))
 
     def _repr_html_(self) -> str:
         """A frame keeps the page's styles and script apart from the notebook's and each other's."""
@@ -108,7 +108,7 @@ class Circuit:
 
 
 def load_circuit(path: StrPath) -> Circuit:
-    """Open a circuit that was saved as ``.safetensors``. That runs no code and needs no model."""
+    """Open the circuit that was saved at ``path``. That runs no code, and needs no model."""
     if not Path(path).expanduser().is_file():
         raise ValueError(f"There is no circuit file at {path}. Make one with found.save(...).")
     if Path(path).suffix.lower() in (".html", ".htm"):

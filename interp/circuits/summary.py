@@ -38,15 +38,28 @@ def main_arms(circuit: Any) -> list[str]:
     return [arm for arm in wanted if arm in set(circuit.evidence["arm"])]
 
 
+def measures(circuit: Any) -> dict[str, list[str]]:
+    """What was measured on each side. With no heads tested, the gap's shares are only 0 and 1."""
+    has_gap = circuit.table["tested"].any()
+    found = {
+        side: ["accuracy"] * bool(circuit.evidence[f"{side}_accuracy"].notna().any())
+        + ["recovered"] * bool(has_gap)
+        for side in DIRECTIONS
+    }
+    return {side: own for side, own in found.items() if own}
+
+
 def as_text(circuit: Any) -> str:
     """The main arms, with a column for each measure that was taken."""
     arms, names = circuit.evidence.set_index("arm"), arm_names(circuit)
     arms = arms.loc[main_arms(circuit)]
     table = {"Heads that read the prompt": [names[arm] for arm in arms.index]}
-    for side in DIRECTIONS:
-        for column, heading in (("accuracy", "right"), ("recovered", "gap closed")):
-            if (values := arms[f"{side}_{column}"]).notna().any():
-                table[f"{side.capitalize()}: {heading}"] = list(map(percent, values))
+    for side, own in measures(circuit).items():
+        for measure in own:
+            heading = {"accuracy": "right", "recovered": "gap closed"}[measure]
+            table[f"{side.capitalize()}: {heading}"] = list(map(percent, arms[f"{side}_{measure}"]))
+    if len(table) == 1:
+        return ""
     table["Test rows"] = arms["rows"].tolist()
     frame = pd.DataFrame(table).set_index("Heads that read the prompt")
     return frame.rename_axis(index=None, columns=frame.index.name).to_string()

@@ -59,7 +59,9 @@ def why_no_mean_carries(evidence: Evidence) -> str | None:
 
 
 def why_no_writers(evidence: Evidence, size: int) -> str | None:
-    if not (fault := _fault(evidence, "chosen writers", "other components")):
+    if not (
+        fault := _fault(evidence, "chosen writers", "other components", needs_half_right=False)
+    ):
         return None
     return f"No writers are claimed, since the best {size} aren't confirmed on test rows. {fault}"
 
@@ -72,10 +74,17 @@ def describe(task: str, rival: str, model: str, heads: Sequence[str], total: int
 
 
 def describe_writers(evidence: pd.DataFrame, names: Sequence[str], total: int) -> str:
+    """The writers may close the gap long before they give the answers, so both are stated."""
+    own, whole = (evidence.set_index("arm").loc[arm] for arm in ("chosen writers", "ICL"))
     found = (
-        f"{len(names)} of the {total} heads and MLPs {'is' if len(names) == 1 else 'are'} enough "
-        f"to write the task into the rival's prompt: {_listed(names)}."
+        f"{len(names)} of the {total} heads and MLPs {'writes' if len(names) == 1 else 'write'} "
+        f"most of the task: {_listed(names)}. Written into the rival's prompt, that closes "
+        f"{own['task_recovered']:.0%} of the gap"
     )
+    if not math.isnan(right := own["task_accuracy"]):
+        found += f" and gets {right:.0%} of the rows right, against {whole['task_accuracy']:.0%}"
+        found += " with the task's own prompt"
+    found += "."
     if (are_read := heads_read_writers(evidence)) is None:
         return found
     verb = "read" if are_read else "aren't shown to be the ones that read"
@@ -95,14 +104,20 @@ def heads_read_writers(evidence: pd.DataFrame) -> bool | None:
     )
 
 
-def _fault(evidence: Evidence, name: str, control: str = "no heads") -> str | None:
-    """An arm has to beat the rival's prompt and its control, and get half way, on both sides."""
+def _fault(
+    evidence: Evidence, name: str, control: str = "no heads", needs_half_right: bool = True
+) -> str | None:
+    """An arm has to beat the rival's prompt and its control, and get half way, on both sides.
+
+    Args:
+        needs_half_right: Whether its accuracy has to get half way too, as its gap does.
+    """
     for side, whose in zip(SIDES, _WHOSE, strict=True):
         arm, whole, none = (evidence[one][side] for one in (name, "ICL", "no heads"))
         share, others = arm.recovered, evidence[control][side]
-        closed = f"For {whose}, they close {share.value:.0%} of the gap"
+        closed = f"For {whose}, they close {share.value:.1%} of the gap"
         if not share.value >= 0.5:
-            return f"{closed}, which is less than half."
+            return f"{closed}, and half is needed."
         if not share.low > max(0, others.recovered.high):
             return (
                 f"{closed}, which isn't clearly above {others.recovered.value:.0%} for {control}."
@@ -110,7 +125,8 @@ def _fault(evidence: Evidence, name: str, control: str = "no heads") -> str | No
         if not (arm.answers and whole.answers and none.answers):
             continue
         right = f"They get {_right(arm)} of {whose}'s rows right"
-        if arm.answers.accuracy < (none.answers.accuracy + whole.answers.accuracy) / 2:
+        half_way = (none.answers.accuracy + whole.answers.accuracy) / 2
+        if needs_half_right and arm.answers.accuracy < half_way:
             return f"{right}, which is less than half way from {_right(none)} to {_right(whole)}."
         for weaker, label in ((none, "no heads"), (others, control)):
             if not _is_more_accurate(arm, weaker):
@@ -141,4 +157,4 @@ def _right(arm: Arm) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return f"{', '.join(names[:_MOST_NAMED])} and {more} more" if more > 1 else ", ".join(names)
