@@ -13,7 +13,7 @@ import dyvec_tl as dv
 from benchmarks import contenders
 from benchmarks.timing import interleave, report, require_equal
 from benchmarks.workload import ALPHA, BETA, Workload
-from dyvec_tl.prompts import shuffle_outputs
+from dyvec_tl.tasks.examples import shuffle_outputs
 
 _OUR_MASKS, _THEIR_MASKS, _MATRIX, _ROWS = 128, 2, 2048, 48
 

@@ -28,15 +28,3 @@ def check_budget(budget: Any) -> float:
         return check_count("budget", budget)
     except ValueError as error:
         raise ValueError(f"{str(error)[:-1]}, or a fraction between 0 and 1.") from None
-
-
-def check_template(template: Any) -> Any:
-    """Return ``template``, if it is a ``Template``."""
-    from dyvec_tl.prompts.template import Template  # That package imports this module.
-
-    if not isinstance(template, Template):
-        raise ValueError(
-            f"template= takes a dyvec_tl.Template, not {template!r:.60}. Wrap a format in one, as "
-            "in dyvec_tl.Template('{input} -> {output}')."
-        )
-    return template

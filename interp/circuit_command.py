@@ -19,7 +19,7 @@ def configure_circuit(parser: ArgumentParser) -> None:
     rival = parser.add_mutually_exclusive_group().add_argument
     rival("--rival", choices=("first word", "last word", "constant", "flipped"), help="a rule")
     rival("--rival-task", metavar="TASK", help="another task, as the rival")
-    add("--rival-instruction", metavar="TEXT", type=flags._unescape, help="or system message")
+    add("--rival-instruction", metavar="TEXT", type=flags.unescape, help="or system message")
     add("--inputs", action="store_true", help="the task is plain text, with an input on each line")
     add(
         "--heads",

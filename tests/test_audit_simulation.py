@@ -19,7 +19,7 @@ from planted import OTHERS, TASK, TASK_HEAD
 
 import dyvec_tl as dv
 import interp
-from dyvec_tl.prompts import shuffle_outputs
+from dyvec_tl.tasks.examples import shuffle_outputs
 from interp.auditing import running
 
 TRUE = ("gain", "positions", "necessity", "latents", "labels")

@@ -17,7 +17,7 @@ import dyvec_tl as dv
 from dyvec_tl.cli.flags import add_task, task_from
 from dyvec_tl.files import check_distinct
 from dyvec_tl.tasks.formats import text as text_format
-from dyvec_tl.tasks.loading import source_files
+from dyvec_tl.tasks.sources import source_files
 
 ROWS = [("007", "1.50"), ("true", "NA"), ("None", "2024-01-02"), ("café, au lait", 'a "b"')]
 CSV = 'input,output\n007,1.50\ntrue,NA\nNone,2024-01-02\n"café, au lait","a ""b"""\n'

@@ -285,7 +285,7 @@ def test_the_plug_ins_in_the_docs_run(model):
         ({"strategies": [1, 2]}, "pairs"),
         ({"objective": "mse"}, "ce, centred, kl"),
         ({"selection": "held-out"}, "sampled_queries"),
-        ({"template": "{input} {output}"}, "takes a dyvec_tl.Template"),
+        ({"template": "{input} {output}"}, "must be a Template"),
         ({"heads": []}, "lists no heads"),
         ({"heads": 3}, "such as 'L5H1'"),
         ({"heads": ["L1"]}, "such as 'L5H1'"),

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import dyvec_tl as dv
 from dyvec_tl.cli import main
 from dyvec_tl.tasks import named
-from dyvec_tl.tasks.loading import DEMO_TASKS, source_files
+from dyvec_tl.tasks.sources import DEMO_TASKS, source_files
 from dyvec_tl.tasks.task import input_key, split_rows
 
 

@@ -20,8 +20,8 @@ from dyvec_tl.methods.intervention import Intervention
 from dyvec_tl.methods.latents import extract_latents, leave_one_out, mean_latents, rotations
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.heads import head_pairs
-from dyvec_tl.prompts import Template, shuffle_outputs
-from dyvec_tl.tasks.examples import Pairs, Shots, as_examples
+from dyvec_tl.prompts import Template
+from dyvec_tl.tasks.examples import Pairs, Shots, as_examples, shuffle_outputs
 
 
 def task_vector(

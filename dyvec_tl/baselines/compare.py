@@ -188,7 +188,7 @@ def compare(
         oracle: Also report Task Vector and Function Vector at the layer that is best on ``rows``,
             as ``tv-oracle`` and so on. This chooses on test rows, so it is an upper bound.
     """
-    others, adapter = named_rivals(against), adapt(model, tokenizer)
+    others, adapter = named_methods(against), adapt(model, tokenizer)
     vector = swap_or_itself(vector)
     given_methods = [other for other in others.values() if not isinstance(other, str)]
     test, left_out = rows_to_score(adapter, rows, [vector, *given_methods])
@@ -246,7 +246,7 @@ def _further_rows(name: str, vector: Steering, train: list[Example]) -> dict[str
     return {"more_rows": rows or None, "unlabelled": inputs or None}
 
 
-def named_rivals(against: Against) -> dict[str, str | Method]:
+def named_methods(against: Against) -> dict[str, str | Method]:
     """Each baseline's name, and each method, under the name that it is reported by."""
     if isinstance(against, Mapping):
         if "dyvec" in against:

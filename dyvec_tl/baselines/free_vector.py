@@ -14,7 +14,7 @@ from dyvec_tl.methods.intervention import Intervention
 from dyvec_tl.methods.latents import Extractor, extract_latents
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.sites import Site
-from dyvec_tl.prompts import Template, in_groups
+from dyvec_tl.prompts import Template
 from dyvec_tl.search import Problem, Step
 from dyvec_tl.search.config import FitConfig
 from dyvec_tl.search.descent import Descent
@@ -72,7 +72,7 @@ def free_vector(
         unlabelled=more.unlabelled,
     )
     config = soft.replace(search=_Unbounded(soft.search.steps, rate))
-    first = in_groups(shots, shots_per_prompt)[0]
+    first = shots.in_groups(shots_per_prompt)[0]
     latents = extract_latents(adapter, first, site, template=template, store=store)
     units = latents.abs().mean((0, 2))[:, None].expand(-1, width)
     training = training_set(Extractor(adapter, template, store), config, shots, more, units[None])

@@ -19,8 +19,7 @@ from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.progress import track
-from dyvec_tl.prompts import Template, Tokens
-from dyvec_tl.prompts.reachability import check_reachable
+from dyvec_tl.prompts import Template, Tokens, check_reachable
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 _BATCH, _DROPOUT, _WARM_UP = 4, 0.2, 0.2

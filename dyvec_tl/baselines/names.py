@@ -16,6 +16,7 @@ from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Method
 from dyvec_tl.methods.steering import Steering, swap_or_itself
 from dyvec_tl.models import Model, adapt
+from dyvec_tl.prompts import Template
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 NAMES = (
@@ -47,8 +48,11 @@ def check_name(name: str) -> None:
 def by_name(
     name: str,
     model: Model,
-    vector: Steering,
+    vector: Steering | Pairs,
     *,
+    template: Template | None = None,
+    seed: int = 0,
+    shots_per_prompt: int | None = None,
     train: Pairs | None = None,
     more_rows: Pairs | None = None,
     unlabelled: Iterable[str] | None = None,
@@ -60,38 +64,41 @@ def by_name(
 
     Args:
         name: One of ``NAMES``, or ``"instruction"``.
+        vector: A vector, or only shots, which then go with ``template`` and ``seed``.
+        shots_per_prompt: As in ``fit``, for shots without a vector.
         train: The rows whose commonest label ``majority`` answers.
         more_rows: More labelled rows for LoRA, the probe and the free vector, like ``fit``'s
             ``train``.
         unlabelled: More inputs for the free vector, as in ``fit``.
         text: The task in words, for ``"instruction"``.
+        vector: A vector, or only shots, which then go with ``template`` and ``seed``.
+        shots_per_prompt: As in ``fit``, for shots without a vector.
     """
     check_name(name)
-    vector = swap_or_itself(vector)
-    seed = vector.seed
+    shots = vector = swap_or_itself(vector)
+    if isinstance(vector, Steering):
+        shots, template = vector.shots, vector.template
+        seed, shots_per_prompt = vector.seed, vector.shots_per_prompt
+    shots = Shots(shots)
     if name == "instruction":
-        return instruction(model, vector.shots, text, template=vector.template)
-    if len(vector.shots) < 2 and name not in ("zero-shot", "random-mask"):
+        return instruction(model, shots, text, template=template)
+    if len(shots) < 2 and name not in ("zero-shot", "random-mask"):
         raise NotApplicableError(
             "The intervention has no shots to fit a baseline on. Give dv.intervention shots=."
         )
     if (more_rows and name not in TRAINED) or (unlabelled and name != "free"):
         raise ValueError(f"The baseline {name!r} can't learn from those further rows.")
     if name == "random-mask":
+        if not isinstance(vector, Steering):
+            raise NotApplicableError("A random mask needs a vector, and not only its shots.")
         return random_mask(vector, seed=seed)
     if name == "majority":
-        return majority(model, vector.shots, train=train)
-    adapter, shots = (
-        adapt(model, tokenizer),
-        vector.shots if name in TRAINED else vector.prompt_shots,
-    )
-    more: dict[str, Any] = {
-        "train": more_rows,
-        "unlabelled": unlabelled,
-        "shots_per_prompt": vector.shots_per_prompt,
-    }
+        return majority(model, shots, train=train)
     if name in ("lora", "probe"):
-        shots = Shots([*shots, *(more_rows or ())], vector.labels)
+        shots = Shots([*shots, *(more_rows or ())], shots.labels)
+    elif name != "free":
+        shots = shots.in_groups(shots_per_prompt)[0]
+    more: Any = {"train": more_rows, "unlabelled": unlabelled, "shots_per_prompt": shots_per_prompt}
     fitters: dict[str, Callable[..., Method]] = {
         "zero-shot": zero_shot,
         "icl": icl,
@@ -104,4 +111,4 @@ def by_name(
         "probe": probe,
         "free": partial(free_vector, seed=seed, store=store, **more),
     }
-    return fitters[name](adapter, shots, template=vector.template)
+    return fitters[name](adapt(model, tokenizer), shots, template=template)

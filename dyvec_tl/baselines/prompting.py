@@ -8,8 +8,7 @@ import torch
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Prompted
 from dyvec_tl.models import Model, adapt
-from dyvec_tl.prompts import Template
-from dyvec_tl.prompts.template import as_template
+from dyvec_tl.prompts import Template, as_template
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 CONTENT_FREE = ("N/A", "", "[MASK]")

@@ -5,7 +5,7 @@ from collections import Counter
 
 from dyvec_tl.cli.flags import add_task, add_template, task_from, template_from
 from dyvec_tl.cli.terminal import print_json, print_table, printable
-from dyvec_tl.tasks.loading import DEMO_TASKS
+from dyvec_tl.tasks.sources import DEMO_TASKS
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -35,12 +35,12 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> None:
-    from dyvec_tl.baselines.compare import check_predictions_path, compare, named_rivals
+    from dyvec_tl.baselines.compare import check_predictions_path, compare, named_methods
     from dyvec_tl.evaluation.rows import fair_test
     from dyvec_tl.evaluation.scores import named_scores
     from dyvec_tl.methods.dyvec import load_vector
 
-    names, vector = named_rivals(options.against), load_vector(options.vector)
+    names, vector = named_methods(options.against), load_vector(options.vector)
     if options.predictions:
         check_predictions_path(options.predictions)
         flags.check_output(options.predictions, options, [options.task], options.vector)

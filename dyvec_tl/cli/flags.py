@@ -13,7 +13,8 @@ from dyvec_tl.search.config import SETTINGS, FitConfig
 from dyvec_tl.tasks.choices import FORMS
 from dyvec_tl.tasks.formats import READERS
 from dyvec_tl.tasks.formats.text import check_size, read_text
-from dyvec_tl.tasks.loading import load_task, source_files
+from dyvec_tl.tasks.loading import load_task
+from dyvec_tl.tasks.sources import source_files
 from dyvec_tl.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -59,22 +60,22 @@ def add_task(parser: ArgumentParser) -> None:
     add_repeatable("--choices-column", help="the column of options; repeat it for a column each")
     add("--negative-column", metavar="COLUMN", help="the completions to contrast with the outputs")
     add_repeatable("--ignore-column", help="a column to leave unread; repeat it for several")
-    add("--answer-form", choices=FORMS, help="how the right option is named (default: inferred)")
+    forms = "how the right option is named; without options, whether a cell is a list or text"
+    add("--answer-form", choices=FORMS, help=f"{forms} (default: inferred)")
     add("--no-header", action="store_true", help="the first row is data")
     add("--label-map", metavar="MAP", type=_label_map, help="as in 0=negative,1=positive")
     add("--classification", action=BooleanOptionalAction, help="default: inferred")
     add("--encoding", default="utf-8", help="default: utf-8")
-    add("--delimiter", metavar="CHARACTER", type=_unescape, help=r"as in ';' or '\t'")
+    add("--delimiter", metavar="CHARACTER", type=unescape, help=r"as in ';' or '\t'")
     add("--sheet", help="which sheet of a workbook")
     add("--config", help="which configuration of a hub data set")
     add("--split-seed", metavar="N", type=int, default=0, help="picks a single file's test rows")
 
 
-def task_from(options: Namespace, source: str | None = None) -> Task:
-    """Load the task, or another ``source``, as the parsed ``options`` of ``add_task`` say."""
+def task_from(options: Namespace) -> Task:
+    """Load the task as the parsed ``options`` of ``add_task`` say."""
     reading = {name: getattr(options, name) for name in _READING}
-    source = options.task if source is None else source
-    return load_task(source, header=not options.no_header, **reading)
+    return load_task(options.task, header=not options.no_header, **reading)
 
 
 def read_lines(path: Path, encoding: str, flag: str = "--file") -> list[str]:
@@ -90,9 +91,9 @@ def read_lines(path: Path, encoding: str, flag: str = "--file") -> list[str]:
 
 def add_template(parser: ArgumentParser) -> None:
     add, default = parser.add_argument_group("the prompt").add_argument, Template()
-    add("--template", type=_unescape, default=default.format, help="default: %(default)r")
-    add("--separator", type=_unescape, default=default.separator, help="default: %(default)r")
-    add("--instruction", type=_unescape, default="", help="text before the first example")
+    add("--template", type=unescape, default=default.format, help="default: %(default)r")
+    add("--separator", type=unescape, default=default.separator, help="default: %(default)r")
+    add("--instruction", type=unescape, default="", help="text before the first example")
     add("--turns", action="store_true", help="a chat whose turns hold just the input and output")
     add("--chat", action="store_true", help="a chat whose turns are written by --template")
     add("--multiline", action="store_true", help="an answer may have several lines")
@@ -205,7 +206,7 @@ def add_store(parser: ArgumentParser) -> None:
     group.add_argument("--no-store", dest="store", action="store_false", help="don't keep them")
 
 
-def _unescape(text: str) -> str:
+def unescape(text: str) -> str:
     r"""Shells make a newline hard to type, so \n, \t and \\ stand for theirs."""
     return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], "\\"), text)
 

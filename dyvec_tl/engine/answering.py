@@ -90,25 +90,15 @@ def examples_of(method: Any) -> list[Example]:
 
 
 @torch.no_grad()
-def answer_each(
-    adapter: Adapter,
-    question: Question,
-    methods: Sequence[Sequence[Change]],
-    inputs: Sequence[str],
-    max_new_tokens: int,
-    give_up: GiveUp | None = None,
-) -> list[list[Answer]]:
-    """The answers under each list of edits. The prefixes run once for all of them."""
+def answers_to(
+    adapter: Adapter, question: Question, edits: Sequence[Change], inputs: Sequence[str], limit: int
+) -> list[Answer]:
+    """Each input's answer under the ``edits``, in at most ``limit`` tokens."""
     if not inputs:
-        return [[] for _ in methods]
-    answerer = Answerer(adapter, question, methods, inputs, max_new_tokens, give_up)
-
-    def work(rows: list[int]) -> list[list[Answer]]:
-        backend = answerer.prepare(rows)
-        each = (EditBatch.of([method], adapter.device) for method in methods)
-        return [answerer.answers(backend, rows, edits) for edits in each]
-
-    return answerer.map(work)
+        return []
+    answerer = Answerer(adapter, question, [edits], inputs, limit)
+    batch = EditBatch.of([edits], adapter.device)
+    return answerer.map(lambda rows: [answerer.answers(answerer.prepare(rows), rows, batch)])[0]
 
 
 class Answerer:

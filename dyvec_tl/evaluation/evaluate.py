@@ -17,6 +17,7 @@ from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, Answerer, Predictor
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation import scores
+from dyvec_tl.evaluation.ability import could_be_right
 from dyvec_tl.evaluation.intervals import are_verdicts
 from dyvec_tl.evaluation.methods import Method, Prompted
 from dyvec_tl.evaluation.results import Evaluation, warn_of_collapse
@@ -205,10 +206,7 @@ class _Group:
         self.seconds[method] += time.perf_counter() - start
 
     def _is_wrong(self, row: int, start: str) -> bool:
-        # A character that isn't whole yet decodes as U+FFFD, and so may its bytes before it.
-        return "\ufffd" not in start and not any(
-            one.startswith(start) for one in accepted(self.rows[row].output)
-        )
+        return not could_be_right(start, self.rows[row].output)
 
     def _evaluation(self, outcomes: list[_Outcome], seconds: float) -> Evaluation:
         answers = [answer for answer, _ in outcomes]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from dyvec_tl.edits.edit import Change
-from dyvec_tl.engine.answering import Answer, Predictor, answer_each
+from dyvec_tl.engine.answering import Answer, Predictor, answers_to
 from dyvec_tl.methods.steering import Steering, swap_or_itself
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.prompts import Template
@@ -57,7 +57,7 @@ class Prompted(Predictor):
         adapter = adapt(model)
         if self.intervention is not None:
             self.intervention.check(adapter)
-        (answers,) = answer_each(adapter, self.question, [self.edits], inputs, max_new_tokens)
+        answers = answers_to(adapter, self.question, self.edits, inputs, max_new_tokens)
         return list(map(self.calibrated, answers))
 
     @property

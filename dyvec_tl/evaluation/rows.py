@@ -10,7 +10,7 @@ from dyvec_tl.checks import check_count
 from dyvec_tl.engine.answering import examples_of
 from dyvec_tl.methods.steering import swap_or_itself
 from dyvec_tl.models import Adapter
-from dyvec_tl.prompts.reachability import check_reachable
+from dyvec_tl.prompts import check_reachable
 from dyvec_tl.tasks.examples import Example, Pairs, Shots, as_examples
 from dyvec_tl.tasks.task import Task, input_hash
 

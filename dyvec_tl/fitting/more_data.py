@@ -13,7 +13,6 @@ from dyvec_tl.fitting.queries import answered_by_icl, is_copied
 from dyvec_tl.fitting.training import HeldOut, TrainingSet, from_shots
 from dyvec_tl.methods.latents import Extractor, mean_latents
 from dyvec_tl.methods.origin import Origin
-from dyvec_tl.prompts import in_groups
 from dyvec_tl.search.config import FitConfig
 from dyvec_tl.search.defaults import rows_per_step
 from dyvec_tl.tasks.examples import Example, Pairs, Shots
@@ -62,7 +61,7 @@ def with_more_data(
     """The first group of shots, as in any fit, and then all the other rows in a random order."""
     extractor, rng = builder.extractor, random.Random(config.seed)
     hold_out = config.selection == "held-out"
-    prompt = Shots(in_groups(shots, config.shots_per_prompt)[0], shots.labels)
+    prompt = shots.in_groups(config.shots_per_prompt)[0]
     size, steps = rows_per_step(config.search), getattr(config.search, "steps", None)
     most = steps and steps * size
 

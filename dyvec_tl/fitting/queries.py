@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dyvec_tl.engine.answering import answer_each
+from dyvec_tl.engine.answering import answers_to
 from dyvec_tl.engine.backend import UNEDITED
 from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.predictions import check_finite
@@ -61,7 +61,7 @@ def answered_by_icl(
     Batch Calibration (Zhou et al., 2024).
     """
     icl = Question(encoder.template, shots.labels, tuple(shots))
-    (answers,) = answer_each(adapter, icl, [()], texts, _answer_limit(encoder, shots))
+    answers = answers_to(adapter, icl, (), texts, _answer_limit(encoder, shots))
     outputs = [answer.text for answer in answers]
     if shots.labels and _is_one_label(outputs):
         scores = torch.tensor([answer.label_log_probs for answer in answers])

@@ -22,7 +22,7 @@ from dyvec_tl.fitting.training import TrainingSet, from_shots
 from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.models.heads import head_pairs
 from dyvec_tl.progress import track
-from dyvec_tl.prompts.reachability import check_reachable
+from dyvec_tl.prompts import check_reachable
 from dyvec_tl.search import Curve, Examples, Problem, Step
 from dyvec_tl.search.config import FitConfig
 from dyvec_tl.tasks.examples import Shots

@@ -21,7 +21,7 @@ from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.heads import Heads, as_mask
 from dyvec_tl.models.sites import Site
-from dyvec_tl.prompts import Encoder, Template, Tokens, shared_start
+from dyvec_tl.prompts import Encoder, Template, Tokens, as_template, shared_start
 from dyvec_tl.tasks.examples import Pairs, Shots, as_triples
 
 
@@ -66,7 +66,7 @@ def intervention(
     steer = "all" if answer_latents is not None and steer == "prompt" else steer
     edit = Edit(site, mask, latents, alpha, beta, steer, answer_latents)
     return Intervention(
-        (edit,), template or Template(), Shots(shots, labels), Fingerprint.of(adapter)
+        (edit,), as_template(template), Shots(shots, labels), Fingerprint.of(adapter)
     )
 
 

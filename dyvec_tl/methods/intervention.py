@@ -154,7 +154,7 @@ class Intervention(Steering):
             changes["steer"] = "all"
         changes |= {} if steer is None else {"steer": steer}
         edits = [dataclasses.replace(edit, **changes) for edit in self.edits]
-        return self._copy(edits, template=template or self.template)
+        return self._copy(edits, template=self.template if template is None else template)
 
     def with_edits(self, edits: Iterable[Edit]) -> "Intervention":
         """Return an intervention with other ``edits``, and the same template, labels and shots."""

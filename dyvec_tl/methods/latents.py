@@ -16,8 +16,8 @@ from dyvec_tl.engine.store import ModelStore, StoreOption
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.products import precise_products
 from dyvec_tl.models.sites import Site
-from dyvec_tl.prompts import Prompt, Template, Tokens, in_groups
-from dyvec_tl.tasks.examples import Example, Pairs, Shots
+from dyvec_tl.prompts import Template, Tokens
+from dyvec_tl.tasks.examples import Example, Pairs, Prompt, Shots
 
 
 def rotations(shots: Sequence[Example]) -> list[Prompt]:
@@ -96,7 +96,7 @@ class Extractor:
         self, shots: Shots, site: Site, shots_per_prompt: int | None = None, answers: bool = False
     ) -> Float[Tensor, "prompt part layer d"]:
         """The latents of every rotation, within groups of ``shots_per_prompt`` shots."""
-        groups = map(rotations, in_groups(shots, shots_per_prompt))
+        groups = map(rotations, shots.in_groups(shots_per_prompt))
         return torch.cat([self.extract(group, site, answers=answers).latents for group in groups])
 
     def at_ends(self, texts: Sequence[Tokens], site: Site) -> Float[Tensor, "text layer d"]:

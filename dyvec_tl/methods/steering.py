@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,22 +13,21 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dyvec_tl.checks import check_template
 from dyvec_tl.edits.segments import check_segments, widen
-from dyvec_tl.engine.answering import MIN_NEW_TOKENS, Answer, answer_each
+from dyvec_tl.engine.answering import Answer, Predictor, answers_to
 from dyvec_tl.methods import display
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.heads import Heads, as_mask, head_names
 from dyvec_tl.models.sites import Site
-from dyvec_tl.prompts import Template, in_groups
+from dyvec_tl.prompts import Template, as_template
 from dyvec_tl.prompts.question import Question
 from dyvec_tl.tasks.examples import Example, Shots
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Steering(ABC):
+class Steering(Predictor):
     """Masked changes to one model's forward pass, with the prompts to use them on."""
 
     edits: tuple[Any, ...]
@@ -43,7 +42,7 @@ class Steering(ABC):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "edits", tuple(self.edits))
-        check_template(self.template)
+        object.__setattr__(self, "template", as_template(self.template))
 
     @property
     def demonstrations(self) -> tuple[Example, ...]:
@@ -79,7 +78,7 @@ class Steering(ABC):
     @property
     def prompt_shots(self) -> Shots:
         """The shots to give ICL: all of them or, with ``shots_per_prompt``, the first group."""
-        return Shots(in_groups(self.shots, self.shots_per_prompt)[0], self.labels)
+        return self.shots.in_groups(self.shots_per_prompt)[0]
 
     @property
     def segments(self) -> int:
@@ -91,34 +90,6 @@ class Steering(ABC):
         """The names of the heads that it edits or lets read, such as ``"L5H1"``."""
         return head_names(display.pooled(self.at("aha").mask, self.fingerprint.n_heads))
 
-    def predict(
-        self,
-        model: Model,
-        inputs: Iterable[str],
-        *,
-        max_new_tokens: int | None = None,
-        tokenizer: Any = None,
-    ) -> list[str]:
-        """Return the model's answer to each input.
-
-        In classification that is the likeliest label. An open answer is decoded greedily to the end
-        of its line, or of its turn under a multiline template.
-
-        Args:
-            inputs: The input texts, without the template.
-            max_new_tokens: The longest answer to decode. The default is twice the shots' longest
-                answer, with a small minimum.
-        """
-        texts = [inputs] if isinstance(inputs, str) else list(inputs)
-        if wrong := [text for text in texts if not isinstance(text, str)]:
-            raise ValueError(f"Inputs must be strings, but one is {wrong[0]!r:.60}.")
-        adapter = adapt(model, tokenizer)
-        if max_new_tokens is None:
-            encoder = adapter.encoder(self.template)
-            lengths = [2 * len(encoder.answer(*shot)) for shot in self.shots]
-            max_new_tokens = max([MIN_NEW_TOKENS, *lengths])
-        return [answer.text for answer in self.answer(adapter, texts, max_new_tokens)]
-
     def answer(self, model: Model, inputs: Sequence[str], max_new_tokens: int) -> list[Answer]:
         """Like ``predict``, but also return each answer's first token and label scores.
 
@@ -127,7 +98,7 @@ class Steering(ABC):
             max_new_tokens: The longest answer to decode.
         """
         self.check(adapter := adapt(model))
-        return answer_each(adapter, self.question, [self.edits], inputs, max_new_tokens)[0]
+        return answers_to(adapter, self.question, self.edits, inputs, max_new_tokens)
 
     def tokens(self, model: Model, text: str, *, tokenizer: Any = None) -> Int[Tensor, "1 pos"]:
         """The prompt for ``text``: zero-shot for a vector, and few-shot for masked ICL."""

@@ -17,7 +17,7 @@ from dyvec_tl.prompts.tokens import (
     opens_with_bos,
     shared_start,
 )
-from dyvec_tl.tasks.examples import Example
+from dyvec_tl.tasks.examples import Example, Shots, accepted
 
 MAX_PROMPT_LENGTH = 5_000_000
 """In characters, whatever the model's context."""
@@ -310,3 +310,18 @@ def _too_long(query: str, demonstrations: Sequence[Example], problem: str) -> No
         "fewer or shorter shots, or fit's shots_per_prompt" if demonstrations else "a shorter input"
     )
     return NotApplicableError(f"The prompt for {query[:40]!r} has {problem}. Use {remedy}.")
+
+
+def check_reachable(encoder: Encoder, rows: Shots, what: str) -> None:
+    """A vector would learn to give such an answer, and then be cut off before its end."""
+    if rows.labels is not None:
+        return
+    reasons = [
+        [encoder.unreachable(text, one) for one in accepted(output)] for text, output in rows
+    ]
+    if found := [(row, own[0]) for row, own in zip(rows, reasons, strict=True) if all(own)]:
+        row, reason = found[0]
+        raise ValueError(
+            f"{len(found)} of {len(rows)} {what} have an answer that can never be scored right, "
+            f"such as {row.output[:40]!r}: {reason}. Change the template, or those answers."
+        )

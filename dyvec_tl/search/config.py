@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictBool, ValidationError
 
-from dyvec_tl.checks import check_budget, check_choice, check_count, check_template
+from dyvec_tl.checks import check_budget, check_choice, check_count
 from dyvec_tl.edits.parts import Steer
 from dyvec_tl.models.sites import check_site
-from dyvec_tl.prompts import Template
+from dyvec_tl.prompts import Template, as_template
 from dyvec_tl.tasks.examples import Pairs, Shots
 
 Strategies = tuple[tuple[float, float], ...]
@@ -50,7 +50,7 @@ def _as_heads(given: Any) -> tuple[str, ...]:
 
 
 def _as_template(given: Any) -> Any:
-    return given if isinstance(given, dict) else check_template(given)
+    return given if isinstance(given, dict) else as_template(given)
 
 
 def _choice(kind: Any) -> BeforeValidator:

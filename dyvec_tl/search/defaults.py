@@ -6,7 +6,6 @@ from typing import Any
 from dyvec_tl.edits.segments import check_segments, nearest_divisor
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.heads import head_pairs
-from dyvec_tl.prompts import in_groups
 from dyvec_tl.search.algorithm1 import Paper
 from dyvec_tl.search.descent import Descent
 from dyvec_tl.search.names import SEARCHES, changed
@@ -60,7 +59,7 @@ def completed(config: Any, model: Model, shots: Shots, train: int, unlabelled: i
         train: How many more labelled rows the fit has.
         unlabelled: How many unlabelled inputs it has.
     """
-    labelled = train + len(shots) - len(in_groups(shots, config.shots_per_prompt)[0])
+    labelled = train + len(shots) - len(shots.in_groups(config.shots_per_prompt)[0])
     has_own_loss = callable(getattr(config.objective, "loss", config.objective))
     kind = Kind(
         classification=bool(shots.labels),

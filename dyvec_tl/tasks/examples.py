@@ -3,9 +3,10 @@
 import random
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple, Self
 
+from dyvec_tl.checks import check_count
 from dyvec_tl.errors import NotApplicableError
 
 Pairs = Iterable[Sequence[str]]
@@ -18,6 +19,8 @@ class Example(NamedTuple):
     output: str
 
 
+Prompt = tuple[Sequence[Example], Example]
+"""Demonstrations, and the example whose input is the query."""
 Splits = list[list[Example]]
 """One list of rows that is still to be split, or the training rows and the test rows."""
 
@@ -80,6 +83,14 @@ class Shots(tuple[Example, ...]):
             )
         return self.labels
 
+    def in_groups(self, size: int | None) -> list["Shots"]:
+        """Return the shots ``size`` at a time. One that is left over joins the last group."""
+        if size is None:
+            return [self]
+        check_count("shots_per_prompt", size, 2)
+        starts = [0, *range(size, len(self) - 1, size)]
+        return [self[start:end] for start, end in pairwise([*starts, len(self)])]
+
     def __getitem__(self, index):  # type: ignore[no-untyped-def]
         chosen = super().__getitem__(index)
         return Shots(chosen, self.labels) if isinstance(index, slice) else chosen
@@ -130,6 +141,12 @@ def _check_labels(labels: Iterable[str], shots: Sequence[Example]) -> tuple[str,
     if unknown := sorted({shot.output for shot in shots} - set(names)):
         raise ValueError(f"The outputs {unknown} aren't among the labels {list(names)}; add them.")
     return names
+
+
+def shuffle_outputs(examples: Sequence[Example], rng: random.Random) -> list[Example]:
+    """Return the ``examples`` with their outputs shuffled among them by ``rng``."""
+    outputs = rng.sample([output for _, output in examples], len(examples))
+    return [Example(text, output) for (text, _), output in zip(examples, outputs, strict=True)]
 
 
 def sample_shots(rows: Sequence[Example], labels: Sequence[str] | None, n: int, seed: int) -> Shots:

@@ -17,11 +17,9 @@ from dyvec_tl.tasks.examples import Example, Splits, texts_of
 from dyvec_tl.tasks.labels import labelled
 from dyvec_tl.tasks.names import in_order, is_split, plain_name
 from dyvec_tl.tasks.rows import read_rows
-from dyvec_tl.tasks.sources import DEMO_TASKS, find_parts, source_files
+from dyvec_tl.tasks.sources import find_parts
 from dyvec_tl.tasks.tables import Column, ColumnName, Parts, ReadOptions, Table
 from dyvec_tl.tasks.task import Task, split_rows
-
-__all__ = ["DEMO_TASKS", "load_task", "source_files"]
 
 _MAX_MARKS = 10
 _WORTH_A_WARNING = ("no input", "no output", "totals", "two different prompts", "another split")

@@ -12,7 +12,7 @@ from torch import Tensor
 import dyvec_tl as dv
 from dyvec_tl.edits.segments import widen
 from dyvec_tl.methods.latents import mean_latents
-from dyvec_tl.prompts import shuffle_outputs
+from dyvec_tl.tasks.examples import shuffle_outputs
 from interp.analyses.positions import noise_like, plain, sites_of
 
 Latents = Mapping[str, Float[Tensor, "part layer d"]]

@@ -16,7 +16,7 @@ from dyvec_tl.files import without_folders
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.models.heads import Heads, as_mask, head_name, head_pairs
 from dyvec_tl.progress import track
-from dyvec_tl.prompts.reachability import check_reachable
+from dyvec_tl.prompts import check_reachable
 from dyvec_tl.prompts.template import as_template
 from interp.circuits import reading, rivals, rows, verdict
 from interp.circuits.evidence import Evidence

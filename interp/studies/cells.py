@@ -16,7 +16,7 @@ import torch
 
 import dyvec_tl as dv
 from dyvec_tl.evaluation.evaluate import score_methods
-from dyvec_tl.prompts.reachability import check_reachable
+from dyvec_tl.prompts import check_reachable
 from interp.analyses.controls import controls
 from interp.analyses.faithfulness import faithfulness
 from interp.analyses.necessity import necessity

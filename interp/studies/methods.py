@@ -10,7 +10,6 @@ import torch
 import dyvec_tl as dv
 from dyvec_tl.edits.segments import nearest_divisor
 from dyvec_tl.methods.origin import Origin
-from dyvec_tl.prompts import in_groups
 from dyvec_tl.tasks.task import looks_like_classification, split_rows
 from interp.analyses.sources import control, other_tasks
 from interp.circuits.finding import circuit
@@ -56,18 +55,6 @@ def as_in_the_paper(model: Any, method: Any, baseline: str | None, rows: list[dv
     return dv.baselines.oracle(model, free, rows) if baseline in ("tv", "tv-eqr", "fv") else free
 
 
-@dataclass(frozen=True)
-class _Terms:
-    """What a baseline shares with the first arm, whether or not that arm has a result."""
-
-    shots: dv.Shots
-    prompt_shots: dv.Shots
-    labels: tuple[str, ...] | None
-    template: dv.Template
-    shots_per_prompt: int | None
-    seed: int
-
-
 @dataclass
 class Maker:
     """Makes a cell's methods.
@@ -109,7 +96,7 @@ class Maker:
         if arm.baseline == "random-mask":
             return dv.baselines.random_mask(self.first, seed=self.seed)
         first = config_of(study.settings_of(study.arms[study.first]), shots)
-        shown = dv.Shots(in_groups(shots, first.shots_per_prompt)[0], shots.labels)
+        shown = shots.in_groups(first.shots_per_prompt)[0]
         options: dict[str, Any] = {"template": first.template, "store": self.store}
         if arm.baseline == "contrast":
             return dv.contrast(model, shots, arm.layers, **options)
@@ -117,13 +104,19 @@ class Maker:
             # To decode freely it must learn to give a label at all, so it keeps its authors' loss.
             mtv = dv.baselines.multimodal_task_vector
             return mtv(model, shown, among_labels=False, seed=self.seed, **options)
-        terms: Any = _Terms(
-            shots, shown, shots.labels, first.template, first.shots_per_prompt, self.seed
-        )
         more = self._more_data(arm)
-        more |= {"more_rows": more.get("train"), "train": self.task.train, "store": self.store}
-        text = arm.instruction or self.task.instruction
-        return dv.baselines.by_name(str(arm.baseline), model, terms, text=text, **more)
+        return dv.baselines.by_name(
+            str(arm.baseline),
+            model,
+            shots,
+            seed=self.seed,
+            shots_per_prompt=first.shots_per_prompt,
+            train=self.task.train,
+            more_rows=more.get("train"),
+            unlabelled=more.get("unlabelled"),
+            text=arm.instruction or self.task.instruction,
+            **options,
+        )
 
     def _circuit(self, arm: Arm) -> Any:
         """The cell's circuit, confirmed on rows that are held out of the training rows.
