@@ -1,4 +1,3 @@
-from .analyses.controls import controls as controls
 from .analyses.faithfulness import faithfulness as faithfulness
 from .analyses.heads import compare_heads as compare_heads
 from .analyses.heads import head_scores as head_scores
@@ -17,6 +16,7 @@ from .analyses.portability import portability as portability
 from .analyses.sites import SiteComparison as SiteComparison
 from .analyses.sites import compare_sites as compare_sites
 from .analyses.sites import head_spread as head_spread
+from .analyses.sources import controls as controls
 from .analyses.stability import Stability as Stability
 from .analyses.stability import stability as stability
 from .analyses.strength import choose_strength as choose_strength

@@ -36,7 +36,7 @@ def draw_map(options: Namespace) -> None:
             f"Can't tell the format of {options.out}; end it with .{', .'.join(_FORMATS)}."
         )
     check_distinct(options.out, options.vector, options.circuit)
-    vector = _load(options)
+    vector = flags.vector_or_map(options.vector)
     sites = sites_of(vector)
     site = options.site or sites[0]
     if site not in sites or (len(sites) > 1 and not options.site):
@@ -72,8 +72,8 @@ def configure_audit(parser: ArgumentParser) -> None:
 
 def run_audit(options: Namespace) -> None:
     """Test a vector on a task, and write one page of what is and isn't shown."""
-    check_page(options, options.vector, *(options.others or ()))
-    vector, task = _load(options), flags.task_from(options)
+    _check_page(options, options.vector, *(options.others or ()))
+    vector, task = flags.vector_or_map(options.vector), flags.task_from(options)
     others = options.others and [
         dv.load_task(name, data_dir=options.data_dir) for name in options.others
     ]
@@ -90,18 +90,7 @@ def run_audit(options: Namespace) -> None:
     print(printable(options.out))
 
 
-def _load(options: Namespace) -> Any:
-    source = options.vector
-    try:
-        return dv.load_vector(source)
-    except ValueError as as_vector:
-        try:
-            return dv.load_map(source)
-        except ValueError as as_map:
-            raise (as_map if "is a shared map" in str(as_vector) else as_vector) from None
-
-
-def check_page(options: Namespace, *inputs: str | None) -> None:
+def _check_page(options: Namespace, *inputs: str | None) -> None:
     """No input that is found in a folder ends with .html, but a link with that name may be one."""
     if options.out.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out {options.out} must end with .html.")

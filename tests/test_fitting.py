@@ -12,7 +12,7 @@ from conftest import assert_close, quick_fit, random_masks
 from reference import edit_of
 
 import dyvec_tl as dv
-from dyvec_tl.fitting import training, verdict
+from dyvec_tl.fitting import batches, verdict
 from dyvec_tl.fitting.queries import sample_examples
 from dyvec_tl.methods.display import pooled
 from dyvec_tl.search import Gradient, Paper, Reinforce, Soft, Step, round_probs
@@ -31,7 +31,7 @@ def fixed(problem, generator):
 @pytest.fixture
 def invented(monkeypatch):
     """A random model writes no usable queries of its own."""
-    monkeypatch.setattr(training, "sample_examples", lambda *_: INVENTED)
+    monkeypatch.setattr(batches, "sample_examples", lambda *_: INVENTED)
 
 
 @pytest.mark.parametrize("search", QUICK)
@@ -219,7 +219,7 @@ def test_the_held_out_figure_gives_no_credit_for_copying(model, monkeypatch):
         }
 
     queries = [dv.Example(x, x if n < 15 else y) for n, (x, y) in enumerate(INVENTED)]
-    monkeypatch.setattr(training, "sample_examples", lambda *_: queries)
+    monkeypatch.setattr(batches, "sample_examples", lambda *_: queries)
     monkeypatch.setattr(verdict, "score_methods", copying)
     vector = quick_fit(model, tiny.WORDS, objective=None)
     assert "0 of 3 held-out" in vector.summary()["held out"]
@@ -234,7 +234,7 @@ def test_a_sparse_fit_learns_no_copying_and_is_chosen_on_true_answers(
     model, reference, monkeypatch, sparse
 ):
     def fitted(queries, **options):
-        monkeypatch.setattr(training, "sample_examples", lambda *_: queries)
+        monkeypatch.setattr(batches, "sample_examples", lambda *_: queries)
         return dv.fit(model, tiny.WORDS, steps=4, **sparse | options)
 
     vector = fitted([*(dv.Example(f"same {n}", f"same {n}") for n in range(16)), *INVENTED])

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from reference import Reference
 
 import dyvec_tl as dv
-from dyvec_tl.edits.edit import split
-from dyvec_tl.edits.segments import divisors
+from dyvec_tl.edits.edit import divisors, split
 from dyvec_tl.engine.cached import CachedBackend
 from dyvec_tl.engine.fused import FusedBackend
 from dyvec_tl.engine.predictions import FromLogits

@@ -19,8 +19,8 @@ import interp
 from dyvec_tl.tasks.named import PAPER_TASKS
 from interp.analyses.sources import control
 from interp.cli import main
-from interp.studies.cluster import local_cluster
 from interp.studies.definition import STUDIES
+from interp.studies.running import local_cluster
 
 HERE = Path(__file__).parent
 TOML = """

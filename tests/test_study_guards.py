@@ -279,8 +279,7 @@ def test_workers_with_different_models_are_refused(monkeypatch):
 
 def test_a_worker_that_outlives_a_run_loads_the_model_again(cluster, monkeypatch):
     # As after an interrupted run, the workers are left holding the model.
-    monkeypatch.setattr(running, "release_model", lambda: None)
-    monkeypatch.setattr("interp.studies.cluster.release_model", dict)
+    monkeypatch.setattr(running, "release_model", dict)
     seeds_run(study := define(seeds=1), scheduler=cluster.scheduler_address)
     tiny.save("tiny", seed=1)
     with pytest.raises(ValueError, match="isn't the one that ran"):

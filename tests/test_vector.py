@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 import tomllib
@@ -299,6 +300,16 @@ def test_a_round_trip_through_a_mock_hub(vector, tmp_path, monkeypatch):
     checkpoint = replace(vector, fingerprint=replace(vector.fingerprint, revision="step8"))
     checkpoint.push_to_hub("flip")
     assert "revision='step8'" in (tmp_path / "README.md").read_text()
+
+
+def test_a_models_relative_folder_stays_out_of_sight_from_elsewhere(tmp_path, monkeypatch):
+    model = copy.deepcopy(tiny.hugging_face("llama"))
+    model.config.name_or_path = "secret-client/tuned"
+    model.config.save_pretrained(tmp_path / "secret-client" / "tuned")
+    monkeypatch.chdir(tmp_path)
+    vector = dv.intervention(model)
+    monkeypatch.chdir(tmp_path.parent)
+    assert vector.fingerprint.public.name == vector.summary()["model"] == "tuned"
 
 
 def test_a_private_push_to_a_public_repository_is_refused(vector, monkeypatch):

@@ -6,13 +6,19 @@ Each function takes a model and shots, and returns a method that ``evaluate`` sc
 """
 
 from dyvec_tl.baselines.block_vectors import function_vector, indirect_effects, oracle, task_vector
-from dyvec_tl.baselines.controls import majority, random_mask
 from dyvec_tl.baselines.free_vector import free_vector
 from dyvec_tl.baselines.lora import lora
 from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
 from dyvec_tl.baselines.names import NAMES, by_name
 from dyvec_tl.baselines.probe import probe
-from dyvec_tl.baselines.prompting import calibrated_icl, icl, instruction, zero_shot
+from dyvec_tl.baselines.untrained import (
+    calibrated_icl,
+    icl,
+    instruction,
+    majority,
+    random_mask,
+    zero_shot,
+)
 
 __all__ = [
     "NAMES",

@@ -5,12 +5,18 @@ from functools import partial
 from typing import Any
 
 from dyvec_tl.baselines.block_vectors import function_vector, task_vector
-from dyvec_tl.baselines.controls import majority, random_mask
 from dyvec_tl.baselines.free_vector import free_vector
 from dyvec_tl.baselines.lora import lora
 from dyvec_tl.baselines.multimodal_task_vector import multimodal_task_vector
 from dyvec_tl.baselines.probe import probe
-from dyvec_tl.baselines.prompting import calibrated_icl, icl, instruction, zero_shot
+from dyvec_tl.baselines.untrained import (
+    calibrated_icl,
+    icl,
+    instruction,
+    majority,
+    random_mask,
+    zero_shot,
+)
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.evaluation.methods import Method

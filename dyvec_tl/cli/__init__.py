@@ -1,10 +1,20 @@
-"""The ``dyvec`` command. Each module imports torch only when it runs, so help is instant."""
+"""The ``dyvec`` command. A command imports torch only when it runs, so help is instant."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from dyvec_tl.cli import contrast, data, evaluate, fit, inspect, predict, store
-from dyvec_tl.cli.terminal import Parser, run
+from dyvec_tl.cli import making, showing, using
+from dyvec_tl.cli.terminal import Commands, Parser, run
+
+_COMMANDS: Commands = {
+    "fit": (making.configure_fit, making.run_fit),
+    "contrast": (making.configure_contrast, making.run_contrast),
+    "eval": (using.configure_evaluate, using.run_evaluate),
+    "predict": (using.configure_predict, using.run_predict),
+    "inspect": (showing.configure_inspect, showing.run_inspect),
+    "data": (showing.configure_data, showing.run_data),
+    "store": (showing.configure_store, showing.run_store),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -13,18 +23,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Turn a few examples into a vector that makes a frozen model do the task.",
     )
     parser.add_argument("--version", action="version", version=version("dyvec-tl"))
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    modules = {
-        "fit": fit,
-        "contrast": contrast,
-        "eval": evaluate,
-        "predict": predict,
-        "inspect": inspect,
-        "data": data,
-        "store": store,
-    }
-    for name, module in modules.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.configure(command)
-        command.set_defaults(handler=module.execute)
-    return run(parser, arguments)
+    return run(parser, _COMMANDS, arguments)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import dyvec_tl as dv
 from dyvec_tl.files import check_distinct, check_writable
 from dyvec_tl.prompts import Template
 from dyvec_tl.search.config import SETTINGS, FitConfig
@@ -18,7 +19,6 @@ from dyvec_tl.tasks.sources import source_files
 from dyvec_tl.tasks.task import Task
 
 if TYPE_CHECKING:
-    from dyvec_tl.methods.intervention import Intervention
     from dyvec_tl.models.fingerprint import Fingerprint
 
 
@@ -155,7 +155,18 @@ def model_from(options: Namespace, stored: "Fingerprint | None" = None) -> Any:
     )
 
 
-def model_for(vector: "Intervention", options: Namespace) -> tuple[Any, "Intervention"]:
+def vector_or_map(source: str) -> Any:
+    """Load a vector or a stored map. A file that won't open gets the error of its own kind."""
+    try:
+        return dv.load_vector(source)
+    except ValueError as as_vector:
+        try:
+            return dv.load_map(source)
+        except ValueError as as_map:
+            raise (as_map if "is a shared map" in str(as_vector) else as_vector) from None
+
+
+def model_for(vector: "dv.Intervention", options: Namespace) -> tuple[Any, "dv.Intervention"]:
     model = model_from(options, vector.fingerprint)
     vector = vector.rebind(model) if options.rebind else vector
     return model, options.strength * vector

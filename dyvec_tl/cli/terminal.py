@@ -7,13 +7,16 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+Commands = dict[str, tuple[Callable[..., None], Callable[[argparse.Namespace], None]]]
+"""By name, what adds a command's flags, and what runs it. The latter's docstring is its help."""
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUIET = {
@@ -32,8 +35,13 @@ class Parser(argparse.ArgumentParser):
         raise ValueError(f"{message} (see {self.prog} --help)")
 
 
-def run(parser: Parser, arguments: Sequence[str] | None) -> int:
-    """Parse ``arguments`` with ``parser``, call the command's handler, and return its status."""
+def run(parser: Parser, commands: Commands, arguments: Sequence[str] | None) -> int:
+    """Parse ``arguments`` with ``parser``, run one of the ``commands``, and return its status."""
+    choices = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (configure, handler) in commands.items():
+        command = choices.add_parser(name, help=handler.__doc__, description=handler.__doc__)
+        configure(command)
+        command.set_defaults(handler=handler)
     for variable, value in _QUIET.items():
         if not (sys.stderr.isatty() and "PROGRESS" in variable):
             os.environ.setdefault(variable, value)
@@ -45,8 +53,9 @@ def run(parser: Parser, arguments: Sequence[str] | None) -> int:
             options = parser.parse_args(arguments)
             if "handler" not in options:
                 parser.print_help()
-                return 0
-            return options.handler(options) or 0
+            else:
+                options.handler(options)
+            return 0
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 0

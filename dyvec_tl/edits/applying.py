@@ -3,30 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from dyvec_tl.edits.batch import EditBatch, Editor, Places
-from dyvec_tl.edits.calls import CallTracker, Pass
+from dyvec_tl.edits.calls import CallTracker, Pass, Positions
 from dyvec_tl.edits.edit import Edit
 from dyvec_tl.edits.parts import ANSWER, LAST, PARTS
-from dyvec_tl.edits.positions import Positions
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.sites import Site
 
 # The blocks that are open on each model, by its first layer, which its wrappers share.
 _open: WeakKeyDictionary[Any, list[list[Edit]]] = WeakKeyDictionary()
-
-
-class _Plan(NamedTuple):
-    """The tokens of one pass that are edited, and how."""
-
-    rows: Tensor
-    columns: Tensor
-    editors: dict[Site, Editor]
 
 
 def applied_edits(adapter: Adapter) -> list[Edit]:
@@ -56,15 +47,15 @@ def applying(
 
     steers_answers = any(edit.steer != "prompt" for edit in edits)
     tracker = CallTracker(adapter, positions, steers_answers, check_fired)
-    ends_prompt = positions is not None and steers_answers
 
-    def make_plan(current: Pass, act: Tensor) -> _Plan:
+    def plan(current: Pass, act: Tensor) -> tuple[Tensor, Tensor, dict[Site, Editor]]:
+        """The rows and the columns of one pass that are edited, and how."""
         prompts = tracker.prompt_rows(len(act))
         if by_row and prompts != len(samples):
             raise ValueError(
                 f"apply_each got {len(samples)} vectors for a batch of {prompts} rows."
             )
-        chosen, in_answer = tracker.select(current, act, ends_prompt)
+        chosen, in_answer = tracker.select(current, act)
         # Built anew for each pass, so that each has its own graph and the tensors' present values.
         batch = EditBatch.of(samples, act.device)
         rows, columns = (chosen | in_answer).nonzero(as_tuple=True)
@@ -72,16 +63,13 @@ def applying(
         sample = rows // (len(act) // prompts) if by_row else 0
         kinds = torch.arange(len(samples) * len(PARTS), device=act.device)
         places = Places(kinds // len(PARTS), torch.zeros_like(kinds), kinds % len(PARTS))
-        return _Plan(rows, columns, batch.editors(places, sample * len(PARTS) + part))
-
-    def plan(act: Tensor) -> Any:
-        current = tracker.current
-        current.plan = current.plan or make_plan(current, act)
-        return current.plan
+        return rows, columns, batch.editors(places, sample * len(PARTS) + part)
 
     def edit(site: Site, layer: int, act: Tensor) -> Tensor:
-        tracker.current.fired.add((site, layer))
-        rows, columns, editors = plan(act)
+        current = tracker.current
+        current.fired.add((site, layer))
+        current.plan = current.plan or plan(current, act)
+        rows, columns, editors = current.plan
         where = rows.to(act.device), columns.to(act.device)
         return act.index_put(where, editors[site](layer, act[where]))
 

@@ -12,9 +12,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dyvec_tl.checks import check_choice
-from dyvec_tl.edits.edit import Change, HeadMask, split
+from dyvec_tl.edits.edit import Change, HeadMask, check_segments, split, widen
 from dyvec_tl.edits.parts import STEERED, Steer
-from dyvec_tl.edits.segments import check_segments, widen
 from dyvec_tl.models.sites import Site
 
 Strength = float | Float[Tensor, " sample"]

@@ -6,7 +6,7 @@ same token whether the prompt comes in one pass, in several, or with guessed tok
 
 import inspect
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
@@ -17,7 +17,6 @@ from jaxtyping import Bool
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dyvec_tl.edits.positions import Positions, choose_tokens
 from dyvec_tl.models import Adapter
 from dyvec_tl.models.patching import OWN_PASS, shadowing, uncompiled
 
@@ -28,6 +27,8 @@ _PARTIAL_RUNS = ("start_at_layer", "stop_at_layer")
 _INPUTS = ("inputs_embeds", "input_ids", "inputs", "input")
 _ALL_REAL = torch.ones(1, 1, dtype=torch.bool, device="cpu")
 _EDITED_AT = "_dyvec_edited_at"  # Kept on a key-value cache, so that its copies have it too.
+Positions = int | Sequence[int] | slice | Tensor
+"""A column, one for each row, a slice of each row's real tokens, or a ``[batch, pos]`` mask."""
 
 
 @dataclass
@@ -113,12 +114,11 @@ class CallTracker:
         return rows if rows and batch % rows == 0 else batch
 
     def select(
-        self, current: Pass, act: Tensor, ends_prompt: bool
+        self, current: Pass, act: Tensor
     ) -> tuple[Bool[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
         """The pass's prompt tokens that are to be edited, and its tokens after the prompt.
 
-        Args:
-            ends_prompt: Outside ``generate``, each row's last chosen token ends its prompt.
+        Outside ``generate``, the last of a row's ``positions`` ends its prompt.
         """
         batch, length = act.shape[:2]
         current.end = current.offset + length
@@ -128,7 +128,7 @@ class CallTracker:
             chosen = torch.zeros_like(chosen)
         chosen = pad(chosen, (0, current.end - prompt_length))
         in_answer = (torch.arange(current.end, device="cpu") >= prompt_length).expand_as(chosen)
-        if ends_prompt and self._generation is None:
+        if self._positions is not None and self._steers_answers and self._generation is None:
             seen = chosen.cumsum(1)
             in_answer = in_answer | ((seen == seen[:, -1:]) & (seen > 0) & ~chosen)
         both = torch.stack([chosen, in_answer])[:, :, current.offset :]
@@ -317,3 +317,40 @@ def _cache_in(arguments: dict[str, Any]) -> tuple[Any, int]:
 
 def _refuse_copy(memo: Any) -> NoReturn:
     raise ValueError("A copy would keep the vector's hooks. Copy the model outside vector.apply.")
+
+
+def choose_tokens(
+    positions: Positions | None, real: Bool[Tensor, "batch pos"]
+) -> Bool[Tensor, "batch pos"]:
+    """The tokens to edit. The default is each row's last ``real`` one."""
+    if positions is None:
+        positions = slice(-1, None)
+    if isinstance(positions, slice):
+        return _sliced(positions, real)
+    batch, length = real.shape
+    given = torch.as_tensor(positions, device=real.device)
+    if given.dtype == torch.bool:
+        if given.shape not in ((batch, length), (1, length), (length,)):
+            raise ValueError(
+                f"The mask of positions has shape {list(given.shape)}, but the prompt has {batch} "
+                f"rows of {length} tokens."
+            )
+        return given.expand(batch, length)
+    columns = given.reshape(-1)
+    is_mask = given.ndim > 1 and given.shape[-1] > 1
+    outside = ((columns < -length) | (columns >= length)).any()
+    if is_mask or given.is_floating_point() or len(columns) not in (1, batch) or outside:
+        raise ValueError(
+            f"positions={positions!r:.80} doesn't fit {batch} rows of {length} tokens; give one "
+            "position, one for each row, a slice, or a mask of booleans."
+        )
+    chosen = torch.arange(length, device=real.device) == (columns % length)[:, None]
+    return chosen.expand(batch, length)
+
+
+def _sliced(part: slice, real: Tensor) -> Tensor:
+    """Padding isn't counted, so a row is edited alike in any batch."""
+    chosen = torch.zeros_like(real)
+    for row, is_real in enumerate(real):
+        chosen[row, is_real.nonzero()[:, 0][part]] = True
+    return chosen

@@ -11,13 +11,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.edits.edit import Edit
-from dyvec_tl.edits.segments import count_positions
+from dyvec_tl.edits.edit import Edit, count_positions
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.errors import NoGradientError, NotApplicableError
+from dyvec_tl.fitting.batches import TrainingSet
 from dyvec_tl.fitting.more_data import MoreData
 from dyvec_tl.fitting.selection import Outcome, run_search, training_set
-from dyvec_tl.fitting.training import TrainingSet
 from dyvec_tl.fitting.verdict import against_icl, effects_of, warn_if_far_behind
 from dyvec_tl.methods.dyvec import DyVec, FitRecord
 from dyvec_tl.methods.latents import Extractor, rotations

@@ -8,9 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from dyvec_tl.fitting.batches import Batch, BatchBuilder
+from dyvec_tl.fitting.batches import Batch, BatchBuilder, HeldOut, TrainingSet, from_shots
 from dyvec_tl.fitting.queries import answered_by_icl, is_copied
-from dyvec_tl.fitting.training import HeldOut, TrainingSet, from_shots
 from dyvec_tl.methods.latents import Extractor, mean_latents
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.search.config import FitConfig

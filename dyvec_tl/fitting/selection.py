@@ -15,10 +15,9 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.edits.segments import count_positions
-from dyvec_tl.fitting.batches import Batch, BatchBuilder, Gates, Runs
+from dyvec_tl.edits.edit import count_positions
+from dyvec_tl.fitting.batches import Batch, BatchBuilder, Gates, Runs, TrainingSet, from_shots
 from dyvec_tl.fitting.more_data import MoreData, with_more_data
-from dyvec_tl.fitting.training import TrainingSet, from_shots
 from dyvec_tl.methods.latents import Extractor
 from dyvec_tl.models.heads import head_pairs
 from dyvec_tl.progress import track

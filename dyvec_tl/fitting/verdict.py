@@ -11,9 +11,8 @@ from dyvec_tl.errors import NoGradientError
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.evaluation.intervals import paired_difference
 from dyvec_tl.evaluation.methods import Prompted
-from dyvec_tl.fitting.batches import Batch
+from dyvec_tl.fitting.batches import Batch, HeldOut
 from dyvec_tl.fitting.queries import is_copied
-from dyvec_tl.fitting.training import HeldOut
 from dyvec_tl.methods.dyvec import DyVec, describe_held_out
 from dyvec_tl.models import Adapter
 from dyvec_tl.search.effects import integrated_gradients

@@ -10,9 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.edits.applying import applying
+from dyvec_tl.edits.calls import Positions
 from dyvec_tl.edits.edit import Edit, Scalar, check_values
 from dyvec_tl.edits.parts import Steer
-from dyvec_tl.edits.positions import Positions
 from dyvec_tl.engine.store import StoreOption
 from dyvec_tl.methods.intervention import Intervention
 from dyvec_tl.methods.latents import Extractor

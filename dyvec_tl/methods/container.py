@@ -35,10 +35,6 @@ MAP = Format("dyvec-map", "shared map", "load_map", migrations.MAPS)
 CIRCUIT = Format("dyvec-circuit", "circuit", "interp.load_circuit", [])
 
 
-class OtherKindError(ValueError):
-    """A vector's file was opened as a map's, or a map's as a vector's."""
-
-
 def write(path: StrPath, kind: Format, settings: str, tensors: Mapping[str, Tensor]) -> None:
     stored = {
         name: tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
@@ -87,9 +83,7 @@ def _version(path: Path, metadata: Mapping[str, str], kind: Format) -> int:
     if found is None:
         raise ValueError(f"{path} is a safetensors file, but not a {kind.name}.")
     if found != kind:
-        raise OtherKindError(
-            f"{path} is a {found.name}, not a {kind.name}. {found.loader} opens it."
-        )
+        raise ValueError(f"{path} is a {found.name}, not a {kind.name}. {found.loader} opens it.")
     if (version := metadata.get("format_version", "")) not in map(str, range(1, kind.version + 1)):
         raise ValueError(
             f"{path} has format version {version}, and this release reads up to version "

@@ -9,9 +9,7 @@ from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from dyvec_tl.edits.edit import Edit
-from dyvec_tl.edits.segments import widen
-from dyvec_tl.files import without_folders
+from dyvec_tl.edits.edit import Edit, widen
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.heads import head_name, head_names
 from dyvec_tl.models.sites import SITES, Site
@@ -36,8 +34,7 @@ def describe_edits(edits: Sequence[Edit], model: Fingerprint) -> dict[str, str]:
 
 
 def model_name(model: Fingerprint) -> str:
-    name = without_folders(model.name) + (f" at {model.revision}" if model.revision else "")
-    return name + (" (processed weights)" if model.processed else "")
+    return model.public.full_name + (" (processed weights)" if model.processed else "")
 
 
 def unit_name(site: Site, segments: int, model: Fingerprint) -> str:

@@ -3,13 +3,12 @@
 import json
 import textwrap
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import huggingface_hub
 
-from dyvec_tl.files import HUB_ID, StrPath, without_folders
+from dyvec_tl.files import HUB_ID, StrPath
 from dyvec_tl.models.fingerprint import Fingerprint
 from dyvec_tl.models.state import digest
 
@@ -71,10 +70,6 @@ def push(
 def _signed(text: str) -> str:
     """A card ends with its own hash, so that one which a person wrote or edited isn't replaced."""
     return f"{text}{_SIGNATURE}{digest([], text)} -->\n"
-
-
-def public(model: Fingerprint) -> Fingerprint:
-    return replace(model, name=without_folders(model.name))
 
 
 def card(model: Fingerprint, facts: Mapping[str, str], usage: list[str]) -> str:

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from dyvec_tl.edits.applying import applying
-from dyvec_tl.edits.edit import Edit, Scalar, as_scalar, check_values
+from dyvec_tl.edits.calls import Positions
+from dyvec_tl.edits.edit import Edit, Scalar, as_scalar, check_values, widen
 from dyvec_tl.edits.parts import Steer
-from dyvec_tl.edits.positions import Positions
-from dyvec_tl.edits.segments import widen
 from dyvec_tl.files import StrPath, without_folders
 from dyvec_tl.methods import display, hub, vector_file
 from dyvec_tl.methods.steering import Steering
@@ -185,7 +184,7 @@ class Intervention(Steering):
         """
         tasks = tuple(map(without_folders, self.origin.tasks))
         origin = dataclasses.replace(self.origin, tasks=tasks)
-        sent = dataclasses.replace(self, fingerprint=hub.public(self.fingerprint), origin=origin)
+        sent = dataclasses.replace(self, fingerprint=self.fingerprint.public, origin=origin)
 
         def card(repo: str) -> str:
             example = self.shots[0].input if self.shots else "an input"

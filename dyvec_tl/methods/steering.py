@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dyvec_tl.edits.segments import check_segments, widen
+from dyvec_tl.edits.edit import check_segments, widen
 from dyvec_tl.engine.answering import Answer, Predictor, answers_to
 from dyvec_tl.methods import display
 from dyvec_tl.methods.origin import Origin

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from dyvec_tl.files import without_folders
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.sites import Site, site_width
 from dyvec_tl.models.state import content_digest, describe, digest, sample_digest, tokenizer_digest
@@ -49,7 +51,7 @@ class Fingerprint:
         if found is None or known != state:
             behaviour = adapter.inspection.behaviour
             found = Fingerprint(
-                str(adapter.name),
+                _marked_if_local(str(adapter.name)),
                 adapter.processed,
                 str(adapter.dtype).removeprefix("torch."),
                 adapter.n_layers,
@@ -71,6 +73,11 @@ class Fingerprint:
     def full_name(self) -> str:
         """The name, with the revision if there is one."""
         return f"{self.name} at {self.revision}" if self.revision else self.name
+
+    @property
+    def public(self) -> "Fingerprint":
+        """The same, without the folders that would show where a user keeps the model."""
+        return replace(self, name=without_folders(self.name))
 
     def width(self, site: Site) -> int:
         return site_width(site, self.n_heads, self.d_head, self.d_model)
@@ -147,6 +154,12 @@ def _contents(adapter: Adapter) -> tuple[str, list[Tensor], str]:
     if (found := adapter.known_tokenizer()) is not None:
         text += f"{tokenizer_digest(found)}{found.chat_template!r}{sorted(found.get_added_vocab())}"
     return probe, [*adapter.parameters, *buffers], text
+
+
+def _marked_if_local(name: str) -> str:
+    """A relative path gets a leading ``./``, since from elsewhere it might pass for a hub id."""
+    is_local = "/" in name and Path(name, "config.json").is_file()
+    return f"./{name}" if is_local and not name.startswith((".", "/")) else name
 
 
 def _differ(ours: str | None, theirs: str | None) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dyvec_tl.edits.segments import check_segments, nearest_divisor
+from dyvec_tl.edits.edit import check_segments, nearest_divisor
 from dyvec_tl.models import Adapter, Model, adapt
 from dyvec_tl.models.heads import head_pairs
 from dyvec_tl.search.algorithm1 import Paper

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
-from dyvec_tl.edits.segments import widen
+from dyvec_tl.edits.edit import widen
 from interp.analyses import arms
 from interp.analyses.maps import position_map
 from interp.analyses.positions import (

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_choice, check_count
-from dyvec_tl.edits.segments import widen
+from dyvec_tl.edits.edit import widen
 from interp.analyses.arms import TestRows, rows_or_shots
 from interp.analyses.positions import as_vector, plain, site_of, sites_of
 from interp.analyses.sources import with_noise

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
-from dyvec_tl.edits.segments import widen
+from dyvec_tl.edits.edit import widen
 from dyvec_tl.methods.display import pooled
 from dyvec_tl.methods.steering import swap_or_itself
 from dyvec_tl.models.fingerprint import Fingerprint

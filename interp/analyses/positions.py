@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import dyvec_tl as dv
-from dyvec_tl.edits.edit import split
-from dyvec_tl.edits.segments import widen
+from dyvec_tl.edits.edit import split, widen
 from dyvec_tl.methods.display import pooled, unit_name
 from dyvec_tl.methods.steering import swap_or_itself
 from dyvec_tl.search.base import top_positions

@@ -10,7 +10,7 @@ import torch
 
 import dyvec_tl as dv
 from dyvec_tl.checks import check_count
-from dyvec_tl.edits.segments import widen
+from dyvec_tl.edits.edit import widen
 from dyvec_tl.models.heads import Heads
 from interp.analyses import arms, overlaps, sources
 from interp.analyses.positions import (

@@ -1,7 +1,5 @@
 """An audit as one HTML page, with its figures inside it."""
 
-import base64
-import io
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -127,7 +125,7 @@ def _news(finding: Any) -> str:
 
 def _sections(audit: Any) -> Iterator[Section]:
     vector = audit.vector
-    maps = [_encoded(plot_map(vector.at(site))) for site in sites_of(vector)]
+    maps = [plot_map(vector.at(site)).encoded(100) for site in sites_of(vector)]
     facts = pd.DataFrame(vector.summary().items(), columns=["setting", "value"])
     text = (
         "A dark position is in the mask."
@@ -142,7 +140,7 @@ def _sections(audit: Any) -> Iterator[Section]:
         elif isinstance(result := results[name], pd.DataFrame) and result.empty:
             yield Section(name, title, "The vector injects nothing.", [], [])
         else:
-            image = _encoded(_figure(name, result, vector))
+            image = _figure(name, result, vector).encoded(100)
             yield Section(name, title, text, [image], _tables(result))
 
 
@@ -185,9 +183,3 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return "" if pd.isna(value) else f"{value:.3f}"
     return str(value)
-
-
-def _encoded(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100)
-    return base64.b64encode(buffer.getvalue()).decode()

@@ -15,7 +15,6 @@ from dyvec_tl.evaluation.rows import fair_test
 from dyvec_tl.files import StrPath, atomic_write
 from dyvec_tl.models.heads import Heads
 from interp.analyses import arms, sources
-from interp.analyses.controls import controls
 from interp.analyses.faithfulness import faithfulness, placement
 from interp.analyses.heads import compare_heads, head_scores
 from interp.analyses.lens import logit_lens
@@ -23,6 +22,7 @@ from interp.analyses.maps import attribution_map
 from interp.analyses.necessity import necessity
 from interp.analyses.portability import portability
 from interp.analyses.positions import Map, Mapped, as_method, mask_of, sites_of, strongest_columns
+from interp.analyses.sources import controls
 from interp.analyses.stability import for_task, own_fit, stability
 from interp.analyses.strength import strength_sweep
 from interp.auditing import notes

@@ -17,7 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
-from dyvec_tl.edits.segments import widen
+from dyvec_tl.edits.edit import widen
 from dyvec_tl.engine.backend import Visitor
 from dyvec_tl.models.heads import head_name
 from dyvec_tl.prompts import shared_start

@@ -11,19 +11,24 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 from interp.analyses.stability import Stability
 from interp.circuits.result import Circuit
 from interp.plots.grid import Grid
-from interp.plots.intervals import (
+from interp.plots.maps import draw_grid, head_grid, outline
+from interp.plots.readings import draw_overlaps
+from interp.plots.style import (
     ACCURACY,
+    MARKERS,
+    PALETTE,
     VALUE,
+    Ax,
+    Figure,
     accuracy_upwards,
     draw_accuracies,
     draw_points,
     draw_series,
+    drawable,
     metric_label,
     name_rows,
+    panels,
 )
-from interp.plots.maps import draw_grid, head_grid, outline
-from interp.plots.readings import draw_overlaps
-from interp.plots.style import MARKERS, PALETTE, Ax, Figure, drawable, panels
 
 _NAMES = {
     "own": "the vector",

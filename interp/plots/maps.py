@@ -14,8 +14,7 @@ from interp.analyses.heads import head_mask
 from interp.analyses.positions import GATE, Map, Mapped, where_it_acts
 from interp.analyses.sites import SiteComparison
 from interp.plots.grid import Grid
-from interp.plots.intervals import draw_accuracies
-from interp.plots.style import PALETTE, Ax, Figure, colour_scale, drawable, panels
+from interp.plots.style import PALETTE, Ax, Figure, colour_scale, draw_accuracies, drawable, panels
 
 _SCORES = {"induction": "induction score", "indirect_effect": "indirect effect"}
 MARK = PALETTE[1]  # Orange shows on both the blue and the red of a map.

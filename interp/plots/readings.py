@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from interp.plots.style import MARKERS, PALETTE, Ax, Figure, drawable, panels, strategy_name
+from interp.plots.style import MARKERS, PALETTE, Ax, Figure, drawable, panels
 
 CURVES = {"loss": "training loss", "size": "sum of the mask's gates"}
 
@@ -40,8 +40,8 @@ def strategies(curves: pd.DataFrame) -> dict[str, pd.DataFrame]:
     if curves.empty:
         raise ValueError("There is nothing to plot: no search made this vector.")
     return {
-        strategy_name(*strategy) + (" (chosen)" if run["chosen"].any() else ""): run
-        for strategy, run in curves.groupby(["alpha", "beta"])
+        f"alpha = {alpha:g}, beta = {beta:g}" + (" (chosen)" if run["chosen"].any() else ""): run
+        for (alpha, beta), run in curves.groupby(["alpha", "beta"])
     }
 
 

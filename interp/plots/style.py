@@ -1,19 +1,34 @@
-"""Colours that colour-blind readers can tell apart, and figures that need no pyplot."""
+"""What the figures share: colour-blind colours, axes without pyplot, and points with intervals."""
 
+import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import matplotlib.figure
 import numpy as np
+import pandas as pd
 from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
 
 Ax = Axes | Sequence[Axes] | np.ndarray | None
 """Where to draw: one axes for a figure's main panel, one for each panel, or a new figure."""
 
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")  # Okabe-Ito
 MARKERS = "osD^vPX"
+ACCURACY = ("accuracy", "low", "high")
+VALUE = ("value", "value_low", "value_high")
+_ACCURACY_RANGE = (-0.03, 1.03)
+_METRICS = {
+    "first-token": "first-token accuracy",
+    "log-prob": "log-probability of the answer (nats)",
+    "logit-difference": "logit difference (nats)",
+    "kl": "KL divergence from ICL (nats)",
+    "token-f1": "token F1",
+    "json": "share of equal JSON",
+    "preference": "log-odds of the positive completion (nats)",
+}
 
 
 class Figure(matplotlib.figure.Figure):
@@ -22,9 +37,13 @@ class Figure(matplotlib.figure.Figure):
     def __init__(self, width: float, height: float) -> None:
         super().__init__(figsize=(width, height), layout="constrained")
 
-    def _repr_png_(self) -> bytes:
+    def encoded(self, dpi: int = 110) -> str:
+        """The figure as a PNG in base64, to put inside a page."""
+        return base64.b64encode(self._repr_png_(dpi)).decode()
+
+    def _repr_png_(self, dpi: int = 110) -> bytes:
         buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=110)
+        self.savefig(buffer, format="png", dpi=dpi)
         return buffer.getvalue()
 
 
@@ -67,5 +86,52 @@ def drawable(text: object) -> str:
     return literal("".join(map(shown, str(text))))
 
 
-def strategy_name(alpha: float, beta: float) -> str:
-    return f"alpha = {alpha:g}, beta = {beta:g}"
+def metric_label(table: pd.DataFrame) -> str | None:
+    """The axis label of a table's ``value``, unless that only repeats its accuracy."""
+    name = table["metric"].iloc[0] if "metric" in table else "accuracy"
+    return None if name == "accuracy" else _METRICS.get(name, drawable(name))
+
+
+def draw_accuracies(axes: Axes, table: pd.DataFrame, names: Iterable[object], kind: str) -> None:
+    """A named row for each of the table's, from the top down, on the whole scale of accuracy."""
+    draw_points(axes, table, ACCURACY)
+    name_rows(axes, names, kind)
+
+
+def draw_points(
+    axes: Axes,
+    table: pd.DataFrame,
+    columns: Iterable[str],
+    number: int = 0,
+    shift: float = 0.0,
+    label: str | None = None,
+) -> None:
+    """Each row's value and interval, in the ``number``th style."""
+    value, low, high = (table[column].to_numpy(float) for column in columns)
+    places, colour = np.arange(len(table)) + shift, PALETTE[number]
+    axes.hlines(places, low, high, color=colour)
+    axes.plot(value, places, MARKERS[number], color=colour, label=label)
+
+
+def name_rows(axes: Axes, names: Iterable[object], kind: str) -> None:
+    labels = list(map(drawable, names))
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlim=_ACCURACY_RANGE, xlabel="accuracy (95% interval)")
+    axes.set(ylim=(len(labels) - 0.5, -0.5), ylabel=kind)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="x", color="0.92")
+
+
+def draw_series(
+    axes: Axes, table: pd.DataFrame, x: str, columns: Iterable[str], number: int = 0, **style: Any
+) -> None:
+    """A point and an interval at each ``x``. The dots between them only guide the eye."""
+    value, low, high = (table[column] for column in columns)
+    colour, marker = PALETTE[number % len(PALETTE)], MARKERS[number % len(MARKERS)]
+    axes.vlines(table[x], low, high, color=colour, alpha=0.6)
+    axes.plot(table[x], value, ":", color=colour, marker=marker, markersize=5, linewidth=1, **style)
+
+
+def accuracy_upwards(axes: Axes) -> None:
+    axes.set(ylim=_ACCURACY_RANGE, ylabel="accuracy (95% interval)")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))

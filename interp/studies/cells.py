@@ -17,10 +17,10 @@ import torch
 import dyvec_tl as dv
 from dyvec_tl.evaluation.evaluate import score_methods
 from dyvec_tl.prompts import check_reachable
-from interp.analyses.controls import controls
 from interp.analyses.faithfulness import faithfulness
 from interp.analyses.necessity import necessity
 from interp.analyses.portability import portability
+from interp.analyses.sources import controls
 from interp.analyses.strength import strength_sweep
 from interp.studies.definition import Cell, Part, Study
 from interp.studies.folder import fingerprint

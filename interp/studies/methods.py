@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import dyvec_tl as dv
-from dyvec_tl.edits.segments import nearest_divisor
+from dyvec_tl.edits.edit import nearest_divisor
 from dyvec_tl.methods.origin import Origin
 from dyvec_tl.tasks.task import looks_like_classification, split_rows
 from interp.analyses.sources import control, other_tasks

@@ -1,6 +1,5 @@
 """A study's report: one HTML page that needs no other file, and its tables as CSV and LaTeX."""
 
-import base64
 import math
 import re
 from collections.abc import Iterable
@@ -56,8 +55,8 @@ def write_report(folder: StrPath, against: str | None = None) -> Path:
             {
                 "title": f"{model}: {kind}, {shots} shots",
                 "table": tables.readable(group, against).drop(columns=keys),
-                "figure": _encoded(plot_summary(group, against)),
-                "maps": maps and _encoded(maps),
+                "figure": plot_summary(group, against).encoded(),
+                "maps": maps and maps.encoded(),
                 "errors": tables.errors(results, places),
             }
         )
@@ -161,10 +160,6 @@ def _mean_map(results: StudyResults, arm: str, places: list[dict[str, Any]]) -> 
 def _short(name: str) -> str:
     text = printable(name)
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
-
-
-def _encoded(figure: Figure) -> str:
-    return base64.b64encode(figure._repr_png_()).decode()
 
 
 def _shown(value: object) -> object:

@@ -16,6 +16,7 @@ from dyvec_tl.cli.terminal import printable
 from dyvec_tl.evaluation.intervals import BOUNDS, UNBOUNDED
 from dyvec_tl.files import StrPath
 from dyvec_tl.methods.display import pooled
+from dyvec_tl.models.heads import head_name
 from dyvec_tl.tasks.task import input_hash
 from interp.analyses.positions import unit_of
 from interp.studies.definition import Cell, Outline
@@ -105,7 +106,7 @@ class StudyResults:
             elif unit != "head":
                 raise ValueError(f"The arm {self._arm(arm)!r} chooses segments, and not heads.")
             chosen = (mask > 0.5).nonzero().tolist()
-            table += [[*cell, f"L{layer}H{head}", layer, head] for layer, head in chosen]
+            table += [[*cell, head_name(layer, head), layer, head] for layer, head in chosen]
         return pd.DataFrame(table, columns=[*_CELL, "name", "layer", "head"])
 
     def predictions(self, arm: str | None = None, **cell: Any) -> pd.DataFrame:
