@@ -32,7 +32,9 @@ def effects_of(
 
     try:
         effects = integrated_gradients(loss, mask.float(), _EFFECT_STEPS, at_once=True)
-    except (NoGradientError, RuntimeError):  # The search has run these rows with no gradient.
+    except (NoGradientError, RuntimeError):
+        with torch.no_grad():  # An error that has nothing to do with gradients is raised here too.
+            shots.losses(mask[None].float(), runs[:1])
         return None
     is_measured = effects.isfinite().all() and (effects.any() or not mask.any())
     return effects.cpu() if is_measured else None

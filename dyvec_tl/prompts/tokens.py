@@ -119,7 +119,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
 
 def shared_start(sequences: Sequence[Tokens]) -> Tokens:
     """The tokens that all the sequences begin with."""
-    return tuple(commonprefix(sequences))  # type: ignore[type-var]
+    return tuple(commonprefix(sequences))
 
 
 def nested_pairs(sequences: Sequence[Tokens]) -> list[tuple[int, int]]:
