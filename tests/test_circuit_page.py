@@ -54,6 +54,7 @@ def coloured(view):
 
 def test_a_reader_steps_through_heads_and_rows_by_keyboard(page, found):
     page.set_content(found.to_html())
+    text, output = found.answers.loc[0, ["input", "output"]]
     assert page.inner_text("#finding") == found.finding
     assert "<b>red</b> a/b" in page.inner_text("h1")
     assert page.inner_text("#head") == "L1H2, in the circuit"
@@ -62,15 +63,15 @@ def test_a_reader_steps_through_heads_and_rows_by_keyboard(page, found):
     assert all(x in facts for x in ("closes 100%", "other heads close 0%", "“ red", "answer 100%"))
     lines = page.locator("#prompt code").all_text_contents()
     assert lines[1:] == [f"Q: {x}↵A: {y}↵↵" for x, y in found.shots]
-    assert page.inner_text("#query code") == f"Q: {TEXT} ink↵A:"
-    effects = interp.influence(model(), found.shots, [(f"{TEXT} ink", "redk")])
+    assert page.inner_text("#query code") == f"Q: {text}↵A:"
+    effects = interp.influence(model(), found.shots, [(text, output)])
     shown = page.locator("#prompt output").all_text_contents()
     assert list(map(float, shown)) == pytest.approx(list(effects["effect"]), abs=0.006)
 
     page.focus("#grid [aria-pressed=true]")
     for key in ("ArrowLeft", "ArrowLeft", "ArrowLeft", "Alt+ArrowUp", "ArrowDown"):
         page.keyboard.press(key)
-    assert (page.inner_text("#head"), coloured(page)[-1]) == ("L0H0", " ink")
+    assert (page.inner_text("#head"), coloured(page)[-1]) == ("L0H0", text[-4:])
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
     assert page.inner_text("#row").endswith("answers “redn”. The row's answer is “redb”.")

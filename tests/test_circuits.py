@@ -22,7 +22,9 @@ import dyvec_tl as dv
 import interp
 from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.engine.scoring import RowScorer, ScoredRows
+from dyvec_tl.evaluation.ability import shortcoming
 from interp.circuits import evidence, rivals, search, verdict
+from interp.circuits.rows import Draw, Split, with_test_rows
 from interp.circuits.trial import Trial, opening_heads
 from interp.circuits.writers import Rewriting
 from interp.cli import main
@@ -96,7 +98,8 @@ def test_the_evidence_and_the_sentence(found):
     assert min(best["score"], best["answer"], best["alone"]) > 0.9 > 0.01 > abs(best["without"])
     assert {token[:4] for token in best["writes"]} == {" red"}
     assert found.curve.set_index("size").loc[[0, 1, 24], "rival_accuracy"].tolist() == [0, 1, 1]
-    assert found.answers.iloc[0].tolist() == ["ink", "redk", "redk", "tank", "redk", "tank"]
+    for text, *answers in found.answers.to_numpy():
+        assert answers == [f"red{text[2]}"] + [f"red{text[2]}", f"tan{text[2]}"] * 2
 
 
 def test_two_instructions_need_no_labels():
@@ -124,6 +127,72 @@ def test_instructions_that_give_the_same_answers_have_no_circuit():
     assert "much the same answers" in found.finding
 
 
+def test_closing_half_of_the_gap_without_changing_an_answer_is_no_circuit():
+    made = planted.model()
+    with torch.no_grad():  # Two heads share the task's head's work, 3 to 7.
+        attention = made.transformer.h[1].attn
+        for weight in (attention.c_attn.weight, attention.c_attn.bias):
+            by_head = weight.unflatten(-1, (3, planted.HEADS, -1))
+            by_head[..., 3, :] = by_head[..., 2, :]
+        outputs = attention.c_proj.weight.unflatten(0, (planted.HEADS, -1))
+        outputs[2], outputs[3] = 0.3 * outputs[2], 0.7 * outputs[2]
+    how = {"template": RED, "rival": dv.Template(instruction="Like tana")}
+    weak, strong = (
+        interp.circuit(made, INPUTS, heads=[name], tokenizer=planted.tokenizer(), **how)
+        for name in ("L1H2", "L1H3")
+    )
+    assert weak.evidence.set_index("arm")["task_recovered"]["chosen heads"] > 0.5
+    assert (weak.heads, strong.heads) == ([], ["L1H3"])
+    assert "only 0% of the rows go the task's way" in weak.finding
+
+
+def test_answers_that_open_alike_are_followed_to_where_they_part(model, monkeypatch):
+    def generate(trial, side, setting, texts, limit):
+        return [((40,) * 8 + (41 + side,) * 20)[:limit]] * len(texts)
+
+    monkeypatch.setattr(Trial, "generate", generate)
+    swap = dv.masked_icl(model, [], [], template=RED, rival=TAN)
+    trial = Trial(dv.adapt(model), swap, [{"a": ""}] * 2)
+    assert [len(own[0].divergences) for own in trial.own] == [14, 14]
+    with pytest.raises(dv.NotApplicableError, match="context holds"):
+        Trial(dv.adapt(model), swap, [{"a " * 230: ""}] * 2)
+
+
+def test_neither_side_is_tested_on_inputs_that_the_other_has_seen(adapter):
+    elsewhere = dv.Task("tan", RIVAL.test[:9], RIVAL.test[9:] + RIVAL.train[:5])
+    found = interp.circuit(adapter, TASK, rival=elsewhere)
+    assert (found.heads, found.evidence["rows"].max()) == (["L1H2"], 5)
+    assert dv.evaluate(adapter, found, TASK).rows == TASK.test[9:]
+
+
+def test_the_first_test_rows_are_a_fair_sample():
+    test = [dv.Example(f"{label} {n}", label) for label in tiny.LABELS for n in range(30)]
+    task = dv.Task("sorted", [], test, tiny.LABELS)
+    ordered = with_test_rows(Split([], Draw((), ())), task, [], 50, 0).testing.rows
+    counts = [sum(row.output == "positive" for row in ordered[:n]) for n in (4, 16, 50)]
+    assert counts == [2, 8, 25]
+
+
+@pytest.mark.parametrize(
+    ("right", "unprompted", "rows", "cause"),
+    [
+        (4, 1, 30, "weak ICL"),
+        (3, 0, 3, "too few rows"),
+        (4, 0, 12, "too few rows"),
+        (0, 0, 2, "too few rows"),
+        (25, 22, 30, "strong zero-shot"),
+        (25, 2, 30, None),
+    ],
+)
+def test_each_cause_of_no_circuit_is_told_apart(right, unprompted, rows, cause):
+    asked = [dv.Example(f"q{n}", f"a{n}") for n in range(rows)]
+    icl, zero_shot = (
+        dv.Evaluation(asked, [row.output * (n < count) for n, row in enumerate(asked)], None)
+        for count in (right, unprompted)
+    )
+    assert getattr(shortcoming(icl, zero_shot), "cause", None) == cause
+
+
 def test_given_heads_are_tested_with_no_search(adapter, found):
     given = find(0, heads=[(2, 5), "L1H2"])
     assert (given.heads, given.probs, len(given.curve)) == (["L2H5", "L1H2"], None, 0)
@@ -133,6 +202,7 @@ def test_given_heads_are_tested_with_no_search(adapter, found):
     wrong = find(0, heads=["L2H5"])
     assert (wrong.heads, "isn't confirmed on test rows" in wrong.finding) == ([], True)
     assert wrong.table["tested"].tolist() == [True] + [False] * 23
+    assert "4 heads at random" in repr(find(0, heads=found.table["name"][:20].tolist()))
     other = interp.circuit(adapter, INPUTS, template=RED, rival=TAN, heads=found)
     assert other.heads == ["L1H2"]
     assert not set(other.answers["input"]) & {row.input for row in TASK.train}
@@ -339,12 +409,10 @@ def test_heads_that_dont_hold_up_on_test_rows_are_not_claimed(monkeypatch):
     assert (found.heads, "isn't confirmed on test rows" in found.finding) == ([], True)
 
 
-def test_a_rival_may_be_a_function_or_a_task_with_other_inputs(adapter):
-    elsewhere = dv.Task("tan", RIVAL.test[:9], RIVAL.test[9:] + RIVAL.train[:5])
-    for rival in (lambda text: "sky" + text[2:], elsewhere):
-        found = interp.circuit(adapter, TASK, rival=rival)
-        assert found.heads == ["L1H2"]
-        assert dv.evaluate(adapter, found.masked_icl(adapter, TASK.train), TASK).accuracy == 1
+def test_a_rival_may_be_a_function(adapter):
+    found = interp.circuit(adapter, TASK, rival=lambda text: "sky" + text[2:])
+    assert found.heads == ["L1H2"]
+    assert dv.evaluate(adapter, found.masked_icl(adapter, TASK.train), TASK).accuracy == 1
 
 
 def test_the_default_rival_differs_from_the_task_and_is_one_that_the_model_does(monkeypatch):

@@ -10,7 +10,8 @@ from dyvec_tl.evaluation.results import Evaluation
 from dyvec_tl.tasks.examples import accepted
 
 _POOR = 0.25  # ICL that gets fewer of the rows right than this leaves little to explain.
-_CLEAR_LEAD = 0.4  # If the rows can't show a lead of this size, there are too few of them.
+_CLEAR_LEAD = 0.35  # If the rows can't rule out a lead of this size, there are too few of them.
+_FEWEST_ROWS = 10
 
 
 class Shortcoming(NamedTuple):
@@ -31,8 +32,12 @@ def shortcoming(icl: Evaluation, zero_shot: Evaluation | None = None) -> Shortco
     constant = max(Counter(row.output for row in icl.rows).values()) / n
     facts = f"With its prompt, the model gets {right} of {n} test rows right"
     too_few = f"There are too few test rows to show that the model does the task. {facts}"
-    if icl.accuracy < _POOR or accuracy_interval(right, n)[0] <= constant:
-        if icl.accuracy - constant >= _CLEAR_LEAD or icl.accuracy == 1:
+    low, high = accuracy_interval(right, n)
+    if constant == 1:
+        reason = f"The test rows all have one answer, so they can't show the task. {facts}."
+        return Shortcoming("too few rows", reason, "Try more test rows, with other answers.")
+    if icl.accuracy < _POOR or low <= constant:
+        if n < _FEWEST_ROWS or high > max(0.5, constant + _CLEAR_LEAD) or right == n:
             return Shortcoming("too few rows", f"{too_few}.", "Try more test rows.")
         return Shortcoming(
             "weak ICL",
@@ -47,7 +52,7 @@ def shortcoming(icl: Evaluation, zero_shot: Evaluation | None = None) -> Shortco
     without = f"and with no demonstrations {sum(unprompted)} of its answers begin rightly"
     if lead.interval[0] > 0:
         return None
-    if lead.value >= _CLEAR_LEAD:
+    if sum(unprompted) < right / 2:
         return Shortcoming("too few rows", f"{too_few}, {without}.", "Try more test rows.")
     return Shortcoming(
         "strong zero-shot",

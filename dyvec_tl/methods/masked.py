@@ -17,6 +17,7 @@ from dyvec_tl.engine.core import Engine
 from dyvec_tl.engine.self_check import check_can_mask
 from dyvec_tl.errors import NotApplicableError
 from dyvec_tl.methods import display
+from dyvec_tl.methods.origin import Origin
 from dyvec_tl.methods.steering import Steering
 from dyvec_tl.models import Model, adapt
 from dyvec_tl.models.caching import caching
@@ -82,7 +83,15 @@ class MaskedICL(Steering):
         prompts, views = self.question.prompts(adapter.encoder(self.template), [text], [0])
         assert views is not None
         query = [Node(0, (), back) for back in reversed(range(len(prompts[0]) - views[0].stop))]
-        backend = Engine(adapter, prompts, backend="cached", views=views).prepare([0])
+        backend = Engine(adapter, prompts, views=views).prepare([0])
+        if backend.name == "fused":  # It runs none of the model's hooks.
+            backend = Engine(adapter, prompts, backend="cached", views=views).prepare([0])
+        if backend.name != "cached":
+            raise NotApplicableError(
+                "run_with_cache runs the query apart from its prefixes, which this model, an open "
+                "apply block or a hook that counts positions rules out. Take those off, or use "
+                "predict or dv.Scorer, which can run whole prompts."
+            )
         backend = backend.with_nodes(query)
         with torch.no_grad(), caching(adapter) as cache:
             logits = backend.predict(EditBatch.of([self.edits], adapter.device)).logits
@@ -176,7 +185,8 @@ def masked_icl(
     check_can_mask(adapter)
     follows: Any = "both" if adapter.is_rotary else "task"
     masking = Masking(shown, as_template(rival_template or template), _checked(roles), follows)
-    swap = MaskedICL((HeadMask(gates),), template, shots, Fingerprint.of(adapter), masking=masking)
+    origin, found = Origin().having_seen(text for text, _ in shown), Fingerprint.of(adapter)
+    swap = MaskedICL((HeadMask(gates),), template, shots, found, origin=origin, masking=masking)
     swap.question.prompts(adapter.encoder(template), ["a"], [0])  # It refuses what can't be run.
     return swap
 

@@ -17,10 +17,8 @@ from dyvec_tl.progress import track
 from dyvec_tl.prompts.question import Question, Role
 from dyvec_tl.search.base import top_positions
 from interp.circuits.passes import Setting
+from interp.circuits.rows import FIRST_ROWS
 from interp.circuits.trial import DIRECTIONS, SIDES, TASK, Outcome, Trial, opening_heads
-
-FIRST_ROWS = 16
-"""How many of the test rows the arms get that describe a circuit, and don't decide on it."""
 
 
 class Share(NamedTuple):
@@ -32,11 +30,17 @@ class Share(NamedTuple):
 
 
 class Arm(NamedTuple):
-    """How one arm did on one side's rows. ``answers`` is ``None`` if those have no right ones."""
+    """How one arm did on one side's rows.
+
+    Attributes:
+        answers: ``None`` if the rows have no right ones.
+        kept: Of the rows on which the two prompts part, the share that go this side's way there.
+    """
 
     recovered: Share
     answers: dv.Evaluation | None
     rows: int
+    kept: float
 
     @classmethod
     def of(cls, rows: Sequence[dv.Example], outcome: Outcome, gap: Outcome) -> Self:
@@ -45,7 +49,8 @@ class Arm(NamedTuple):
         if all(row.output for row in rows):
             answers = dv.Evaluation(rows, [row.prediction for row in outcome], None)
         left, whole = ([sum(row.divergences) for row in one[: len(rows)]] for one in (outcome, gap))
-        return cls(recovered(left, whole), answers, len(rows))
+        kept = [row.keeps_to_target for row in outcome if row.keeps_to_target is not None]
+        return cls(recovered(left, whole), answers, len(rows), fmean(kept or [False]))
 
 
 def recovered(left: Sequence[float], whole: Sequence[float]) -> Share:
@@ -66,7 +71,7 @@ def recovered(left: Sequence[float], whole: Sequence[float]) -> Share:
 def columns(arms: Sequence[Arm]) -> dict[str, float]:
     """An arm's accuracy and its share of the gap, in each direction and with their intervals."""
     accuracies, shares = {}, {}
-    for name, (share, answers, _) in zip(DIRECTIONS, arms, strict=True):
+    for name, (share, answers, *_) in zip(DIRECTIONS, arms, strict=True):
         accuracy = (answers.accuracy, *answers.interval) if answers else (math.nan,) * 3
         accuracies |= zip(
             [f"{name}_accuracy", f"{name}_low", f"{name}_high"], accuracy, strict=True

@@ -25,7 +25,7 @@ from interp.circuits.rivals import Rival, RivalOption
 from interp.circuits.rows import Draw, Split
 from interp.circuits.search import HEADS, Sizing, rank_heads
 from interp.circuits.trial import Trial
-from interp.circuits.writers import find_writers
+from interp.circuits.writers import find_writers, no_writers
 
 _SHOTS, _KEPT_ANSWERS = 8, 2000
 
@@ -77,15 +77,13 @@ def circuit(
     count = _count_shots(
         task, shots, has_template=isinstance(rival, dv.Template) or bool(rival_template)
     )
-    own = rows.split(task, count, limit, seed, [heads] if isinstance(heads, Circuit) else [])
+    own = rows.split(task, count, seed)
     if rival is None:
         against = rivals.choose_rival(adapter, *own.searching[0], rival_template or template)
     else:
         against = rivals.given_rival(rival, task)
-    if isinstance(rival, dv.Task) and not against.answers_all(own.all_rows):
-        other = rows.split(rival, count, limit, seed)
-    else:
-        other = _answered_by(against, own)
+    learned = [heads] if isinstance(heads, Circuit) else []
+    own, other = _sides(own, task, against, rival, learned, limit, seed)
     if isinstance(rival, dv.Template) and rival_template is None:
         rival_template = rival
     elif isinstance(rival, dv.Template):
@@ -117,6 +115,8 @@ def circuit(
             evidence.add_roles(tried)
         if writers:
             written = find_writers(trials, evidence, None if reason else tried, seed)
+    elif writers:
+        written = no_writers(adapter, "No writers were looked for, for the same reason.")
 
     chosen = None if reason else tried
     answers = reading.sample_answers(evidence, tried)
@@ -128,10 +128,11 @@ def circuit(
             table.loc[table["chosen"], "name"].tolist(),
             without_folders(adapter.name) or "the model",
         )
-        whose = name if count or not template.instruction else rivals.describe(template)
+        whose = rivals.describe(template) if against.rule == "template" else name
         finding = verdict.describe(whose, against.name, model_name, names, len(table))
     origin = Origin(seed=seed).having_seen(
-        (row.input for row in own.training_rows), getattr(heads, "origin", None)
+        (row.input for row in own.training_rows + other.training_rows),
+        getattr(heads, "origin", None),
     )
     swap = tested.swap if chosen is None else tested.swap.replace(mask=chosen)
     return Circuit(
@@ -188,6 +189,29 @@ def _count_shots(task: dv.Task, shots: int | None, has_template: bool) -> int:
     return count
 
 
+def _sides(
+    drawn: Split,
+    task: dv.Task,
+    rival: Rival,
+    given: RivalOption,
+    learned: list[Any],
+    limit: int,
+    seed: int,
+) -> tuple[Split, Split]:
+    """Each side's shots and rows. Neither side is tested on an input that either has seen."""
+
+    def tested(split: Split, source: dv.Task, *others: Split) -> Split:
+        seen = tuple(row for one in (split, *others) for row in one.training_rows)
+        methods = [dv.Prompted(dv.Template(), None, seen), *learned]
+        return rows.with_test_rows(split, source, methods, limit, seed)
+
+    own = tested(drawn, task)
+    if not isinstance(given, dv.Task) or rival.answers_all(own.all_rows):
+        return own, _answered_by(rival, own)
+    other = rows.split(given, len(drawn.testing.shots), seed)
+    return tested(drawn, task, other), tested(other, given, drawn)
+
+
 def _answered_by(rival: Rival, own: Split) -> Split:
     """The task's shots and rows, with the rival's answers. A template has no right answers."""
 
@@ -224,7 +248,8 @@ def _table(
 ) -> pd.DataFrame:
     """A row for every head: the best first or, with no search, the given ones first."""
     shape = evidence.trial.swap.mask.shape
-    unknown, writes = torch.full(shape, torch.nan), {}
+    unknown = torch.full(shape, torch.nan)
+    writes: dict[tuple[int, int], list[str]] | None = {}
     alone, without, shares = (
         unknown,
         unknown,
@@ -245,7 +270,7 @@ def _table(
             "tested": tried is not None and bool(tried[at]),
             "alone": float(alone[at]),
             "without": float(without[at]),
-            "writes": writes.get(at, []),
+            "writes": None if writes is None else writes.get(at, []),
         }
         | dict(zip(reading.PLACES, shares[at].tolist(), strict=True))
         for at in dict.fromkeys([*given, *product(range(shape[0]), range(shape[1]))])

@@ -59,10 +59,10 @@ function explore({ width, first, heads, places, rows }) {
     facts.replaceChildren();
     if (heads.score[head] !== null) fact("Score", heads.score[head].toFixed(3));
     if (heads.chosen[head]) {
-      const tokens = heads.writes[head].map((token) => `“${visible(token)}”`);
+      const tokens = heads.writes[head]?.map((token) => `“${visible(token)}”`);
       fact("Alone", `It closes ${percent(heads.alone[head])} of the task's gap.`);
       fact("Without it", `The circuit's other heads close ${percent(heads.without[head])}.`);
-      fact("Writes", tokens.join(", ") || "It promotes no token by more than noise does.");
+      if (tokens) fact("Writes", tokens.join(", ") || "It promotes no token by more than noise does.");
     }
     const used = places.map((place, n) => [place, shares[head][n]]).filter(([, share]) => share);
     fact("Looks at", used.map(([place, share]) => `${place} ${share}%`).join(", "));

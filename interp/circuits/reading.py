@@ -98,18 +98,20 @@ def read_prompts(trial: Trial, texts: Sequence[str]) -> list[Prompt]:
 
 
 @torch.no_grad()
-def written_tokens(trial: Trial, heads: Tensor, seed: int) -> dict[tuple[int, int], list[str]]:
+def written_tokens(
+    trial: Trial, heads: Tensor, seed: int
+) -> dict[tuple[int, int], list[str]] | None:
     """The tokens that each head's task-minus-rival output promotes more than noise promotes any.
 
     The output is the last token's, as a mean over the test rows, and the noise is as long as it.
-    Where a norm follows the heads, their direct effect can't be read, and none writes any token.
+    Where a norm follows the heads, their direct effect can't be read, and the result is ``None``.
     """
     adapter, generator = trial.adapter, torch.Generator().manual_seed(seed)
     try:
         if not isinstance(adapter.inspection.sites["sar"], str):
             require_linear_heads(adapter, torch.arange(1, 6, device=adapter.device)[None])
     except dv.NotApplicableError:
-        return {}
+        return None
     outputs = trial.head_outputs.unflatten(-1, (adapter.n_heads, -1))
     found, scale = {}, torch.ones(1, adapter.d_model).cumsum(1)  # Any state's scale will do.
     for layer, head in heads.nonzero().tolist():

@@ -80,7 +80,8 @@ class Circuit:
         own = None if swap.masking.template == swap.template else swap.masking.template
         how: dict[str, Any] = {"rival": self._rival.of(shots), "rival_template": own}
         method = dv.masked_icl(adapter, shots, swap.mask, template=swap.template, **how)
-        return dataclasses.replace(method, probs=swap.probs, origin=swap.origin)
+        origin = swap.origin.having_seen((), method.origin)
+        return dataclasses.replace(method, probs=swap.probs, origin=origin)
 
     def to_html(self) -> str:
         """One page, which needs no other file, no network and no kernel."""

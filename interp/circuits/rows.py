@@ -2,13 +2,18 @@
 
 import random
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import dyvec_tl as dv
-from dyvec_tl.evaluation.rows import fair_test
+from dyvec_tl.evaluation.rows import fair_test, sampled
 from dyvec_tl.tasks.task import input_key
 
+FIRST_ROWS = 16
+"""How many of the test rows the arms get that describe a circuit, and don't decide on it."""
+
+_FIRST_SAMPLES = (4, FIRST_ROWS)
 _DRAWS, _ROWS_PER_DRAW = 3, 8
 _LONG_INPUT, _LONG_ROWS_PER_DRAW = 40, 6  # In characters. Each such row costs more.
 _FEWEST_INPUTS, _TRAINING_SHARE = 6, 0.4
@@ -60,8 +65,8 @@ def task_of_inputs(inputs: Any, name: str, seed: int) -> dv.Task:
     return dv.Task(name, rows[:count], rows[count:])
 
 
-def split(task: dv.Task, shots: int, limit: int, seed: int, learned: Sequence[Any] = ()) -> Split:
-    """Draw the shots and rows. No test row is one that they, or a ``learned`` method, hold."""
+def split(task: dv.Task, shots: int, seed: int) -> Split:
+    """Draw the shots and the training rows. ``with_test_rows`` adds the rest."""
     if len(task.train) < max(3 * shots, 2):
         raise ValueError(
             f"{task.name} has {len(task.train)} training rows, but a circuit with {shots} shots "
@@ -73,9 +78,20 @@ def split(task: dv.Task, shots: int, limit: int, seed: int, learned: Sequence[An
         searching, fresh = _draw_shots(task, shots, size, seed)
     else:  # Every draw would have the same prompt, so there is one.
         searching, fresh = [Draw((), _shuffled(task.train, seed)[: 2 * size])], ()
-    seen = Split(searching, Draw(fresh, ())).training_rows
-    test = fair_test(task, [dv.Prompted(dv.Template(), None, tuple(seen)), *learned], limit, seed)
-    return Split(searching, Draw(fresh, test.test))
+    return Split(searching, Draw(fresh, ()))
+
+
+def with_test_rows(
+    drawn: Split, task: dv.Task, learned: Sequence[Any], limit: int, seed: int
+) -> Split:
+    """Add test rows that none of the ``learned`` methods holds.
+
+    Some arms and the page take only the first few, so those are a fair sample too.
+    """
+    rows = fair_test(task, learned, limit, seed).test
+    samples = (sampled(rows, size, seed, by_label=bool(task.labels)) for size in _FIRST_SAMPLES)
+    ordered = list(dict.fromkeys(chain(*samples, rows)))
+    return drawn._replace(testing=Draw(drawn.testing.shots, ordered))
 
 
 def _draw_shots(

@@ -13,12 +13,13 @@ _MAIN_ARMS = ("ICL", "chosen heads", "next heads", "other heads", "no heads")
 def arm_names(circuit: Any) -> dict[str, str]:
     """What each arm is, for someone who hasn't read the docs."""
     size = int(circuit.table["tested"].sum())
-    heads = "1 head" if size == 1 else f"{size} heads"
+    counts = size, min(size, len(circuit.table) - size)
+    heads, others = ("1 head" if count == 1 else f"{count} heads" for count in counts)
     return {
         "ICL": "All heads (the whole prompt)",
         "chosen heads": f"The {heads} {'of the circuit' if circuit.heads else 'tested'}",
-        "next heads": f"The next best {heads}",
-        "other heads": f"{heads} at random",
+        "next heads": f"The next best {others}",
+        "other heads": f"{others} at random",
         "no heads": "None (the other prompt)",
         "zero-shot": "None (no demonstrations)",
         "input tokens only": "The circuit, on input tokens only",

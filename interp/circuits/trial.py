@@ -5,7 +5,7 @@ the KL divergence from its own prompt to the other side's, along those answers.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, product
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from dyvec_tl.engine.answering import MIN_NEW_TOKENS
 from dyvec_tl.engine.backend import Recorder
 from dyvec_tl.engine.self_check import check_gradients
 from dyvec_tl.evaluation.ability import could_be_right
-from dyvec_tl.prompts import Tokens
+from dyvec_tl.prompts import Tokens, shared_start
 from dyvec_tl.search.effects import integrated_gradients
 from interp.circuits.passes import Batch, Pass, Runner, Setting
 
@@ -27,7 +27,8 @@ SIDES = TASK, RIVAL = range(2)
 Rows = Mapping[str, str]
 """Each input's right answer. Where that is empty, the model's own answer is the target."""
 
-_OWN_ANSWER_TOKENS = 6  # Once an answer has begun, its own start says more than either prompt does.
+_OWN_TOKENS = 6  # Once an answer has begun, its own start says more than either prompt does.
+_MOST_OWN_TOKENS = 20  # Two answers that open alike are followed this far, to see where they part.
 _FOLLOWED_TOKENS = 3  # Of the other side's answer, which most wrong answers begin with.
 
 
@@ -38,11 +39,14 @@ class Scored(NamedTuple):
         divergences: The divergence from the side's own prompt, at each token of the target.
         log_prob: The target's log-probability.
         prediction: The greedy answer, as far as it could be right.
+        keeps_to_target: At the first token where the other side's prompt leaves the target, whether
+            the target's token is the likelier of the two. ``None`` if that prompt never leaves it.
     """
 
     divergences: list[float]
     log_prob: float
     prediction: str
+    keeps_to_target: bool | None
 
 
 Outcome = list[Scored]
@@ -85,12 +89,19 @@ class Trial:
         self.shots = [tuple(swap.shots), swap.masking.rival]
         self._targets = [self._right_answers(side) for side in SIDES]
         lengths = [len(tokens) for own in self._targets for tokens in own.values()]
-        lengths += [_OWN_ANSWER_TOKENS for side in SIDES if not self.is_labelled(side)]
-        self.runner = Runner(adapter, chain(*rows), max(lengths))
+        is_labelled = all(map(self.is_labelled, SIDES))
+        self.runner = Runner(
+            adapter, chain(*rows), max(lengths + [_OWN_TOKENS] * (not is_labelled))
+        )
         self.ends = [
             opening_heads(self, side, torch.ones(1, *swap.mask.shape))[0] for side in SIDES
         ]
-        self.answers = [self._settle_answers(side) for side in SIDES]
+        self._take_own_answers([side for side in SIDES if not self.is_labelled(side)])
+        self.answers = [
+            {text: right or encoder.read(targets[text])[0] for text, right in own.items()}
+            for encoder, own, targets in zip(self.encoders, rows, self._targets, strict=True)
+        ]
+        self._partings: list[dict[str, tuple[int, int]]] = [{}, {}]
         self._teachers: list[dict[str, Float[Tensor, "token vocab"]]] = [{}, {}]
         self._run_ends(decodes)
 
@@ -176,19 +187,35 @@ class Trial:
         """Each one's tokens, with its end. A row that outruns the context is refused."""
         encoder, rows = self.encoders[side], self.rows[side].items()
         answers = {text: encoder.answer(text, right, ended=True) for text, right in rows if right}
-        for text, tokens in answers.items():
-            for each, shots in zip(self.encoders, self.shots, strict=True):
-                each.prompt(text, shots, len(tokens) - 1)
+        for text, (each, shots) in product(
+            self.rows[side], zip(self.encoders, self.shots, strict=True)
+        ):
+            each.prompt(
+                text, shots, len(answers[text]) - 1 if text in answers else _MOST_OWN_TOKENS
+            )
         return answers
 
-    def _settle_answers(self, side: int) -> dict[str, str]:
-        """Rows with no right answers take the model's own, under the side's prompt."""
-        rows, targets = self.rows[side], self._targets[side]
-        if not self.is_labelled(side):
-            own = self.generate(side, self.ends[side], list(rows), _OWN_ANSWER_TOKENS)
-            targets.update(zip(rows, own, strict=True))
-        read = self.encoders[side].read
-        return {text: right or read(targets[text])[0] for text, right in rows.items()}
+    def _take_own_answers(self, sides: list[int]) -> None:
+        """Rows with no right answers take the start of the model's own, under the side's prompt."""
+
+        def take(texts: list[str], limit: int) -> None:
+            for side in sides:
+                answers = self.generate(side, self.ends[side], texts, limit)
+                self._targets[side].update(zip(texts, answers, strict=True))
+
+        take(self.runner.inputs, _OWN_TOKENS)
+        own, rivals = self._targets
+        unfinished = [x for x in own if not self.encoders[TASK].read(own[x])[1]]
+        alike = [text for text in unfinished if own[text] == rivals.get(text)]
+        if alike and len(sides) == len(SIDES):
+            take(alike, _MOST_OWN_TOKENS)
+            for text in alike:
+                common = (
+                    0 if own[text] == rivals[text] else len(shared_start([own[text], rivals[text]]))
+                )
+                own[text], rivals[text] = (
+                    one[text][: common + _OWN_TOKENS] for one in (own, rivals)
+                )
 
     def _run_ends(self, decodes: bool) -> None:
         """One pass under each prompt gives its own side's predictions, and the other side's gap."""
@@ -205,6 +232,12 @@ class Trial:
                 targets = self._targets_in(side, runs[side])
                 teachers = runs[side].along(targets)[0].split(list(map(len, targets.values())))
                 self._teachers[side].update(zip(targets, teachers, strict=True))
+                likeliest = iter(runs[1 - side].along(targets)[0].argmax(-1).tolist())
+                for text, target in targets.items():
+                    others = tuple(islice(likeliest, len(target)))
+                    if others != target:
+                        index = len(shared_start([others, target]))
+                        self._partings[side][text] = index, others[index]
                 for prompt, run in enumerate(runs):
                     keys = ((side, prompt, text) for text in targets)
                     found.update(zip(keys, self._score(side, run, decodes)[0], strict=True))
@@ -228,19 +261,21 @@ class Trial:
     def _score(self, side: int, run: Pass, decodes: bool) -> list[Outcome]:
         """For each mask of the pass, the outcome on those of its inputs that the side has."""
         targets = self._targets_in(side, run)
-        tokens = list(chain(*targets.values()))
-        log_probs = run.along(targets)[:, range(len(tokens)), tokens].tolist()
-        divergences = self._divergences(side, run).clamp(min=0).tolist()
-        outcomes = []
-        for sample, predictions in enumerate(self._predictions(side, run, decodes)):
-            own, parts = iter(log_probs[sample]), iter(divergences[sample])
-            outcomes.append(
-                [
-                    Scored(list(islice(parts, len(x))), sum(islice(own, len(x))), predictions[text])
-                    for text, x in targets.items()
-                ]
-            )
-        return outcomes
+        lengths = list(map(len, targets.values()))
+        divergences = self._divergences(side, run).clamp(min=0).cpu().split(lengths, dim=1)
+        predictions, by_row = self._predictions(side, run, decodes), []
+        rows = zip(
+            targets.items(), run.along(targets).split(lengths, dim=1), divergences, strict=True
+        )
+        for (text, target), log_probs, own in rows:
+            totals = log_probs[:, range(len(target)), target].sum(1).tolist()
+            keeps: Sequence[bool | None] = [None] * len(totals)
+            if text in self._partings[side]:
+                index, token = self._partings[side][text]
+                keeps = (log_probs[:, index, target[index]] > log_probs[:, index, token]).tolist()
+            answers = (one[text] for one in predictions)
+            by_row.append(list(map(Scored, own.tolist(), totals, answers, keeps)))
+        return [[row[sample] for row in by_row] for sample in range(len(predictions))]
 
     def _predictions(self, side: int, run: Pass, decodes: bool) -> list[dict[str, str]]:
         read, targets = self.encoders[side].read, self._targets_in(side, run)

@@ -28,12 +28,13 @@ def why_no_search(evidence: Evidence, rival: str) -> str | None:
                 f"model gets {_right(own[side])} of {_WHOSE[side]}'s rows right with that prompt, "
                 f"and {_right(other[side])} with the other. Try another rival, or more test rows."
             )
-    if own[RIVAL].answers is None:
+    if own[TASK].answers is None:
         differing, rows = _differing_rows(evidence), own[RIVAL].rows
         if differing < _DIFFERING_ROWS * rows:
             return (
-                f"The two prompts give much the same answers: they clearly differ on {differing} "
-                f"of {rows} test inputs. Try prompts that the model follows, or a larger model."
+                f"The two prompts give much the same answers: their starts clearly differ on "
+                f"{differing} of {rows} test inputs. Try prompts that the model follows, or a "
+                "larger model."
             )
     return None
 
@@ -43,10 +44,14 @@ def why_no_circuit(evidence: Evidence, size: int) -> str | None:
     if not (fault := _fault(evidence, "chosen heads", "other heads")):
         return None
     heads = "head that was tested isn't" if size == 1 else f"{size} heads that were tested aren't"
-    return (
-        f"The {heads} confirmed on test rows. {fault} Try more test rows, another seed or another "
-        "rival."
-    )
+    advice = "Try more test rows, another seed or another rival."
+    if difference := _unequal_lengths(evidence):
+        advice = (
+            f"The prompts' lengths differ by {difference} tokens and this model has learned "
+            "positions, so a head that goes by position may see its prompt out of place. Try a "
+            "rival of the same length."
+        )
+    return f"The {heads} confirmed on test rows. {fault} {advice}"
 
 
 def why_no_mean_carries(evidence: Evidence) -> str | None:
@@ -123,6 +128,11 @@ def _fault(
                 f"{closed}, which isn't clearly above {others.recovered.value:.0%} for {control}."
             )
         if not (arm.answers and whole.answers and none.answers):
+            if arm.kept < 0.5:  # Half of a divergence can go before any answer changes.
+                return (
+                    f"{closed}, but where the two prompts' answers part, only {arm.kept:.0%} of "
+                    f"the rows go {whose}'s way."
+                )
             continue
         right = f"They get {_right(arm)} of {whose}'s rows right"
         half_way = (none.answers.accuracy + whole.answers.accuracy) / 2
@@ -132,6 +142,14 @@ def _fault(
             if not _is_more_accurate(arm, weaker):
                 return f"{right}, which isn't clearly above {_right(weaker)} for {label}."
     return None
+
+
+def _unequal_lengths(evidence: Evidence) -> int:
+    trial = evidence.trial
+    own, rivals = (
+        len(x.prompt("a", shots)) for x, shots in zip(trial.encoders, trial.shots, strict=True)
+    )
+    return 0 if trial.adapter.is_rotary else abs(own - rivals)
 
 
 def _differing_rows(evidence: Evidence) -> int:

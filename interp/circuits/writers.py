@@ -23,8 +23,9 @@ from dyvec_tl.models.heads import head_name
 from dyvec_tl.prompts import shared_start
 from dyvec_tl.prompts.question import Masking, Question
 from interp.circuits import verdict
-from interp.circuits.evidence import FIRST_ROWS, Evidence, as_many_others
+from interp.circuits.evidence import Evidence, as_many_others
 from interp.circuits.passes import Setting
+from interp.circuits.rows import FIRST_ROWS
 from interp.circuits.search import Gates, Plan, Sizing, rank_writers
 from interp.circuits.trial import SIDES, Trial
 
@@ -55,13 +56,13 @@ def find_writers(
     try:
         add("all components", ones)
         if reason := verdict.why_no_mean_carries(evidence):
-            return Writers(_table(torch.nan * ones, 0 * ones), reason)
+            return no_writers(adapter, reason)
         scores = rank_writers(trials, opening, ones)
         plan = Plan(opening, divergence=0.15, probability=0.25, shares=_SHARES)
         (sizing := Sizing(trials[:_DRAWS], plan)).aim_at(ones)
         chosen = sizing.choose(scores)
     except dv.NotApplicableError as error:
-        return Writers(_table(torch.nan * ones, 0 * ones), f"No writers are claimed. {error}")
+        return no_writers(adapter, f"No writers are claimed. {error}")
     add("chosen writers", chosen)
     add("other components", as_many_others(chosen, seed))
     if reason := verdict.why_no_writers(evidence, int(chosen.sum())):
@@ -72,6 +73,12 @@ def find_writers(
     table = _table(scores, chosen)
     names = table.loc[table["chosen"], "name"].tolist()
     return Writers(table, verdict.describe_writers(evidence.table(), names, len(table)))
+
+
+def no_writers(adapter: dv.Adapter, reason: str) -> Writers:
+    """The result when the components weren't ranked."""
+    zeros = torch.zeros(adapter.n_layers, adapter.n_heads + 1)
+    return Writers(_table(zeros * torch.nan, zeros), reason)
 
 
 class Rewriting:
