@@ -5,7 +5,7 @@ samples share, and leaves the unembedding to whoever reads the predictions. A ca
 back from the device and copies nothing to it, as capturing a CUDA graph requires.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, partial
 from itertools import compress
 
@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from dyvec_tl.edits.batch import Places
+from dyvec_tl.edits.batch import EditBatch, Places
 from dyvec_tl.engine import families
 from dyvec_tl.engine.backend import UNEDITED, Edits, Node
 from dyvec_tl.engine.cached import CachedBackend, SharedPrefix
@@ -71,19 +71,26 @@ class FusedBackend(CachedBackend):
         order = torch.arange(n, device=self.adapter.device).roll(1)
         chunk = self._chunk.repeated(n)
         forward = _Pass(weights, self._cache, chunk, self._seen(self._cache, chunk), n)
-        gate, even_layers = _even_layers(edits) if self.streams is not None else (0, 0)
-        keys = self._stream_keys(gate) if even_layers else []
-        start = None
-        if self.streams is not None and even_layers == layers and n == 1:
-            has_room = len(self.streams) + len(keys) <= cache_budget(self.adapter) // 2
-            forward.streams = [] if has_room else None
-        elif self.streams and keys and all(key in self.streams for key in keys):
-            first = min(even_layers, layers - 1)
-            start = first, torch.stack([self.streams[key][first] for key in keys])
-        states = forward.run(edits, self._places(order), lanes, start)
-        if self.streams is not None and forward.streams:
-            self.streams.update(zip(keys, torch.stack(forward.streams, dim=1), strict=True))
+        run = partial(forward.run, edits, self._places(order), lanes)
+        states = run() if self.streams is None else self._with_streams(forward, run, edits)
         return states.unflatten(0, (n, -1))[:, : len(self.nodes)].roll(-1, 0)
+
+    def _with_streams(self, forward: "_Pass", run: Callable[..., Tensor], edits: Edits) -> Tensor:
+        """Keep the streams of a mask of zeros or of ones, and begin any other mask from them."""
+        assert self.streams is not None
+        layers, (gate, even_layers) = len(self._weights.blocks), _even_layers(edits)
+        keys = self._stream_keys(gate) if even_layers else []
+        if even_layers == layers and len(edits) == 1:
+            if len(self.streams) + len(keys) > cache_budget(self.adapter) // 2:
+                return run()
+            forward.streams = []
+            states = run()
+            self.streams.update(zip(keys, torch.stack(forward.streams, dim=1), strict=True))
+            return states
+        if not keys or any(key not in self.streams for key in keys):
+            return run()
+        first = min(even_layers, layers - 1)
+        return run((first, torch.stack([self.streams[key][first] for key in keys])))
 
     def _lay_out(self, lane: list[Node], rows: list[list[Node]]) -> None:
         """A swap's queries mostly begin with the same few tokens, which then run once."""
@@ -246,7 +253,8 @@ class _Pass:
 def _even_layers(edits: Edits) -> tuple[int, int]:
     """A swap's first gate, and for how many layers every mask has only that 0 or 1."""
     gates = edits.reading
-    if gates is None or not gates.is_cpu or gates.requires_grad or getattr(edits, "terms", ()):
+    has_edits = isinstance(edits, EditBatch) and edits.terms
+    if gates is None or has_edits or not gates.is_cpu or gates.requires_grad:
         return 0, 0
     gate = round(float(gates.flatten()[0]))
     return gate, int((gates.movedim(2, 0).flatten(1) == gate).all(1).cumprod(0).sum())

@@ -117,7 +117,8 @@ class Chunk:
     def without_twins(self, keys: Sequence[Hashable]) -> tuple["Chunk", list[int]]:
         """The chunk that runs only the first of the tokens with each key, and those tokens."""
         numbers: dict[Hashable, int] = {}
-        kept, twins = [], []
+        kept: list[int] = []
+        twins = []
         for token, key in enumerate(keys):
             if key in numbers:
                 twins.append((token, numbers[key]))

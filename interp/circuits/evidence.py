@@ -70,7 +70,7 @@ def recovered(left: Sequence[float], whole: Sequence[float]) -> Share:
 
 def columns(arms: Sequence[Arm]) -> dict[str, float]:
     """An arm's accuracy and its share of the gap, in each direction and with their intervals."""
-    accuracies, shares = {}, {}
+    accuracies, shares = dict[str, float](), dict[str, float]()
     for name, (share, answers, *_) in zip(DIRECTIONS, arms, strict=True):
         accuracy = (answers.accuracy, *answers.interval) if answers else (math.nan,) * 3
         accuracies |= zip(

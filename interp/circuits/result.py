@@ -77,7 +77,7 @@ class Circuit:
             raise dv.NotApplicableError(self.finding)
         swap, shots = self.swap, dv.Shots(shots)
         swap.check(adapter := dv.adapt(model, tokenizer))
-        own = None if swap.masking.template == swap.template else swap.masking.template
+        own = swap.masking.template if swap.masking.template != swap.template else None
         how: dict[str, Any] = {"rival": self._rival.of(shots), "rival_template": own}
         method = dv.masked_icl(adapter, shots, swap.mask, template=swap.template, **how)
         origin = swap.origin.having_seen((), method.origin)

@@ -254,7 +254,7 @@ class Trial:
 
     def _divergences(self, side: int, run: Pass) -> Float[Tensor, "sample token"]:
         found = run.along(targets := self._targets_in(side, run))
-        teacher = torch.cat([found[0, :0].detach(), *map(self._teachers[side].get, targets)])
+        teacher = torch.cat([found[0, :0].detach(), *(self._teachers[side][x] for x in targets)])
         # A model may rule a token out under both prompts, and that adds nothing.
         return (teacher.exp() * (teacher - found).nan_to_num()).sum(-1)
 

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 import pandas as pd
 
 from dyvec_tl.evaluation.ability import shortcoming
+from dyvec_tl.files import without_folders
+from interp.circuits import rivals
 from interp.circuits.evidence import Arm, Evidence
+from interp.circuits.request import Request
 from interp.circuits.trial import DIRECTIONS, RIVAL, SIDES, TASK
 
 _WHOSE = ("the task", "the rival")
@@ -71,10 +74,15 @@ def why_no_writers(evidence: Evidence, size: int) -> str | None:
     return f"No writers are claimed, since the best {size} aren't confirmed on test rows. {fault}"
 
 
-def describe(task: str, rival: str, model: str, heads: Sequence[str], total: int) -> str:
+def describe(request: Request, heads: Sequence[str]) -> str:
+    adapter, rival = request.adapter, request.rival
+    model, task = without_folders(adapter.name) or "the model", without_folders(request.task.name)
+    if rival.rule == "template":
+        task = rivals.describe(request.templates[TASK])
     return (
-        f"{len(heads)} of the {total} heads {'decides' if len(heads) == 1 else 'decide'} whether "
-        f"{model} follows {task} or its rival, {rival}: {_listed(heads)}."
+        f"{len(heads)} of the {adapter.n_layers * adapter.n_heads} heads "
+        f"{'decides' if len(heads) == 1 else 'decide'} whether {model} follows {task} or its "
+        f"rival, {rival.name}: {_listed(heads)}."
     )
 
 
@@ -146,10 +154,10 @@ def _fault(
 
 def _unequal_lengths(evidence: Evidence) -> int:
     trial = evidence.trial
-    own, rivals = (
+    own, other = (
         len(x.prompt("a", shots)) for x, shots in zip(trial.encoders, trial.shots, strict=True)
     )
-    return 0 if trial.adapter.is_rotary else abs(own - rivals)
+    return 0 if trial.adapter.is_rotary else abs(own - other)
 
 
 def _differing_rows(evidence: Evidence) -> int:

@@ -17,6 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import dyvec_tl as dv
+from dyvec_tl.edits.batch import Editor
 from dyvec_tl.edits.edit import widen
 from dyvec_tl.engine.backend import Visitor
 from dyvec_tl.models.heads import head_name
@@ -109,7 +110,7 @@ class Rewriting:
             moved = written - written.mean(0) + means[layer].to(act.device)
             return act.index_copy(0, where, moved.to(act.dtype))
 
-        editors = {}
+        editors: dict[str, Editor] = {}
         for site, columns in SITES.items():
             opened = widen(gates[:, columns].to(own[site]), own[site].shape[1])
             editors[site] = partial(rewrite, other[site].lerp(own[site], opened))
