@@ -43,11 +43,9 @@ def draw(vector: dv.Intervention, found: interp.Circuit, path: Path) -> None:
 
     figure = Figure(figsize=(10, 3.9), layout="constrained")
     left, right = figure.subplots(1, 2)
-    interp.plot_map(
-        vector, title="The vector's effects (the circuit is outlined)", circuit=found, ax=left
-    )
+    interp.plot_map(vector, title="The vector's effects", circuit=found, ax=left)
     interp.plot_circuit(found, ax=right)
-    right.set_title("The circuit's scores, found with no vector")
+    right.set_title("The circuit's scores, found with no vector", fontsize="medium")
     figure.savefig(path, dpi=110)
 
 
