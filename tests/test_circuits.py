@@ -389,6 +389,7 @@ def test_a_task_or_a_rival_that_the_model_cant_do_is_said_first(adapter):
     found = interp.circuit(adapter, replace(TASK, test=shifted), rival=RIVAL)
     assert (found.heads, list(found.evidence["arm"])) == ([], ["ICL", "no heads", "zero-shot"])
     assert "The model can barely do this task" in found.finding
+    assert found.table[["input", "answer", "format", "opening", "query"]].sum(axis=1).min() > 0.999
     assert "too few test rows" in find(0, limit=3).finding
     for refused in (
         lambda: found.masked_icl(adapter, TASK.train),

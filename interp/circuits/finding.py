@@ -112,7 +112,7 @@ def _described(
 ) -> Circuit:
     trial, task = evidence.trial, request.task
     answers = reading.sample_answers(evidence, found.tested)
-    prompts = [] if found.tested is None else reading.read_prompts(trial, list(answers["input"]))
+    prompts = reading.read_prompts(trial, list(answers["input"]), found.tested is not None)
     table = _table(request, evidence, found, prompts)
     swap, finding = trial.swap, f"No circuit is claimed. {found.reason}"
     if found.chosen is not None:
@@ -146,16 +146,11 @@ def _table(
     )
     unknown = torch.full(shape, torch.nan)
     writes: dict[tuple[int, int], list[str]] | None = {}
-    alone, without, shares = (
-        unknown,
-        unknown,
-        unknown[..., None].expand(-1, -1, len(reading.PLACES)),
-    )
+    alone, without = unknown, unknown
     if chosen is not None:
         alone, without = evidence.parts(chosen)
         writes = reading.written_tokens(evidence.trial, chosen, request.origin.seed)
-    if prompts:
-        shares = torch.stack([prompt.shares for prompt in prompts]).mean(0)
+    shares = torch.stack([prompt.shares for prompt in prompts]).mean(0)
     table = pd.DataFrame(
         {
             "name": head_name(*at),
@@ -171,4 +166,5 @@ def _table(
         | dict(zip(reading.PLACES, shares[at].tolist(), strict=True))
         for at in dict.fromkeys([*request.heads, *product(range(shape[0]), range(shape[1]))])
     )
+    table["opening"] += table["instruction"]
     return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)

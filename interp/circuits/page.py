@@ -43,7 +43,7 @@ def render(circuit: Any) -> str:
         are_read=heads_read_writers(circuit.evidence),
         has_scores=swap.probs is not None,
         curve=_placed(circuit.curve),
-        data=_data(circuit) if circuit._prompts else None,
+        data=_data(circuit) if table["tested"].any() else None,
         script=(folder / "page.js").read_text("utf-8"),
     )
 

@@ -19,7 +19,7 @@ from interp.analyses.lens import require_linear_heads, through_norm
 from interp.circuits.evidence import Evidence
 from interp.circuits.trial import DIRECTIONS, RIVAL, SIDES, TASK, Trial, opening_heads
 
-PLACES = ("input", "answer", "format", "instruction", "opening", "query")
+PLACES = ("input", "answer", "format", "opening", "query", "instruction")
 
 _ROWS, _WRONG_ROWS = 4, 1
 _ANSWER_TOKENS = 16
@@ -76,11 +76,11 @@ def sample_answers(evidence: Evidence, heads: Tensor | None) -> pd.DataFrame:
 
 
 @torch.no_grad()
-def read_prompts(trial: Trial, texts: Sequence[str]) -> list[Prompt]:
+def read_prompts(trial: Trial, texts: Sequence[str], with_effects: bool) -> list[Prompt]:
     """Where every head looks in the task's prompt for each of these inputs."""
     adapter, encoder, shots = trial.adapter, trial.encoders[TASK], trial.shots[TASK]
     effects: Sequence[list[float]] = [[]] * len(texts)
-    if shots:
+    if shots and with_effects:
         rows = [(text, trial.rows[TASK][text]) for text in texts]
         table = influence(adapter, shots, rows, template=encoder.template)
         effects = table.groupby("row")["effect"].agg(list).tolist()
