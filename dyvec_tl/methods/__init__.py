@@ -1,1 +1,1 @@
-"""Latents, interventions, masked ICL and shared maps, with their files."""
+"""Latents, interventions, swaps, and their files."""

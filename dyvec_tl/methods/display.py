@@ -1,4 +1,4 @@
-"""How an intervention or a shared map shows itself: a few facts, and its map."""
+"""How an intervention shows itself: a few facts, and its map."""
 
 import math
 from collections.abc import Mapping, Sequence

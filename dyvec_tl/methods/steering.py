@@ -1,4 +1,4 @@
-"""What an intervention and masked ICL have in common."""
+"""What an intervention and a swap have in common."""
 
 import dataclasses
 import math
@@ -101,7 +101,7 @@ class Steering(Predictor):
         return answers_to(adapter, self.question, self.edits, inputs, max_new_tokens)
 
     def tokens(self, model: Model, text: str, *, tokenizer: Any = None) -> Int[Tensor, "1 pos"]:
-        """The prompt for ``text``: zero-shot for a vector, and few-shot for masked ICL."""
+        """The prompt for ``text``: zero-shot for a vector, and the task's own for a swap."""
         adapter = adapt(model, tokenizer)
         prompt = adapter.encoder(self.template).prompt(text, self.demonstrations)
         return torch.tensor([prompt], device=adapter.device)
