@@ -98,16 +98,18 @@ def test_a_copy_inside_the_block_is_refused(model, plain, vector):
 
 
 def test_a_vector_is_never_injected_twice(model, classifier):
+    scorer = dv.MaskScorer(model, tiny.WORDS, classifier.latents)
     calls = [
         lambda: classifier.predict(model, "a"),
-        lambda: dv.evaluate(model, 0.5 * classifier, [("a", "positive")]),
+        lambda: dv.evaluate(model, classifier.replace(), [("a", "positive")]),
         lambda: dv.Scorer(model, classifier.shots)([classifier]),
-        lambda: dv.MaskScorer(model, tiny.WORDS, classifier.latents)(classifier.mask[None]),
+        lambda: scorer(classifier.mask[None], classifier.alpha, classifier.beta),
     ]
     with classifier.apply(model):
         for call in calls:
             with pytest.raises(ValueError, match="injected twice"):
                 call()
+        assert dv.Scorer(model, classifier.shots)([0.5 * classifier]).isfinite().all()
 
 
 def test_a_prompt_inside_the_block_is_edited_at_its_own_end(model, classifier):

@@ -47,7 +47,7 @@ def spread(model, first, second):
 
 def results(model, search):
     vector = dv.fit(model, tiny.WORDS, "aha", 4, search, objective="ce", answer_latents=True)
-    masked = dv.masked_icl(model, tiny.WORDS, random_masks(3, 4), rest="mean")
+    masked = dv.masked_icl(model, tiny.WORDS, random_masks(3, 4), rival=tiny.REVIEWS)
     found = dv.evaluate_each(model, {"vector": vector, "masked": masked}, ROWS, score="log-prob")
     return [vector.latents, vector.mask, torch.tensor([result.score for result in found.values()])]
 
@@ -112,7 +112,7 @@ class Counting(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_a_job_takes_few_operations_beside_the_models_own_pass():
+def test_a_job_takes_few_operations_beside_the_models_own_pass(monkeypatch):
     """On a large GPU, a pass over a few tokens costs about as much as it has operations."""
     plain = tiny.hugging_face("llama", num_hidden_layers=32, num_key_value_heads=4)
     plain.set_attn_implementation("sdpa")
@@ -130,4 +130,8 @@ def test_a_job_takes_few_operations_beside_the_models_own_pass():
     assert operations(lambda: scorer(masks)) <= own
     assert operations(lambda: scorer(masks.clone().requires_grad_()).sum().backward()) <= 2.4 * own
     assert operations(lambda: vector.predict(model, ["text"])) <= 2 * own
-    assert operations(lambda: dv.fit(model, SHOTS, site="aha", search="soft")) <= 31 * own
+    whole = operations(lambda: dv.fit(model, SHOTS, site="aha", search="soft"))
+    monkeypatch.setattr("dyvec_tl.fitting.fit.effects_of", lambda *_: None)
+    search = operations(lambda: dv.fit(model, SHOTS, site="aha", search="soft"))
+    assert search <= 31 * own
+    assert search < whole <= 1.15 * search

@@ -6,6 +6,7 @@ The fixture has all their code, less the page and the line whose features the ch
 import json
 import shlex
 import warnings
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import dyvec_tl as dv
 import interp
 import interp.cli
 from dyvec_tl import cli
+from dyvec_tl.cli.terminal import Parser
 
 GUIDES = json.loads((tiny.FIXTURES / "released-guides.json").read_text("utf-8"))
 FITS = json.loads((tiny.FIXTURES / "released-fits.json").read_text())
@@ -63,8 +65,15 @@ def test_a_released_guides_code_runs(page, names, model_folder, tmp_path, monkey
 def test_a_released_guides_command_is_understood(line, monkeypatch):
     command, *arguments = shlex.split(line, comments=True)
     module = {"dyvec": cli, "dyvec-interp": interp.cli}[command]
-    monkeypatch.setattr(module, "run", lambda parser, arguments: parser.parse_args(arguments))
-    assert callable(module.main(arguments).handler)
+    parse, parsed = Parser.parse_args, []
+
+    def only_parse(parser, given):
+        parsed.append(parse(parser, given))
+        return Namespace(handler=lambda _: None)
+
+    monkeypatch.setattr(Parser, "parse_args", only_parse)
+    assert module.main(arguments) == 0
+    assert callable(parsed[0].handler)
 
 
 @pytest.mark.parametrize("name", FITS)

@@ -37,7 +37,8 @@ def shortcoming(icl: Evaluation, zero_shot: Evaluation | None = None) -> Shortco
         reason = f"The test rows all have one answer, so they can't show the task. {facts}."
         return Shortcoming("too few rows", reason, "Try more test rows, with other answers.")
     if icl.accuracy < _POOR or low <= constant:
-        if n < _FEWEST_ROWS or high > max(0.5, constant + _CLEAR_LEAD) or right == n:
+        is_surely_weak = high <= 0.5 or (n >= _FEWEST_ROWS and high <= constant + _CLEAR_LEAD)
+        if right == n or not is_surely_weak:
             return Shortcoming("too few rows", f"{too_few}.", "Try more test rows.")
         return Shortcoming(
             "weak ICL",

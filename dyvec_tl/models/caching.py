@@ -1,7 +1,7 @@
 """Keeping every activation of a pass, under TransformerLens's hook names."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,14 @@ from torch import Tensor
 from dyvec_tl.models.adapter import Adapter
 from dyvec_tl.models.sites import SITES, Site
 from dyvec_tl.models.transformer_lens import TransformerLensAdapter
+
+# A model refuses these hooks unless its configuration switches them on.
+_SWITCHES = {
+    "hook_result": "use_attn_result",
+    "hook_mlp_in": "use_hook_mlp_in",
+    "hook_attn_in": "use_attn_in",
+    **{f"hook_{part}_input": "use_split_qkv_input" for part in "qkv"},
+}
 
 
 @contextmanager
@@ -32,13 +40,10 @@ def caching(adapter: Adapter) -> Iterator[Any]:
     if isinstance(adapter, TransformerLensAdapter):
         from transformer_lens import ActivationCache
 
-        model, hooks = adapter.model, []
-        for name, point in model.hook_dict.items():
-            # The model refuses a hook that its configuration has switched off, such as hook_result.
-            with suppress(ValueError, AssertionError):
-                model.check_hooks_to_add(point, name, keep)
-                hooks.append((name, partial(keep, name)))
-        with model.hooks(fwd_hooks=hooks):
+        model = adapter.model
+        off = tuple(end for end, flag in _SWITCHES.items() if not getattr(model.cfg, flag, False))
+        names = [name for name in model.hook_dict if not name.endswith(off)]
+        with model.hooks(fwd_hooks=[(name, partial(keep, name)) for name in names]):
             yield ActivationCache(found, model)
         return
     with ExitStack() as stack:

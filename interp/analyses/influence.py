@@ -71,7 +71,7 @@ def _log_probs(
         backend, scored = engine.prepare(batch, chain(*along)), answers * len(batch)
         ends = [x for nodes, own in zip(along, scored, strict=True) for x in nodes[-len(own) :]]
         (logits,) = backend.predict().logits_at([backend.nodes[node] for node in ends])
-        found = logits.log_softmax(-1)[range(len(ends)), list(chain(*scored))].cpu()
+        found = logits.log_softmax(-1)[[*range(len(ends))], list(chain(*scored))].cpu()
         return torch.stack([x.sum() for x in found.split(list(map(len, scored)))]).view(
             len(batch), -1
         )

@@ -268,7 +268,7 @@ class Trial:
             targets.items(), run.along(targets).split(lengths, dim=1), divergences, strict=True
         )
         for (text, target), log_probs, own in rows:
-            totals = log_probs[:, range(len(target)), target].sum(1).tolist()
+            totals = log_probs[:, [*range(len(target))], [*target]].sum(1).tolist()
             keeps: Sequence[bool | None] = [None] * len(totals)
             if text in self._partings[side]:
                 index, token = self._partings[side][text]
