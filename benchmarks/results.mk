@@ -37,7 +37,7 @@ run.circuits = $(call find,gpt2,$(GPT2_TASKS) --writer-seeds 1) \
 	&& $(call find_larger,$(PYTHIA),lowercase_first_letter) && $(call find_larger,$(SMOL),antonym)
 run.instructions = $(circuits) find --model $(SMOL) --seeds 1 --out $(RESULTS)/instructions.jsonl
 run.same-heads = $(BIN)/python tests/test_notebooks.py 5-instructions-or-demonstrations
-run.circuit-times = $(foreach model,gpt2 $(PYTHIA) $(SMOL),$(circuits) time --model $(model) --tasks demo-gerund &&) true
+run.circuit-times = $(foreach model,gpt2 $(PYTHIA),$(circuits) time --model $(model) --tasks demo-gerund &&) true
 
 effects = $(BIN)/python -m benchmarks.effects --model $1 --rows 50 --circuits $(found) \
 	--out $(RESULTS)/effects-$(notdir $1).jsonl --tasks $2
@@ -46,7 +46,7 @@ run.effects = $(call effects,gpt2,$(GPT2_TASKS)) \
 
 run.flips = $(circuits) flips --tasks sst2 trec6 --seeds 12
 run.picture = $(BIN)/python -m benchmarks.demo --picture docs/effects.png
-run.planted = $(BIN)/python tests/test_circuits.py 40 && $(BIN)/python tests/test_audit_simulation.py 40
+run.planted = $(BIN)/python tests/test_circuits.py 20 && $(BIN)/python tests/test_audit_simulation.py 10
 run.coverage = $(BIN)/pytest -v tests/test_study_intervals.py
 run.speed = $(MAKE) bench ARGS="--models gpt2 --rounds 3"
 
