@@ -121,7 +121,7 @@ def test_flash_attention_gets_no_mask_and_loses_nothing(with_flash):
 
 @pytest.mark.parametrize("shape", [(70, 16), (16, 70)])
 def test_the_unembedding_is_widened_in_parts_and_never_kept(shape, monkeypatch):
-    monkeypatch.setattr(weights, "_FLOAT32_ROWS", 32)
+    monkeypatch.setattr(weights, "_WIDENED_CPU_ROWS", 32)
     generator, kept = torch.Generator().manual_seed(0), []
     weight = torch.randn(shape, generator=generator).bfloat16()
     states = torch.randn(2, 3, shape[1], generator=generator, requires_grad=True)

@@ -27,7 +27,8 @@ _ACTIVATIONS: dict[str, Layer] = {
     "relu": functional.relu,
     "silu": functional.silu,
 }
-_FLOAT32_ROWS = 8192
+# How many rows of an unembedding to widen at once. On a CPU, they have to stay in its cache.
+_WIDENED_ROWS, _WIDENED_CPU_ROWS = 8192, 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,10 +131,11 @@ class _WidenedProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
         context.weight = weight
+        rows = _WIDENED_CPU_ROWS if weight.is_cpu else _WIDENED_ROWS
         if len(weight) >= weight.shape[1]:
-            return torch.cat([x @ part.float().T for part in weight.split(_FLOAT32_ROWS)], dim=-1)
-        pairs = zip(x.split(_FLOAT32_ROWS, -1), weight.split(_FLOAT32_ROWS, 1), strict=True)
-        return reduce(torch.add, (columns @ part.float().T for columns, part in pairs))
+            return torch.cat([linear(x, part.float()) for part in weight.split(rows)], dim=-1)
+        pairs = zip(x.split(rows, -1), weight.split(rows, 1), strict=True)
+        return reduce(torch.add, (linear(columns, part.float()) for columns, part in pairs))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
