@@ -18,6 +18,7 @@ import pandas as pd
 
 import dyvec_tl as dv
 from benchmarks import tasks as named
+from benchmarks.timing import peak_gigabytes
 from dyvec_tl.methods.display import pooled
 from interp.studies.statistics import mean_interval
 
@@ -146,7 +147,7 @@ _EXPERIMENTS = {
 
 def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
     fits_of, first_seed, is_test = _EXPERIMENTS[options.experiment]
-    model = dv.load_model(options.model)
+    model = dv.load_model(options.model, dtype=options.dtype)
     names = [name for given in options.tasks for name in named.GROUPS.get(given, [given])]
     for seed in range(first_seed, first_seed + options.seeds):
         for task in map(named.load, names):
@@ -179,7 +180,7 @@ def _facts(method: dv.Method) -> dict:
         return {}
     strategy, size = [method.alpha, method.beta], float(method.mask.sum())
     found = {"loss": method.search.get("score"), "seconds": method.fit_seconds}
-    return found | {"strategy": strategy, "size": size}
+    return found | {"strategy": strategy, "size": size, "gigabytes": peak_gigabytes()}
 
 
 def report(cells: pd.DataFrame, against: str) -> None:
@@ -204,6 +205,7 @@ def report(cells: pd.DataFrame, against: str) -> None:
                 parts.append(f"balanced {balanced:.1f}, {group['collapsed'].count()} collapsed")
             if "seconds" in group and group["seconds"].notna().all():
                 parts.append(f"{group['seconds'].mean():.0f} s a fit")
+                parts.append(f"at most {group['gigabytes'].max():.1f} GB")
             print("; ".join(parts))
 
 
@@ -216,6 +218,7 @@ def main() -> None:
     parser.add_argument("experiment", choices=_EXPERIMENTS)
     parser.add_argument("--out", type=Path, required=True, help="JSON Lines, for one model")
     parser.add_argument("--model", default="gpt2")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--tasks", nargs="+", required=True, help="or groups, as in tasks.py")
     parser.add_argument("--arms", nargs="+", help="default: all")
     parser.add_argument("--against", nargs="+", help="default: the first arm")

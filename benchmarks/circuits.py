@@ -7,6 +7,7 @@
 import argparse
 import json
 import random
+import time
 import warnings
 from itertools import combinations, product
 from pathlib import Path
@@ -17,6 +18,7 @@ import pandas as pd
 import dyvec_tl as dv
 import interp
 from benchmarks import release, tasks
+from benchmarks.timing import peak_gigabytes
 from dyvec_tl.evaluation.intervals import student
 
 _INTO = "Translate the user's {} into {}."
@@ -56,10 +58,12 @@ def find(options: argparse.Namespace) -> None:
     runs = list(map(json.loads, options.out.read_text().splitlines()))
     done = {(run["task"], run["seed"]) for run in runs}
     wanted = [(x, n) for n, x in product(range(options.seeds), options.tasks) if (x, n) not in done]
-    model = dv.adapt(dv.load_model(options.model)) if wanted else None
+    model = dv.adapt(dv.load_model(options.model, dtype=options.dtype)) if wanted else None
     for name, seed in wanted:
+        began = time.perf_counter()
         found = _circuit(model, name, seed=seed, writers=seed < options.writer_seeds)
         run = {"task": name, "seed": seed, "heads": found.heads, "finding": found.finding}
+        run |= {"seconds": time.perf_counter() - began, "gigabytes": peak_gigabytes()}
         run["all heads"] = len(found.table)
         run["evidence"] = found.evidence.set_index("arm").to_dict("index")
         if found.writers is not None:
@@ -86,7 +90,7 @@ def report(runs: list[dict]) -> None:
         for text in [*[run["finding"]] * (not run["heads"]), run.get("writers finding")]:
             if text:
                 print(f"{run['task']}, seed {run['seed']}: {text}")
-    table = pd.DataFrame(map(_measures, runs), [run["task"] for run in runs])
+    table = pd.DataFrame(map(_measures, runs), [run["task"] for run in runs], dtype=float)
     by_task = table.groupby(level=0, sort=False).mean()
     for task in by_task.index:
         sets = [set(run["heads"]) for run in runs if run["task"] == task and run["heads"]]
@@ -104,7 +108,7 @@ def report(runs: list[dict]) -> None:
 
 def _measures(run: dict) -> dict[str, float]:
     """Writers count wherever every gate together does the task, confirmed or not."""
-    arms, found = run["evidence"], {}
+    arms, found = run["evidence"], {cost: run.get(cost) for cost in ("seconds", "gigabytes")}
 
     def accuracy(arm: str, side: str = "task") -> float:
         return 100 * arms[arm][f"{side}_accuracy"]
@@ -155,6 +159,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.circuits", description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--model", default="gpt2")
+    parser.add_argument("--dtype", default="float32", help="for find")
     parser.add_argument("--tasks", nargs="+", default=list(PAIRS), help="default: all the pairs")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--writer-seeds", type=int, default=0, help="how many seeds find writers")

@@ -1,5 +1,6 @@
 """Timing contenders in turn, so that a change in the machine's speed falls on all alike."""
 
+import resource
 import time
 from collections.abc import Callable, Mapping
 from statistics import median
@@ -20,6 +21,11 @@ def interleave(
                 torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - start)
     return seconds
+
+
+def peak_gigabytes() -> float:
+    """The most memory that this process has held so far, its model included. It is for Linux."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def report(what: str, numerators: list[float], denominators: list[float], scale: float = 1) -> None:

@@ -13,6 +13,7 @@ from dyvec_tl.prompts.tokens import (
     HIDDEN,
     Tokens,
     Vocabulary,
+    changed_part,
     nested_pairs,
     opens_with_bos,
     shared_start,
@@ -117,9 +118,8 @@ class Encoder:
                 changed = [*demonstrations]
                 changed[n] = Example(*changed[n])._replace(**{field: text})
                 versions.append(self._prompt_tokens(self._prompt_text("a", changed)))
-            start = len(shared_start(versions))
-            stop = len(prompt) - len(shared_start([tokens[start:][::-1] for tokens in versions]))
-            roles[start:stop] = [(role, n)] * (stop - start)
+            for index in changed_part(versions):
+                roles[index] = role, n
         return roles[: len(self.shown(demonstrations)[1])]
 
     def read(self, tokens: Sequence[int], field: str = "output") -> tuple[str, bool]:

@@ -122,6 +122,13 @@ def shared_start(sequences: Sequence[Tokens]) -> Tokens:
     return tuple(commonprefix(sequences))
 
 
+def changed_part(versions: Sequence[Tokens]) -> range:
+    """The places in the first version between the start and the end that all of them share."""
+    start = len(shared_start(versions))
+    end = shared_start([tokens[start:][::-1] for tokens in versions])
+    return range(start, len(versions[0]) - len(end))
+
+
 def nested_pairs(sequences: Sequence[Tokens]) -> list[tuple[int, int]]:
     """Places of a sequence and of one that begins with it. Empty only if there is no such pair.
 

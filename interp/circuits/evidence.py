@@ -152,12 +152,16 @@ class Evidence(dict[str, list[Arm]]):
         self[name] = [Arm.of(trial.examples(s), outcomes[s], trial.other[s]) for s in SIDES]
 
 
+def best(scores: Tensor, size: int) -> Tensor:
+    """A mask of the ``size`` parts with the highest scores."""
+    return top_positions(scores[None], size)[0]
+
+
 def as_many_others(chosen: Tensor, by: Tensor | int) -> Tensor:
     """As many parts again, if there are that many: the best by some scores, or a seeded draw."""
     if isinstance(by, int):
         by = torch.rand(chosen.shape, generator=torch.Generator().manual_seed(by))
-    others = top_positions(by.masked_fill(chosen > 0, -torch.inf)[None], int(chosen.sum()))[0]
-    return others * (1 - chosen)
+    return best(by.masked_fill(chosen > 0, -torch.inf), int(chosen.sum())) * (1 - chosen)
 
 
 def _without_ends(outcome: Outcome) -> Outcome:

@@ -71,7 +71,6 @@ def _row(prompt: Prompt, answers: dict[str, str], kept: int) -> dict[str, Any]:
     # Rounding the running total makes each head's shares add up.
     totals = (100 * prompt.shares.flatten(0, 1).cumsum(1)).round().int()
     return {
-        "input": answers["input"],
         "answer": answers.get("output"),
         "prediction": answers["task"],
         "pieces": prompt.pieces,

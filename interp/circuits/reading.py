@@ -13,7 +13,7 @@ from torch import Tensor
 import dyvec_tl as dv
 from dyvec_tl.models.weights import unembed_in_float32
 from dyvec_tl.progress import track
-from dyvec_tl.prompts import Tokens, shared_start
+from dyvec_tl.prompts.tokens import Tokens, changed_part
 from interp.analyses.influence import influence
 from interp.analyses.lens import require_linear_heads, through_norm
 from interp.circuits.evidence import Evidence
@@ -144,9 +144,8 @@ def _places(trial: Trial) -> list[tuple[str, int | None]]:
         versions = [
             one.prompt("a", shots) for one in (encoder, *map(trial.adapter.encoder, templates))
         ]
-        first = len(shared_start(versions))
-        stop = len(versions[0]) - len(shared_start([tokens[first:][::-1] for tokens in versions]))
-        places[first:stop] = [("instruction", None)] * (stop - first)
+        part = changed_part(versions)
+        places[part.start : part.stop] = [("instruction", None)] * len(part)
     return places
 
 

@@ -14,8 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dyvec_tl.progress import track
-from dyvec_tl.search.base import top_positions
-from interp.circuits.evidence import Arm, columns
+from interp.circuits.evidence import Arm, best, columns
 from interp.circuits.trial import SIDES, TASK, Opening, Outcome, Trial, divergence, opening_heads
 
 Gates = Float[Tensor, "layer part"]
@@ -42,10 +41,6 @@ class Plan(NamedTuple):
 
 
 HEADS = Plan(opening_heads, 0.08, 0.06, [(0.015, 0.03, 0.06), (0.12,), (0.25,), (0.5,)])
-
-
-def best(scores: Gates, size: int) -> Gates:
-    return top_positions(scores[None], size)[0]
 
 
 def rank_heads(trials: Sequence[Trial]) -> Gates:

@@ -162,7 +162,7 @@ class Trial:
             def loss(partway: Tensor) -> Tensor:
                 (setting,) = opening(self, side, partway[None])
                 run = self.runner.prepare(setting, texts, *targets).run()
-                sums = [w * self._divergences(one, run).sum() for one, w in weights.items()]
+                sums = [w * self._divergences(one, run)[0].sum() for one, w in weights.items()]
                 return torch.stack(sums).sum()
 
             shares = integrated_gradients(loss, gates.to(self.adapter.device), steps)
@@ -252,22 +252,23 @@ class Trial:
         targets = self._targets[side]
         return {text: targets[text] for text in run.batch.inputs if text in targets}
 
-    def _divergences(self, side: int, run: Pass) -> Float[Tensor, "sample token"]:
+    def _divergences(
+        self, side: int, run: Pass
+    ) -> tuple[Float[Tensor, "sample token"], Float[Tensor, "sample token vocab"]]:
+        """The divergences along the side's targets, and the predictions that they are for."""
         found = run.along(targets := self._targets_in(side, run))
         teacher = torch.cat([found[0, :0].detach(), *(self._teachers[side][x] for x in targets)])
         # A model may rule a token out under both prompts, and that adds nothing.
-        return (teacher.exp() * (teacher - found).nan_to_num()).sum(-1)
+        return (teacher - found).nan_to_num_().mul_(teacher.exp_()).sum(-1), found
 
     def _score(self, side: int, run: Pass, decodes: bool) -> list[Outcome]:
         """For each mask of the pass, the outcome on those of its inputs that the side has."""
         targets = self._targets_in(side, run)
         lengths = list(map(len, targets.values()))
-        divergences = self._divergences(side, run).clamp(min=0).cpu().split(lengths, dim=1)
+        divergences, found = self._divergences(side, run)
+        parts = (one.split(lengths, dim=1) for one in (found, divergences.clamp(min=0).cpu()))
         predictions, by_row = self._predictions(side, run, decodes), []
-        rows = zip(
-            targets.items(), run.along(targets).split(lengths, dim=1), divergences, strict=True
-        )
-        for (text, target), log_probs, own in rows:
+        for (text, target), log_probs, own in zip(targets.items(), *parts, strict=True):
             totals = log_probs[:, [*range(len(target))], [*target]].sum(1).tolist()
             keeps: Sequence[bool | None] = [None] * len(totals)
             if text in self._partings[side]:
