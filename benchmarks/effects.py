@@ -38,7 +38,8 @@ Run = dict[str, Any]
 
 
 def measure(options: argparse.Namespace) -> None:
-    model, circuits = dv.adapt(dv.load_model(options.model)), read(options.circuits)
+    model = dv.adapt(dv.load_model(options.model, dtype=options.dtype))
+    circuits = read(options.circuits)
     done = {(run["task"], run["seed"], run["arm"]) for run in read(options.out)}
     for seed, name in product(range(options.seeds), options.tasks):
         task, heads = tasks.load(name), circuit_for(circuits, name, seed)
@@ -78,7 +79,8 @@ def run_arms(
         (result,) = dv.evaluate_each(
             model, {arm: fits.get(arm, icl)}, test, stop_when_wrong=True
         ).values()
-        yield run | {"correct": "".join(str(int(right)) for right in result.correct)}
+        correct = "".join(str(int(right)) for right in result.correct)
+        yield run | {"correct": correct, "answers": result.predictions}
 
 
 @contextmanager
@@ -161,6 +163,7 @@ def in_circuit(run: Run) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.effects", description=__doc__)
     parser.add_argument("--model", default="gpt2")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--tasks", nargs="+", default=[])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rows", type=int, default=100, help="test rows for each task")
