@@ -19,28 +19,26 @@ from interp.circuits.trial import SIDES, TASK, Opening, Outcome, Trial, divergen
 
 Gates = Float[Tensor, "layer part"]
 
+# The shares of the gap, and of the right answers' probability, that may stay lost in each
+# direction. Most of a divergence can be closed while a wrong answer is still the likeliest.
+_LOST_GAP, _LOST_PROBABILITY = 0.08, 0.06
 _STEPS = 3
 _GROWTH = 1.15  # A size within this factor of one that is too small counts as the smallest.
 _SURELY_NEEDED = 0.1  # A head with this score is never worth trying without.
 
 
 class Plan(NamedTuple):
-    """How to size one kind of part.
+    """How to try sets of one kind of part.
 
     Attributes:
-        divergence: The share of the gap that may stay open, in each direction.
-        probability: The same, for the probability that the right answer loses between the prompts.
-            Most of a divergence can be closed while a wrong answer is still the likeliest.
         shares: The sizes to try first, as shares of all the parts. Each group runs together.
     """
 
     opening: Opening
-    divergence: float
-    probability: float
     shares: Sequence[Sequence[float]]
 
 
-HEADS = Plan(opening_heads, 0.08, 0.06, [(0.015, 0.03, 0.06), (0.12,), (0.25,), (0.5,)])
+HEADS = Plan(opening_heads, [(0.015, 0.03, 0.06), (0.12,), (0.25,), (0.5,)])
 
 
 def rank_heads(trials: Sequence[Trial]) -> Gates:
@@ -67,7 +65,7 @@ class Sizing:
 
     def __init__(self, trials: Sequence[Trial], plan: Plan) -> None:
         self._trials, self._opening, self._shares = trials, plan.opening, plan.shares
-        self._allowed = torch.tensor([plan.divergence, plan.probability]).expand(len(SIDES), -1)
+        self._allowed = torch.tensor([_LOST_GAP, _LOST_PROBABILITY]).expand(len(SIDES), -1)
         self._floor = torch.zeros_like(self._allowed)
         self._tried: dict[bytes, tuple[int, list[Outcome]]] = {}
         self._own = [[row for trial in trials for row in trial.own[side]] for side in SIDES]
@@ -159,7 +157,7 @@ class Sizing:
     def _lost(
         self, outcomes: Sequence[Outcome], own: Sequence[Outcome], other: Sequence[Outcome]
     ) -> Float[Tensor, "side 2"]:
-        """The shares that a ``Plan`` limits. With no right answers, the second is 0."""
+        """The lost shares of the gap and of the probability, which is 0 with no right answers."""
         shares = []
         for side in SIDES:
             shown, whole, none = (_probability(one[side]) for one in (outcomes, own, other))

@@ -67,9 +67,7 @@ def why_no_mean_carries(evidence: Evidence) -> str | None:
 
 
 def why_no_writers(evidence: Evidence, size: int) -> str | None:
-    if not (
-        fault := _fault(evidence, "chosen writers", "other components", needs_half_right=False)
-    ):
+    if not (fault := _fault(evidence, "chosen writers", "other components")):
         return None
     return f"No writers are claimed, since the best {size} aren't confirmed on test rows. {fault}"
 
@@ -117,14 +115,8 @@ def heads_read_writers(evidence: pd.DataFrame) -> bool | None:
     )
 
 
-def _fault(
-    evidence: Evidence, name: str, control: str = "no heads", needs_half_right: bool = True
-) -> str | None:
-    """An arm has to beat the rival's prompt and its control, and get half way, on both sides.
-
-    Args:
-        needs_half_right: Whether its accuracy has to get half way too, as its gap does.
-    """
+def _fault(evidence: Evidence, name: str, control: str = "no heads") -> str | None:
+    """An arm has to beat the rival's prompt and its control, and get half way, on both sides."""
     for side, whose in zip(SIDES, _WHOSE, strict=True):
         arm, whole, none = (evidence[one][side] for one in (name, "ICL", "no heads"))
         share, others = arm.recovered, evidence[control][side]
@@ -144,7 +136,7 @@ def _fault(
             continue
         right = f"They get {_right(arm)} of {whose}'s rows right"
         half_way = (none.answers.accuracy + whole.answers.accuracy) / 2
-        if needs_half_right and arm.answers.accuracy < half_way:
+        if arm.answers.accuracy < half_way:
             return f"{right}, which is less than half way from {_right(none)} to {_right(whole)}."
         for weaker, label in ((none, "no heads"), (others, control)):
             if not _is_more_accurate(arm, weaker):

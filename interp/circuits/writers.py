@@ -59,8 +59,7 @@ def find_writers(
         if reason := verdict.why_no_mean_carries(evidence):
             return no_writers(adapter, reason)
         scores = rank_writers(trials, opening, ones)
-        plan = Plan(opening, divergence=0.15, probability=0.25, shares=_SHARES)
-        (sizing := Sizing(trials[:_DRAWS], plan)).aim_at(ones)
+        (sizing := Sizing(trials[:_DRAWS], Plan(opening, _SHARES))).aim_at(ones)
         chosen = sizing.choose(scores)
     except dv.NotApplicableError as error:
         return no_writers(adapter, f"No writers are claimed. {error}")
