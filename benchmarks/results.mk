@@ -1,8 +1,11 @@
 # `make results` runs the command behind each figure in the docs, and keeps what it prints in
 # $(RESULTS)/NAME.txt. A name that has that file is done, and the longer commands also resume part
-# way. Only `speed` and `circuit-times` need an idle machine.
+# way. Only `speed`, `circuit-times` and `large` need an idle machine.
 
 RESULTS ?= runs/results
+# The longest runs use bfloat16, which halves their time on a processor that has it. On any other,
+# it can be a hundred times slower, so pass HALF=float32.
+HALF ?= bfloat16
 SMOL := HuggingFaceTB/SmolLM2-360M-Instruct
 LARGE := HuggingFaceTB/SmolLM2-1.7B-Instruct
 PYTHIA := EleutherAI/pythia-410m
@@ -14,27 +17,29 @@ verdicts = $(BIN)/python -m benchmarks.verdicts
 
 twelve = methods --tasks classes words --arms icl default calibrated-icl --against icl calibrated-icl
 run.default-fit = $(call accuracy,$(twelve),-gpt2) && $(call accuracy,$(twelve) --model $(SMOL),-360M)
-run.large = $(call accuracy,$(twelve) --model $(LARGE) --seeds 2) \
-	&& $(call find,$(LARGE),present-past country-capital --seeds 1)
+large = --model $(LARGE) --dtype $(HALF)
+run.large = $(call accuracy,methods --tasks classes words --arms icl default --seeds 2 $(large)) \
+	&& $(circuits) find $(large) --tasks present-past country-capital --seeds 1 \
+	--out $(RESULTS)/large-circuits.jsonl
 on_gpt2 = $(CLAIMS) --model gpt2 --tasks sarcasm sst2 trec6 --seeds 3
-run.claims = $(call study,$(CLAIMS)) && $(call study,$(CLAIMS) --arms icl --shots 4 16,-shots) \
+run.claims = $(call study,$(CLAIMS) --dtype $(HALF)) \
+	&& $(call study,$(CLAIMS) --dtype $(HALF) --arms icl --shots 4 16,-shots) \
 	&& $(verdicts) $(RESULTS)/claims $(RESULTS)/claims-shots
 run.claims-gpt2 = $(call study,$(on_gpt2)) && $(call study,$(on_gpt2) --arms icl --shots 4 16,-shots) \
 	&& $(verdicts) $(RESULTS)/claims-gpt2 $(RESULTS)/claims-gpt2-shots
-run.words = $(call study,benchmarks/studies/words.toml) && $(verdicts) $(RESULTS)/words
+run.words = $(call study,benchmarks/studies/words.toml --dtype $(HALF)) && $(verdicts) $(RESULTS)/words
 defaults = defaults --seeds 2 --rows 64 --tasks sst2 trec6 sarcasm present-past capitalize singular-plural
 run.defaults = $(call accuracy,$(defaults),-gpt2) && $(call accuracy,$(defaults) --model $(SMOL),-360M)
 run.baselines = $(call accuracy,baselines --tasks sarcasm sst2 trec6 --seeds 2 --rows 64)
 
 GPT2_TASKS := present-past capitalize singular-plural choose_first_of_3 fruit_v_animal_3 sarcasm
-WITH_WRITERS := present-past choose_last_of_3 country-capital
+LARGER_TASKS := present-past choose_last_of_3 country-capital capitalize singular-plural
 circuits = $(BIN)/python -m benchmarks.circuits
 found = $(RESULTS)/circuits-$(notdir $1).jsonl
-find = $(circuits) find --model $1 --out $(found) --tasks $2
-find_larger = $(call find,$1,$(WITH_WRITERS) --seeds 1 --writer-seeds 1) \
-	&& $(call find,$1,$(WITH_WRITERS) capitalize singular-plural $2)
-run.circuits = $(call find,gpt2,$(GPT2_TASKS) --writer-seeds 1) \
-	&& $(call find_larger,$(PYTHIA),lowercase_first_letter) && $(call find_larger,$(SMOL),antonym)
+find = $(circuits) find --model $1 --writer-seeds 1 --out $(found) --tasks $2
+run.circuits = $(call find,gpt2,$(GPT2_TASKS)) \
+	&& $(call find,$(PYTHIA),$(LARGER_TASKS) lowercase_first_letter) \
+	&& $(call find,$(SMOL),$(LARGER_TASKS) antonym)
 run.instructions = $(circuits) find --model $(SMOL) --seeds 1 --out $(RESULTS)/instructions.jsonl
 run.same-heads = $(BIN)/python tests/test_notebooks.py 5-instructions-or-demonstrations
 run.circuit-times = $(foreach model,gpt2 $(PYTHIA),$(circuits) time --model $(model) --tasks demo-gerund &&) true
@@ -42,7 +47,7 @@ run.circuit-times = $(foreach model,gpt2 $(PYTHIA),$(circuits) time --model $(mo
 effects = $(BIN)/python -m benchmarks.effects --model $1 --rows 50 --circuits $(found) \
 	--out $(RESULTS)/effects-$(notdir $1).jsonl --tasks $2
 run.effects = $(call effects,gpt2,$(GPT2_TASKS)) \
-	&& $(call effects,$(SMOL),$(WITH_WRITERS) capitalize singular-plural sst2)
+	&& $(call effects,$(SMOL),$(LARGER_TASKS) sst2 --dtype $(HALF))
 
 run.flips = $(circuits) flips --tasks sst2 trec6 --seeds 12
 run.picture = $(BIN)/python -m benchmarks.demo --picture docs/effects.png
