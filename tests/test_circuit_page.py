@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 
+import pandas as pd
 import planted
 import pytest
 import torch
@@ -83,6 +84,19 @@ def test_the_path_runs_from_the_writers_through_the_heads_to_the_tokens(page, fo
     assert steps == ["MLP0", "L1H2", *found.table["writes"][0]]
     assert page.locator("#path .arrow").all_text_contents() == ["is read by", "to write"]
     assert page.locator("svg circle").count() == 2 * len(found.curve)
+
+
+def test_many_writers_are_cut_to_the_strongest_in_the_order_in_which_they_run(page, found):
+    heads = [f"L{layer}H{head}" for layer in (0, 1) for head in range(8)]
+    names, scores = ["MLP1", "MLP0", *heads], [0.075] * 12 + [0.02] * 5 + [0.01]
+    table = {"name": names, "layer": [1, 0, *[0] * 8, *[1] * 8], "score": scores}
+    writers = pd.DataFrame(table | {"chosen": [True] * 17 + [False]})
+    page.set_content(replace(found, writers=writers).to_html())
+    shown = page.locator("#path .chip").all_text_contents()
+    assert shown[:13] == [*heads[:8], "MLP0", "L1H0", "L1H1", "MLP1", *found.heads]
+    said = page.inner_text("#more-writers")
+    assert "90% of the writers' total score" in said
+    assert "include 5 more" in said
 
 
 def test_two_instructions_are_shown_with_the_models_answers(page):

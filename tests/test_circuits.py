@@ -24,6 +24,7 @@ from dyvec_tl.edits.batch import EditBatch
 from dyvec_tl.engine.scoring import RowScorer, ScoredRows
 from dyvec_tl.evaluation.ability import shortcoming
 from interp.circuits import evidence, rivals, search, verdict
+from interp.circuits.evidence import Arm, Share
 from interp.circuits.rows import Draw, Split, with_test_rows
 from interp.circuits.trial import Trial, opening_heads
 from interp.circuits.writers import Rewriting
@@ -222,6 +223,20 @@ def test_the_planted_writer_is_found_and_its_reader_reads_it():
     assert table[arms].tolist() == [1, 0, 1, 0]
     exchanged = found.evidence.replace({"arm": {arms[2]: arms[3], arms[3]: arms[2]}})
     assert "aren't shown" in verdict.describe_writers(exchanged, ["MLP0"], 27)
+
+
+@pytest.mark.parametrize(("right", "are_claimed"), [(19, False), (21, True)])
+def test_writers_that_close_the_gap_must_also_give_half_of_the_answers(right, are_claimed):
+    asked = [dv.Example(f"q{n}", f"a{n}") for n in range(40)]
+
+    def arms(share, count):
+        answers = [row.output * (n < count) for n, row in enumerate(asked)]
+        return [Arm(Share(share, share, share), dv.Evaluation(asked, answers, None), 40, 1)] * 2
+
+    evidence = {"ICL": arms(1, 40), "chosen writers": arms(0.9, right)}
+    evidence |= dict.fromkeys(["no heads", "other components"], arms(0, 0))
+    reason = verdict.why_no_writers(evidence, 3)
+    assert reason is None if are_claimed else "less than half way from 0% to 100%" in reason
 
 
 def test_no_writers_are_claimed_where_the_tokens_themselves_hold_the_task():

@@ -14,7 +14,7 @@ from interp.circuits.trial import DIRECTIONS
 from interp.circuits.verdict import heads_read_writers
 
 _MOST_WEIGHTS = 100_000  # Over all heads and rows. Each takes about 8 bytes, so the page is small.
-_SHOWN_SHOTS = 2
+_SHOWN_SHOTS, _SHOWN_WRITERS = 2, 12
 
 
 def render(circuit: Any) -> str:
@@ -24,7 +24,6 @@ def render(circuit: Any) -> str:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters["percent"] = summary.percent
     evidence = {arm["arm"]: arm for arm in circuit.evidence.to_dict("records")}
-    main, writers = summary.main_arms(circuit), circuit.writers
     prompts = [(swap.template, swap.shots), (swap.masking.template, swap.masking.rival)]
     return environment.from_string((folder / "page.html.jinja").read_text("utf-8")).render(
         circuit=circuit,
@@ -34,18 +33,31 @@ def render(circuit: Any) -> str:
         measures=summary.measures(circuit),
         evidence=evidence,
         names=summary.arm_names(circuit),
-        main_arms=main,
+        main_arms=summary.main_arms(circuit),
         role_arms=[arm for arm in evidence if arm.endswith("tokens only")],
         writer_arms=[arm for arm in evidence if "writers" in arm or "components" in arm],
         prompts=[(template, shots[:_SHOWN_SHOTS], len(shots)) for template, shots in prompts],
         heads=table[table["chosen"]].to_dict("records"),
-        writers=[] if writers is None else writers[writers["chosen"]].to_dict("records"),
+        writers=_writers(circuit.writers),
         are_read=heads_read_writers(circuit.evidence),
         has_scores=swap.probs is not None,
         curve=_placed(circuit.curve),
         data=_data(circuit) if table["tested"].any() else None,
         script=(folder / "page.js").read_text("utf-8"),
     )
+
+
+def _writers(table: pd.DataFrame | None) -> dict[str, Any] | None:
+    """The strongest writers in the order in which they run, and what the others amount to."""
+    if table is None or (chosen := table[table["chosen"]]).empty:
+        return None
+    shown = chosen[:_SHOWN_WRITERS]
+    in_order = sorted(zip(shown["layer"], shown["name"], strict=True))  # "L5H1" precedes "MLP5".
+    return {
+        "names": [name for _, name in in_order],
+        "others": len(chosen) - len(shown),
+        "share": shown["score"].sum() / chosen["score"].sum(),
+    }
 
 
 def _data(circuit: Any) -> dict[str, Any]:
