@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import dyvec_tl as dv
 from benchmarks import release
-from benchmarks.timing import interleave, report
+from benchmarks.timing import interleave, peak_gigabytes, report
 from benchmarks.workload import Workload
 
 _PACKAGES = ("dyvec_tl", "interp")
@@ -96,17 +96,14 @@ def _in_a_process(what: str, code: str) -> None:
     status = subprocess.run(
         [sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True
     )
-    print(f"  {what}: {time.perf_counter() - start:.1f} s, peak {_peak(status.stdout):.2f} GB")
+    seconds, peak = time.perf_counter() - start, peak_gigabytes(status.stdout)
+    print(f"  {what}: {seconds:.1f} s, peak {peak:.2f} GB")
 
 
 def _note_peak(job: Callable[[], object], peaks: list[float]) -> None:
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     job()
-    peaks.append(_peak(Path("/proc/self/status").read_text()))
-
-
-def _peak(status: str) -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e9
+    peaks.append(peak_gigabytes())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Timing contenders in turn, so that a change in the machine's speed falls on all alike."""
 
-import resource
+import re
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -23,9 +24,10 @@ def interleave(
     return seconds
 
 
-def peak_gigabytes() -> float:
-    """The most memory that this process has held so far, its model included. It is for Linux."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+def peak_gigabytes(status: str | None = None) -> float:
+    """The most memory that a process has held, from its Linux status. The default is this one."""
+    status = Path("/proc/self/status").read_text() if status is None else status
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e9
 
 
 def report(what: str, numerators: list[float], denominators: list[float], scale: float = 1) -> None:
