@@ -71,9 +71,11 @@ def _among(
     starts: list[int], predictions: Predictions, answer: Tensor
 ) -> Float[Tensor, "sample token"]:
     """One answer's cross-entropy, given that its first token is one of ``starts``."""
-    losses = predictions.cross_entropy(answer).clone()
-    losses[:, 0] += predictions.log_probs(answer.new_tensor(starts))[:, 0].logsumexp(-1)
-    return losses
+    logits = predictions.logits_of(torch.cat([answer[:1], answer.new_tensor(starts)]))[:, 0]
+    first = logits[:, 1:].logsumexp(-1, keepdim=True) - logits[:, :1]
+    if len(answer) == 1:  # Then the rest of the vocabulary needn't be unembedded.
+        return first
+    return torch.cat([first, predictions.cross_entropy(answer)[:, 1:]], dim=1)
 
 
 @torch.no_grad()

@@ -56,8 +56,12 @@ class Predictions(ABC):
         """The logits at only these nodes."""
 
     @abstractmethod
+    def logits_of(self, tokens: Int[Tensor, " token"]) -> Float[Tensor, "sample node token"]:
+        """Only these tokens' logits, at every node."""
+
     def log_probs(self, tokens: Int[Tensor, " token"]) -> Float[Tensor, "sample node token"]:
         """These tokens' log-probabilities, at every node."""
+        return self.logits_of(tokens) - self._normaliser[..., None]
 
     @abstractmethod
     def divergence(self, teacher: Teacher) -> Float[Tensor, "sample node"]:
@@ -96,8 +100,8 @@ class FromLogits(Predictions):
     def _logit_at(self, tokens: Tensor) -> Tensor:
         return self._logits.gather(-1, tokens[:, None].expand(len(self._logits), -1, 1))[..., 0]
 
-    def log_probs(self, tokens: Tensor) -> Tensor:
-        return self._logits.index_select(-1, tokens) - self._normaliser[..., None]
+    def logits_of(self, tokens: Tensor) -> Tensor:
+        return self._logits.index_select(-1, tokens)
 
     def divergence(self, teacher: Teacher) -> Tensor:
         # Logits can be large beside their differences, so the normaliser is taken off first.
@@ -135,9 +139,6 @@ class FromStates(Predictions):
         weight, bias = self.unembedding.weight, self.unembedding.bias
         logits = (self.states.float() * weight[tokens]).sum(-1)
         return logits if bias is None else logits + bias[tokens]
-
-    def log_probs(self, tokens: Tensor) -> Tensor:
-        return self.logits_of(tokens) - self._normaliser[..., None]
 
     def divergence(self, teacher: Teacher) -> Tensor:
         weight, bias = teacher.mean_row(self.unembedding)
