@@ -7,98 +7,27 @@ held out of ``train``. All use other seeds than the studies.
 import argparse
 import json
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import dyvec_tl as dv
+from benchmarks import neighbours
 from benchmarks import tasks as named
+from benchmarks.neighbours import Fits
 from benchmarks.timing import peak_gigabytes
-from dyvec_tl.methods.display import pooled
 from interp.studies.statistics import mean_interval
-
-Fits = dict[str, Callable[[], dv.Method]]
-"""The others are compared with the first."""
 
 # For demo-json, this was the best of four wordings on training rows.
 _INSTRUCTIONS = {
     "demo-json": "Convert the sentence to JSON with the keys name, age, job and city.",
     "demo-quiz": "Answer the question with only the letter of the right option.",
 }
-_MORE_ROWS, _BUDGET, _HEADS = 256, 0.05, 8
-_TABLE_14 = [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]
+_MORE_ROWS = 256
 _FOR_CLASSES = ("calibrated-icl", "random-mask")
-
-
-def defaults(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    """The default fit, and its neighbours in each setting that was tuned."""
-    config, heads = dv.FitConfig.resolve(model, shots, seed=seed), dv.adapt(model).n_heads
-    fit = partial(dv.fit, model, shots, seed=seed)
-
-    def varied(**changes: object) -> Callable[[], dv.DyVec]:
-        return partial(fit, config=config.replace(**changes))
-
-    return {
-        "default": fit,
-        "icl": partial(dv.baselines.icl, model, shots),
-        "soft": partial(fit, site="aha", search="soft"),
-        "cross-entropy": partial(fit, objective="ce"),
-        "six-strategies": partial(fit, strategies=_TABLE_14),
-        **{f"segments-{n}H": varied(segments=n * heads) for n in (1, 8, 64)},
-        **{f"rate-{rate}": varied(warm_up_rate=rate) for rate in (0.5, 1.5)},
-        "twice-the-steps": varied(steps=2 * config.search.steps),
-        "twice-the-queries": varied(sampled_queries=2 * config.objective.sampled_queries),
-        "answer-latents": partial(fit, answer_latents=not config.answer_latents),
-        "free": partial(dv.baselines.free_vector, model, shots, seed=seed),
-    }
-
-
-def sparse(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    """Sparse fits, and each again with one of their defaults put back to a dense fit's.
-
-    The heads of largest effect in a dense fit at AHA stand in for the task's circuit.
-    """
-    fit, n_heads = partial(dv.fit, model, shots, seed=seed), dv.adapt(model).n_heads
-
-    @cache
-    def largest() -> list[tuple[int, int]]:
-        effects = pooled(fit(site="aha").effects, n_heads, "sum").flatten()
-        return [divmod(number, n_heads) for number in effects.topk(_HEADS).indices.tolist()]
-
-    def varied(kind: str, **changes: object) -> dv.DyVec:
-        given = {"heads": largest()} if kind == "heads" else {"budget": _BUDGET}
-        config = dv.FitConfig.resolve(model, shots, seed=seed, **given)
-        return fit(config=config.replace(**changes))
-
-    dense = dv.FitConfig.resolve(model, shots)
-    neighbours: dict[str, dict] = {
-        "": {},
-        "-weak": {"strategies": dense.strategies},
-        "-copies": {"skip_copies": False},
-        "-held-out": {"selection": dense.selection},
-    }
-    fits: Fits = {"default": fit, "nine-whole-heads": partial(fit, site="aha", budget=9)}
-    for kind, (suffix, changes) in product(("budget", "heads"), neighbours.items()):
-        fits[kind + suffix] = partial(varied, kind, **changes)
-    return fits
-
-
-def baselines(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    lora = partial(dv.baselines.lora, model, shots, seed=seed)
-    probe = partial(dv.baselines.probe, model, shots)
-    mtv = partial(dv.baselines.multimodal_task_vector, model, shots, steps=150, seed=seed)
-    return {
-        **{f"lora-{rate}": partial(lora, rate=rate, epochs=10) for rate in (0.001, 0.003, 0.01)},
-        **{f"lora-{r}-30": partial(lora, rate=r, epochs=30) for r in (0.0001, 0.0003, 0.001)},
-        **{f"probe-{p}": partial(probe, penalty=p) for p in (1, 0.0001, 0.01, 100)},
-        "mtv": partial(mtv, among_labels=False),
-        "mtv-among-labels": mtv,
-    }
 
 
 def methods(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
@@ -137,9 +66,10 @@ def chat(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
 
 # Each one's fits, its first seed, and whether it may see test rows.
 _EXPERIMENTS = {
-    "defaults": (defaults, 100, False),
-    "baselines": (baselines, 100, False),
-    "sparse": (sparse, 100, False),
+    "defaults": (neighbours.dense, 100, False),
+    "more-rows": (neighbours.more_rows, 100, False),
+    "sparse": (neighbours.sparse, 100, False),
+    "baselines": (neighbours.baselines, 100, False),
     "methods": (methods, 200, True),
     "chat": (chat, 200, True),
 }
