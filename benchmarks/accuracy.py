@@ -1,14 +1,13 @@
 """Accuracy of a few fits side by side. It resumes from its file.
 
-``methods`` and ``chat`` score the last test rows. The others choose defaults, so they score rows
-held out of ``train``. All use other seeds than the studies.
+``methods`` scores the last test rows. The others are about defaults, so they score rows held out of
+``train``. All use other seeds than the studies.
 """
 
 import argparse
 import json
 import warnings
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,47 +20,16 @@ from benchmarks.neighbours import Fits
 from benchmarks.timing import peak_gigabytes
 from interp.studies.statistics import mean_interval
 
-# For demo-json, this was the best of four wordings on training rows.
-_INSTRUCTIONS = {
-    "demo-json": "Convert the sentence to JSON with the keys name, age, job and city.",
-    "demo-quiz": "Answer the question with only the letter of the right option.",
-}
-_MORE_ROWS = 256
-_FOR_CLASSES = ("calibrated-icl", "random-mask")
-
 
 def methods(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    """The default fit against the baselines, from the shots alone and with more rows."""
-    fit = partial(dv.fit, model, shots, seed=seed)
-    default, others = cache(fit), task.besides(shots)
-    rows = others.sample(min(_MORE_ROWS, len(others.train)), seed)
-    return {
+    """The default fit against ICL."""
+    fits: Fits = {
         "icl": partial(dv.baselines.icl, model, shots),
-        "default": default,
-        "tv": partial(dv.baselines.task_vector, model, shots),
-        "fv": partial(dv.baselines.function_vector, model, shots, seed=seed),
-        "free": partial(dv.baselines.free_vector, model, shots, seed=seed),
-        "default-256": partial(fit, train=rows),
-        "free-256": partial(dv.baselines.free_vector, model, shots, train=rows, seed=seed),
-        "lora-256": partial(
-            dv.baselines.lora, model, dv.Shots([*shots, *rows], task.labels), epochs=2, seed=seed
-        ),
-        "calibrated-icl": partial(dv.baselines.calibrated_icl, model, shots),
-        "random-mask": lambda: dv.baselines.random_mask(default(), seed=seed),
+        "default": partial(dv.fit, model, shots, seed=seed),
     }
-
-
-def chat(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
-    """The default fit in a chat, against ICL and the instruction in either of its places."""
-    template, words = dv.Template.turns(multiline=True), _INSTRUCTIONS[task.name]
-    in_turn = replace(template, format=words + "\n\n{input}{output}")
-    fit = partial(dv.fit, model, shots, template=template, seed=seed)
-    return {
-        "icl": partial(dv.baselines.icl, model, shots, template=template),
-        "default": fit,
-        "instruction": partial(dv.baselines.instruction, model, shots, words, template=template),
-        "instruction-in-turn": partial(dv.baselines.zero_shot, model, shots, template=in_turn),
-    }
+    if task.labels:
+        fits["calibrated-icl"] = partial(dv.baselines.calibrated_icl, model, shots)
+    return fits
 
 
 # Each one's fits, its first seed, and whether it may see test rows.
@@ -71,7 +39,6 @@ _EXPERIMENTS = {
     "sparse": (neighbours.sparse, 100, False),
     "baselines": (neighbours.baselines, 100, False),
     "methods": (methods, 200, True),
-    "chat": (chat, 200, True),
 }
 
 
@@ -86,13 +53,7 @@ def run(options: argparse.Namespace, done: set[tuple[str, int, str]]) -> None:
             seen = task.besides(rows)
             fits = fits_of(model, seen, seen.sample(8, seed), seed)
             wanted = [a for a in options.arms or fits if (task.name, seed, a) not in done]
-            wanted = [a for a in wanted if task.labels or a not in _FOR_CLASSES]
-            made = {}
-            for arm in wanted:
-                try:
-                    made[arm] = fits[arm]()
-                except dv.NotApplicableError as error:
-                    print(f"{task.name}, seed {seed}, {arm}: {error}")
+            made = {arm: fits[arm]() for arm in wanted if arm in fits}
             score = "json" if task.name == "demo-json" else "accuracy"
             results = dv.evaluate_each(model, made, rows, stop_when_wrong=True, score=score)
             cell = {"task": task.name, "seed": seed, "classification": bool(task.labels)}

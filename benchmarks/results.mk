@@ -15,7 +15,7 @@ accuracy = $(BIN)/python -m benchmarks.accuracy $1 --out $(RESULTS)/$*$2.jsonl
 study = $(BIN)/dyvec-interp study $1 --out $(RESULTS)/$*$2 && $(BIN)/dyvec-interp report $(RESULTS)/$*$2
 verdicts = $(BIN)/python -m benchmarks.verdicts
 
-twelve = methods --tasks classes words --arms icl default calibrated-icl --against icl calibrated-icl
+twelve = methods --tasks classes words --against icl calibrated-icl
 run.default-fit = $(call accuracy,$(twelve),-gpt2) && $(call accuracy,$(twelve) --model $(SMOL),-360M)
 large = --model $(LARGE) --dtype $(HALF)
 run.large = $(call accuracy,methods --tasks classes words --arms icl default --seeds 2 $(large)) \
@@ -28,9 +28,14 @@ run.claims = $(call study,$(CLAIMS) --dtype $(HALF)) \
 run.claims-gpt2 = $(call study,$(on_gpt2)) && $(call study,$(on_gpt2) --arms icl --shots 4 16,-shots) \
 	&& $(verdicts) $(RESULTS)/claims-gpt2 $(RESULTS)/claims-gpt2-shots
 run.words = $(call study,benchmarks/studies/words.toml --dtype $(HALF)) && $(verdicts) $(RESULTS)/words
-defaults = defaults --seeds 2 --rows 64 --tasks sst2 trec6 sarcasm present-past capitalize singular-plural
-run.defaults = $(call accuracy,$(defaults),-gpt2) && $(call accuracy,$(defaults) --model $(SMOL),-360M)
-run.baselines = $(call accuracy,baselines --tasks sarcasm sst2 trec6 --seeds 2 --rows 64)
+
+classes := --tasks sarcasm sst2 trec6 --rows 64
+words := --tasks present-past capitalize singular-plural --rows 64
+run.defaults = $(call accuracy,defaults $(classes),-classes) && $(call accuracy,defaults $(words),-words) \
+	&& $(call accuracy,defaults --tasks demo-json --rows 20 --arms default answer-latents,-long) \
+	&& $(call accuracy,more-rows $(words),-more-rows)
+run.sparse = $(call accuracy,sparse $(words) --against budget heads)
+run.baselines = $(call accuracy,baselines $(classes) --against lora probe mtv)
 
 GPT2_TASKS := present-past capitalize singular-plural choose_first_of_3 fruit_v_animal_3 sarcasm
 LARGER_TASKS := present-past choose_last_of_3 country-capital capitalize singular-plural
