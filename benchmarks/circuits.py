@@ -90,7 +90,7 @@ def report(runs: list[dict]) -> None:
         for text in [*[run["finding"]] * (not run["heads"]), run.get("writers finding")]:
             if text:
                 print(f"{run['task']}, seed {run['seed']}: {text}")
-    table = pd.DataFrame(map(_measures, runs), [run["task"] for run in runs], dtype=float)
+    table = pd.DataFrame(map(_measures, runs), [run["task"] for run in runs])
     by_task = table.groupby(level=0, sort=False).mean()
     for task in by_task.index:
         sets = [set(run["heads"]) for run in runs if run["task"] == task and run["heads"]]
@@ -108,7 +108,7 @@ def report(runs: list[dict]) -> None:
 
 def _measures(run: dict) -> dict[str, float]:
     """Writers count wherever every gate together does the task, confirmed or not."""
-    arms, found = run["evidence"], {cost: run.get(cost) for cost in ("seconds", "gigabytes")}
+    arms, found = run["evidence"], {cost: run[cost] for cost in ("seconds", "gigabytes")}
 
     def accuracy(arm: str, side: str = "task") -> float:
         return 100 * arms[arm][f"{side}_accuracy"]

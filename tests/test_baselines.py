@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import tiny
 import torch
-from conftest import assert_close
+from conftest import assert_close, random_masks
 from reference import Reference
 from sklearn.linear_model import LogisticRegression
 
@@ -157,6 +157,28 @@ def test_multimodal_task_vector(model, reference, among_labels):
         model, SHOTS, steps=12, samples=6, among_labels=among_labels
     )
     assert_answers_as(method, model, reference, ("aha", means, masks[losses.argmin()], 0, 1))
+
+
+@torch.no_grad()
+def test_mtv_scores_whole_labels_if_two_begin_alike(model, reference, monkeypatch):
+    labels, masks, found = ("quite small", "quite big", "down"), random_masks(2, 3, 4), []
+    shots = dv.Shots(list(zip(INPUTS, labels, strict=False)), labels)
+
+    def choose(loss, *_):
+        found.append(loss(masks, 0))
+        return masks[0]
+
+    module = sys.modules[dv.baselines.multimodal_task_vector.__module__]
+    monkeypatch.setattr(module, "choose_heads", choose)
+    dv.baselines.multimodal_task_vector(model, shots)
+    means, prompt = reference.latents(list(shots), "aha").mean(0), reference.encode(INPUTS[0])
+    answers = [reference.answer_tokens(INPUTS[0], label) for label in labels]
+    starts = list({answer[0] for answer in answers})
+    assert len(starts) < len(labels)
+    for mask, loss in zip(masks, found[0], strict=True):
+        edit = "aha", means, mask, 0, 1
+        any_label = reference.logits(prompt, edit)[-1].log_softmax(-1)[starts].logsumexp(0)
+        assert_close(loss, any_label - reference.log_prob(prompt, answers[0], edit), 1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::dyvec_tl.SlowPathWarning")

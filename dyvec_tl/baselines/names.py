@@ -77,8 +77,6 @@ def by_name(
             ``train``.
         unlabelled: More inputs for the free vector, as in ``fit``.
         text: The task in words, for ``"instruction"``.
-        vector: A vector, or only shots, which then go with ``template`` and ``seed``.
-        shots_per_prompt: As in ``fit``, for shots without a vector.
     """
     check_name(name)
     shots = vector = swap_or_itself(vector)
