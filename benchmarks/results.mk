@@ -34,8 +34,8 @@ words := --tasks present-past capitalize singular-plural --rows 64
 run.defaults = $(call accuracy,defaults $(classes),-classes) && $(call accuracy,defaults $(words),-words) \
 	&& $(call accuracy,defaults --tasks demo-json --rows 20 --arms default answer-latents,-long) \
 	&& $(call accuracy,more-rows $(words),-more-rows)
-run.sparse = $(call accuracy,sparse $(words) --against budget heads)
-run.baselines = $(call accuracy,baselines $(classes) --against lora probe mtv)
+run.sparse = $(call accuracy,sparse $(words) --seeds 2 --against budget heads)
+run.baselines = $(call accuracy,baselines $(classes) --seeds 2 --against lora probe mtv)
 
 GPT2_TASKS := present-past capitalize singular-plural choose_first_of_3 fruit_v_animal_3 sarcasm
 LARGER_TASKS := present-past choose_last_of_3 country-capital capitalize singular-plural

@@ -88,9 +88,11 @@ def test_make_results_resumes_and_keeps_no_failure_as_done(tmp_path):
     assert [(tmp_path / name).read_text() for name in ("calls", "b.txt")] == ["1\n", "2\n"]
 
 
-def test_the_docs_name_only_results_that_exist(tmp_path):
+def test_the_docs_name_every_result_and_no_other(tmp_path):
     text = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
-    names = " ".join(re.findall(r"make results ONLY=([a-z][\w-]*)", text))
-    assert names
+    named = set(re.findall(r"ONLY=([a-z][\w-]*)", text))
+    targets = (ROOT / "benchmarks" / "results.mk").read_text("utf-8")
+    assert named == set(re.findall(r"^run\.([\w-]+) =", targets, re.MULTILINE))
+    names = " ".join(named)
     assert not make("--dry-run", f"RESULTS={tmp_path}", f"ONLY={names}").returncode
     assert "no result called" in make("--dry-run", "ONLY=nothing").stderr

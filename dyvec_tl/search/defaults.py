@@ -202,7 +202,7 @@ def _segments(adapter: Adapter, settings: Settings, search: Any) -> int:
     elif _follows_gradients(search) and not counts_heads:
         per_head = 16
     else:
-        per_head = 1  # The paper's S = H. Sampling alone can't tell many gates apart.
+        per_head = 1  # The paper's S = H.
     usual = nearest_divisor(width, per_head * n_heads)
     if heads is not None:
         head_pairs(heads, adapter.n_layers, n_heads)  # It refuses a head that the model lacks.
