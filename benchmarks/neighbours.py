@@ -5,13 +5,12 @@ from functools import cache, partial
 
 import dyvec_tl as dv
 from dyvec_tl.methods.display import pooled
-from dyvec_tl.search.defaults import Kind, as_search
+from dyvec_tl.search.defaults import TABLE_14, Kind, as_search
 
 Fits = dict[str, Callable[[], dv.Method]]
 """The others are compared with the first."""
 
 _MORE_ROWS, _BUDGET, _HEADS = 64, 0.05, 8
-_TABLE_14 = [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]
 
 
 def dense(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
@@ -27,7 +26,7 @@ def dense(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
         "default": fit,
         "cross-entropy": partial(fit, objective="ce"),
         "H-segments": varied(segments=heads),
-        "six-strategies": varied(strategies=_TABLE_14),
+        "six-strategies": varied(strategies=TABLE_14),
         "other-strength": varied(strategies=[(a, 3 - beta) for a, beta in config.strategies]),
         "no-warm-up": partial(fit, search=sampling),
     }

@@ -29,7 +29,7 @@ _LONG_ANSWERS: Settings = {
     "answer_latents": True,
 }
 _LONG_ANSWER_CHARACTERS = 40
-_TABLE_14 = [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]
+TABLE_14 = [(alpha, beta) for alpha in (0, 1) for beta in (1, 2, 4)]
 # A few positions must do the work of many, so each needs a stronger edit.
 _SPARSE_STRATEGIES = [(0, 2), (1, 2), (1, 4)]
 _WARM_SHARE = 0.88
@@ -77,7 +77,7 @@ def completed(config: Any, model: Model, shots: Shots, train: int, unlabelled: i
     if isinstance(search, Paper):
         usual["objective"] = Objective("ce")
     if not _follows_gradients(search):
-        usual["strategies"] = _TABLE_14
+        usual["strategies"] = TABLE_14
     if kind.is_sparse:
         # A few gates can't learn when to copy and when to do the task, and copying is the easier.
         usual["objective"] = replace(usual["objective"], skip_copies=not kind.classification)
