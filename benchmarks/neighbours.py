@@ -38,6 +38,9 @@ def dense(model: object, task: dv.Task, shots: dv.Shots, seed: int) -> Fits:
     return fits | {
         "kl-alone": varied(loss="kl"),
         "first-token": varied(whole_answers=False),
+        "no-warm-up-bare": partial(fit, search=dv.search.Reinforce()),
+        "every-rotation": varied(leave_one_out=False),
+        "loss-selects": varied(selection="loss"),
         "no-queries": varied(sampled_queries=0, selection="loss"),
         "skip-copies": varied(skip_copies=True),
         "answer-latents": varied(answer_latents=not config.answer_latents),
