@@ -21,21 +21,18 @@ large = --model $(LARGE) --dtype $(HALF)
 run.large = $(call accuracy,methods --tasks classes words --arms icl default --seeds 2 $(large)) \
 	&& $(circuits) find $(large) --tasks present-past country-capital --seeds 1 \
 	--out $(RESULTS)/large-circuits.jsonl
-on_gpt2 = $(CLAIMS) --model gpt2 --tasks sarcasm sst2 trec6 --seeds 3
 run.claims = $(call study,$(CLAIMS) --dtype $(HALF)) \
 	&& $(call study,$(CLAIMS) --dtype $(HALF) --arms icl --shots 4 16,-shots) \
 	&& $(verdicts) $(RESULTS)/claims $(RESULTS)/claims-shots
-run.claims-gpt2 = $(call study,$(on_gpt2)) && $(call study,$(on_gpt2) --arms icl --shots 4 16,-shots) \
-	&& $(verdicts) $(RESULTS)/claims-gpt2 $(RESULTS)/claims-gpt2-shots
 run.words = $(call study,benchmarks/studies/words.toml --dtype $(HALF)) && $(verdicts) $(RESULTS)/words
 
-classes := --tasks sarcasm sst2 trec6 --rows 64
-words := --tasks present-past capitalize singular-plural --rows 64
+classes := --tasks sarcasm sst2 trec6 --rows 64 --seeds 5
+words := --tasks present-past capitalize singular-plural --rows 64 --seeds 5
+long := --tasks demo-json --rows 20 --seeds 5 --arms default answer-latents
 run.defaults = $(call accuracy,defaults $(classes),-classes) && $(call accuracy,defaults $(words),-words) \
-	&& $(call accuracy,defaults --tasks demo-json --rows 20 --arms default answer-latents,-long) \
-	&& $(call accuracy,more-rows $(words),-more-rows)
-run.sparse = $(call accuracy,sparse $(words) --seeds 2 --against budget heads)
-run.baselines = $(call accuracy,baselines $(classes) --seeds 2 --against lora probe mtv)
+	&& $(call accuracy,defaults $(long),-long) && $(call accuracy,more-rows $(words),-more-rows)
+run.sparse = $(call accuracy,sparse $(words) --against budget heads)
+run.baselines = $(call accuracy,baselines $(classes) --against lora probe mtv)
 
 GPT2_TASKS := present-past capitalize singular-plural choose_first_of_3 fruit_v_animal_3 sarcasm
 LARGER_TASKS := present-past choose_last_of_3 country-capital capitalize singular-plural
