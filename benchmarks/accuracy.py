@@ -79,7 +79,7 @@ def report(cells: pd.DataFrame, against: str) -> None:
     base = cells.loc[cells["arm"] == against, ["task", "seed", "correct"]]
     cells = cells.merge(base, on=["task", "seed"], suffixes=("", "_against"))
     kinds = {"classification": cells["classification"], "words": ~cells["classification"]}
-    for kind, chosen in (kinds | {"all": cells["arm"].notna()}).items():
+    for kind, chosen in kinds.items():
         for arm, group in cells[chosen].groupby("arm", sort=False):
             tasks = dict(list(group.groupby("task")))
             own = {task: _digits(part["correct"]) for task, part in tasks.items()}

@@ -55,7 +55,8 @@ run.flips = $(circuits) flips --tasks sst2 trec6 --seeds 12
 run.picture = $(BIN)/python -m benchmarks.demo --picture docs/effects.png
 run.planted = $(BIN)/python tests/test_circuits.py 20 && $(BIN)/python tests/test_audit_simulation.py 10
 run.coverage = $(BIN)/pytest -v tests/test_study_intervals.py
-run.speed = $(MAKE) bench ARGS="--models gpt2 --rounds 3 --only masks fit"
+bench = $(MAKE) bench ARGS="--rounds 3 --models $1 --only $2"
+run.speed = $(call bench,gpt2,masks fit) && $(call bench,$(PYTHIA),masks) && $(call bench,$(SMOL),backends)
 
 ONLY ?= $(sort $(patsubst run.%,%,$(filter run.%,$(.VARIABLES))))
 
