@@ -31,6 +31,9 @@ words := --tasks present-past capitalize singular-plural --rows 64 --seeds 5
 long := --tasks demo-json --rows 20 --seeds 5 --arms default answer-latents
 run.defaults = $(call accuracy,defaults $(classes),-classes) && $(call accuracy,defaults $(words),-words) \
 	&& $(call accuracy,defaults $(long),-long) && $(call accuracy,more-rows $(words),-more-rows)
+on_smol = $(call accuracy,defaults --model $(SMOL) $($1) --arms default $2,-$1)
+run.defaults-360M = $(call on_smol,classes,H-segments six-strategies other-strength no-rescue) \
+	&& $(call on_smol,words,no-queries skip-copies)
 run.sparse = $(call accuracy,sparse $(words) --against budget heads)
 run.baselines = $(call accuracy,baselines $(classes) --against lora probe mtv)
 
@@ -55,8 +58,8 @@ run.flips = $(circuits) flips --tasks sst2 trec6 --seeds 12
 run.picture = $(BIN)/python -m benchmarks.demo --picture docs/effects.png
 run.planted = $(BIN)/python tests/test_circuits.py 20 && $(BIN)/python tests/test_audit_simulation.py 10
 run.coverage = $(BIN)/pytest -v tests/test_study_intervals.py
-bench = $(MAKE) bench ARGS="--rounds 3 --models $1 --only $2"
-run.speed = $(call bench,gpt2,masks fit) && $(call bench,$(PYTHIA),masks) && $(call bench,$(SMOL),backends)
+bench = $(MAKE) bench ARGS="--models $1 --rounds $2 --only $3"
+run.speed = $(call bench,gpt2,7,masks fit) && $(call bench,$(PYTHIA),3,masks) && $(call bench,$(SMOL),3,backends)
 
 ONLY ?= $(sort $(patsubst run.%,%,$(filter run.%,$(.VARIABLES))))
 
